@@ -1,0 +1,151 @@
+// Dispatchers for the backward pipeline: plan, reduce, sink.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "rowgrad/batch.hpp"
+#include "rowgrad/context.hpp"
+#include "rowgrad/detail/validate.hpp"
+#include "rowgrad/step.hpp"
+#include "rowgrad/tables.hpp"
+
+namespace rowgrad {
+
+// The lookups of one or more batches, grouped by row. It lives in its workspace and serves any
+// number of calls, one at a time, until another plan takes that workspace. It does not read ids,
+// offsets or sample weights again, but does read Batch::winners and Batch::sizes.
+class Plan {
+ public:
+  // No more distinct rows than this are touched.
+  int64_t max_rows() const { return data_.max_rows; }
+
+ private:
+  friend detail::PlanData& data_of(Plan& plan) { return plan.data_; }
+  friend const detail::PlanData& data_of(const Plan& plan) { return plan.data_; }
+
+  detail::PlanData data_;
+};
+
+namespace detail {
+
+uint64_t next_plan_serial();
+
+inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batches,
+                          Span<std::byte> workspace, PlanData& plan) {
+  plan.size = dispatch.capacity(batches);
+  for (int64_t index = 0; index < batches.size(); ++index) {
+    plan.batches[static_cast<size_t>(index)] = dispatch.batch(batches[index]);
+    plan.shapes[static_cast<size_t>(index)] = dispatch.shape(batches[index]);
+  }
+  dispatch.array(workspace.data, workspace.size,
+                 dispatch.backend().workspace_size(dispatch.call, plan.size), 1, "the workspace",
+                 " bytes");
+  plan.workspace = workspace;
+  plan.backend = dispatch.choice.kernel->backend;
+  plan.fingerprint = dispatch.layout().fingerprint;
+  plan.serial = next_plan_serial();
+  plan.max_rows = std::min(plan.size.ids, dispatch.layout().trained_rows);
+}
+
+}  // namespace detail
+
+// Bytes of scratch for any plan within the capacity. It needs no alignment and no clearing.
+inline int64_t workspace_size(const Context& context, const Tables& tables,
+                              const Capacity& capacity) {
+  const detail::Dispatch dispatch("workspace_size", context, tables);
+  dispatch.capacity(capacity);
+  return dispatch.backend().workspace_size(dispatch.call, capacity);
+}
+
+// From a capacity for each feature.
+inline int64_t workspace_size(const Context& context, const Tables& tables,
+                              const std::vector<Capacity>& features) {
+  const detail::Dispatch dispatch("workspace_size", context, tables);
+  dispatch.require(features.size() == tables.features().size(), "there are ", features.size(),
+                   " capacities for ", tables.features().size(), " features");
+  Capacity total;
+  for (const Capacity& feature : features) {
+    dispatch.capacity(feature);
+    total = {total.ids + feature.ids, total.bags + feature.bags,
+             std::max(total.batches, feature.batches)};
+  }
+  return workspace_size(context, tables, total);
+}
+
+// For these batches, and any that are no larger.
+inline int64_t workspace_size(const Context& context, const Tables& tables,
+                              const OneOrMore<Batch>& batches) {
+  return workspace_size(context, tables,
+                        detail::Dispatch("workspace_size", context, tables).capacity(batches));
+}
+
+// Validates the ids and groups them by row. It needs no gradient, so it can overlap other work.
+inline Plan plan(const Context& context, const Tables& tables, const OneOrMore<Batch>& batches,
+                 Span<std::byte> workspace) {
+  const detail::Dispatch dispatch("plan", context, tables);
+  Plan result;
+  detail::describe_plan(dispatch, batches, workspace, data_of(result));
+  dispatch.backend().plan(dispatch.call, data_of(result));
+  return result;
+}
+
+// Sums each touched row's gradient and applies the optimizer to it. Like the calls below, it
+// takes a gradient for each batch of the plan, shaped like that batch's output.
+inline void update(const Context& context, const Tables& tables, const Storage& storage,
+                   const Plan& plan, const OneOrMore<Input>& gradients, const Step& step = {}) {
+  const detail::Dispatch dispatch("update", context, tables);
+  dispatch.step(storage, step);
+  dispatch.backend().update(
+      dispatch.call, dispatch.reduction(data_of(plan), gradients, step.scaling), storage, step);
+}
+
+// `plan`, then `update`.
+inline void backward(const Context& context, const Tables& tables, const Storage& storage,
+                     const OneOrMore<Batch>& batches, const OneOrMore<Input>& gradients,
+                     Span<std::byte> workspace, const Step& step = {}) {
+  const detail::Dispatch dispatch("backward", context, tables);
+  detail::PlanData plan;
+  detail::describe_plan(dispatch, batches, workspace, plan);
+  dispatch.step(storage, step);
+  const detail::Reduction reduction = dispatch.reduction(plan, gradients, step.scaling);
+  dispatch.backend().plan(dispatch.call, plan);
+  dispatch.backend().update(dispatch.call, reduction, storage, step);
+}
+
+// Adds each touched row's gradient into `dense`, which has the layout and dtypes of the weights.
+// For fp32 sums of 16-bit tables, pass an fp32 copy of the Tables: the same plan serves both.
+inline void dense_gradient(const Context& context, const Tables& tables, const Plan& plan,
+                           const OneOrMore<Input>& gradients, const Weights& dense,
+                           const Scaling& scaling = {}) {
+  const detail::Dispatch dispatch("dense_gradient", context, tables);
+  dispatch.weights(dense, "the dense gradient");
+  dispatch.backend().dense_gradient(
+      dispatch.call, dispatch.reduction(data_of(plan), gradients, scaling), dense.data);
+}
+
+inline void sparse_gradient(const Context& context, const Tables& tables, const Plan& plan,
+                            const OneOrMore<Input>& gradients, SparseGradient result,
+                            const Scaling& scaling = {}) {
+  const detail::Dispatch dispatch("sparse_gradient", context, tables);
+  const detail::Reduction reduction = dispatch.reduction(data_of(plan), gradients, scaling);
+  dispatch.array(result.rows, plan.max_rows(), "rows");
+  dispatch.array(result.table_starts, dispatch.layout().view.table_count + 1, "table_starts");
+  result.values =
+      dispatch.rows(result.values, {plan.max_rows(), tables.max_width(), false}, "values");
+  dispatch.backend().sparse_gradient(dispatch.call, reduction, result);
+}
+
+// The squared L2 norm of the summed rows, for global clipping and overflow checks.
+inline void gradient_norm(const Context& context, const Tables& tables, const Plan& plan,
+                          const OneOrMore<Input>& gradients, const Norm& result,
+                          const Scaling& scaling = {}) {
+  const detail::Dispatch dispatch("gradient_norm", context, tables);
+  dispatch.array(Span<float>(result.squared, 1), 1, "Norm::squared");
+  dispatch.backend().gradient_norm(dispatch.call,
+                                   dispatch.reduction(data_of(plan), gradients, scaling), result);
+}
+
+}  // namespace rowgrad

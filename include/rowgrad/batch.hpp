@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "rowgrad/context.hpp"
+#include "rowgrad/tables.hpp"
+#include "rowgrad/types.hpp"
+
+namespace rowgrad {
+
+namespace detail {
+struct Blocks;
+}
+
+// A batch size for each feature. The output is then flat, with a block of size x width values for
+// each feature. Like Tables, it may allocate and upload when it is built.
+class BatchSizes {
+ public:
+  // `output_starts` places each feature's block; by default they follow one another.
+  BatchSizes(const Context& context, const Tables& tables, const std::vector<int64_t>& sizes,
+             const std::vector<int64_t>& output_starts = {});
+
+ private:
+  friend const detail::Blocks& blocks_of(const BatchSizes& sizes) { return *sizes.blocks_; }
+
+  std::shared_ptr<const detail::Blocks> blocks_;
+};
+
+// Bags are ordered by feature, then sample. Bag k holds ids[offsets[k]] up to ids[offsets[k + 1]].
+// Ids before the first offset or after the last are never read.
+struct Batch {
+  Indices ids{};
+  Indices offsets{};                   // one more than there are bags
+  Span<const float> sample_weights{};  // optional, one for each id; for sum and mean
+  // For max pooling, shaped like the output without a row stride: `forward` writes each column's
+  // winning position in the ids (-1 for an empty bag), and the backward calls read it.
+  Span<int32_t> winners{};
+  const BatchSizes* sizes = nullptr;  // null means that the features share the bags equally
+};
+
+}  // namespace rowgrad

@@ -1,0 +1,85 @@
+// What a dispatcher hands to a compiled back end. All of it has been validated, but for the
+// contents of ids and offsets; row strides are filled in.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+
+#include "rowgrad/context.hpp"
+#include "rowgrad/detail/layout.hpp"
+#include "rowgrad/detail/memory.hpp"
+#include "rowgrad/limits.hpp"
+#include "rowgrad/step.hpp"
+
+namespace rowgrad::detail {
+
+struct BatchView {
+  const void* ids;
+  const void* offsets;
+  const float* sample_weights;
+  int32_t* winners;
+  const Block* blocks;  // null if every feature has batch_size bags
+  int32_t id_count;
+  int32_t bag_count;
+  int32_t batch_size;
+  bool ids_are_int64;
+  bool offsets_are_int64;
+};
+
+// The size of a batch's output, or of its gradient.
+struct Shape {
+  int64_t rows;
+  int64_t width;
+  bool flat;  // one row, which takes no stride
+};
+
+struct PlanData {
+  std::array<BatchView, limits::batches> batches;
+  std::array<Shape, limits::batches> shapes;
+  Capacity size;
+  Span<std::byte> workspace;
+  const char* backend = nullptr;  // the back end that can read the workspace
+  uint64_t fingerprint = 0;
+  uint64_t serial = 0;  // also in the workspace, until another plan overwrites it
+  int64_t max_rows = 0;
+  std::shared_ptr<const void> debug_copy;  // `checked` keeps the batches here
+};
+
+// A plan with a gradient for each of its batches, all of one dtype.
+struct Reduction {
+  const PlanData& plan;
+  std::array<Input, limits::batches> gradients;
+  Scaling scaling;
+};
+
+struct Call {
+  const Context& context;
+  const Layout& layout;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const Memory& memory() const { return host_memory(); }
+  // Never falls as the capacity grows.
+  virtual int64_t workspace_size(const Call& call, const Capacity& capacity) const = 0;
+
+  virtual void forward(const Call& call, const void* weights, const BatchView& batch,
+                       const Output& output) const = 0;
+  virtual void sample_weight_gradient(const Call& call, const void* weights, const BatchView& batch,
+                                      const Input& gradient, const Scaling& scaling,
+                                      float* result) const = 0;
+
+  virtual void plan(const Call& call, PlanData& plan) const = 0;
+  virtual void update(const Call& call, const Reduction& reduction, const Storage& storage,
+                      const Step& step) const = 0;
+  virtual void dense_gradient(const Call& call, const Reduction& reduction, void* dense) const = 0;
+  virtual void sparse_gradient(const Call& call, const Reduction& reduction,
+                               const SparseGradient& result) const = 0;
+  virtual void gradient_norm(const Call& call, const Reduction& reduction,
+                             const Norm& result) const = 0;
+};
+
+}  // namespace rowgrad::detail

@@ -1,0 +1,102 @@
+// Tables and BatchSizes as the kernels see them: plain structs that a GPU can read.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "rowgrad/detail/memory.hpp"
+#include "rowgrad/error.hpp"
+#include "rowgrad/tables.hpp"
+
+namespace rowgrad::detail {
+
+struct RowLayout {
+  int64_t offset;
+  int64_t stride;
+};
+
+struct TableLayout {
+  int64_t rows;
+  int64_t padding_id;  // -1 for none
+  int64_t first_key;   // the trained rows in earlier tables
+  RowLayout weights;
+  int32_t width;
+  DType dtype;
+  bool frozen;
+  RowLayout state[2];
+  uint32_t id;
+  uint32_t first_column;
+  int64_t first_row;
+  Optimizer optimizer;
+};
+
+struct FeatureLayout {
+  int64_t column;  // in a pooled output row
+  int32_t table;
+  Pooling pooling;
+};
+
+// What kernels have found since the last `check`. Zeros mean nothing.
+struct Status {
+  uint64_t skipped_by_forward;
+  uint64_t skipped_by_plan;
+  uint32_t suspect;  // a GPU kernel met a fault, which a later kernel locates
+  uint32_t claimed;  // `kind` and `fault` are filled in
+  ErrorKind kind;
+  Fault fault;
+};
+
+// The arrays behind these pointers are in the back end's memory.
+struct LayoutView {
+  const TableLayout* tables;
+  const FeatureLayout* features;
+  Status* status;
+  int32_t table_count;
+  int32_t feature_count;
+};
+
+struct Layout {
+  std::vector<Table> given_tables;
+  std::vector<Feature> given_features;
+  std::vector<TableLayout> tables;
+  std::vector<FeatureLayout> features;
+  // The features ordered by table, and where each table's start in that list.
+  std::vector<int32_t> features_by_table;
+  std::vector<int32_t> first_feature;
+
+  OptimizerKind optimizer = OptimizerKind::sgd;
+  std::optional<DType> common_dtype;
+  int64_t element_bytes = 2;  // of the widest dtype
+  // The first byte and the end of what the tables use in the weights, state1 and state2.
+  std::array<int64_t, 3> begin_bytes{};
+  std::array<int64_t, 3> end_bytes{};
+  int64_t trained_rows = 0;
+  int64_t max_width = 0;
+  int64_t output_width = 0;
+  bool unpooled = false;
+  bool has_max = false;
+  bool needs_step_count = false;
+  uint64_t fingerprint = 0;  // of all that a plan depends on
+
+  Allocation uploaded;
+  LayoutView view{};
+};
+
+// One feature's part of a batch with a size for each feature. A last entry ends the list.
+struct Block {
+  int64_t first_bag;
+  int64_t output_start;
+};
+
+struct Blocks {
+  int64_t bags = 0;
+  int64_t output_size = 0;
+  uint64_t fingerprint = 0;
+  Allocation uploaded;
+};
+
+[[noreturn]] void throw_fault(const Layout& layout, ErrorKind kind, const Fault& fault);
+
+}  // namespace rowgrad::detail

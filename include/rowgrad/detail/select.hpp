@@ -1,0 +1,106 @@
+// From a name to a kernel.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "rowgrad/context.hpp"
+#include "rowgrad/detail/backend.hpp"
+#include "rowgrad/error.hpp"
+
+namespace rowgrad::detail {
+
+// A catalog lists these, the preferred kernel of each back end first.
+struct Kernel {
+  const char* name;
+  const char* backend;
+  const char* grade;  // "stable", "experimental" or "debug"
+  const char* summary;
+  const Backend* plain = nullptr;    // null where the kernel cannot run
+  const char* missing = "";          // and then why not
+  const Backend* checked = nullptr;  // the same, compared with the reference at each call
+};
+
+enum class Source : uint8_t { context, environment, by_default, fallback };
+
+struct Choice {
+  const Kernel* kernel;
+  bool checked;
+  Source source;
+  std::string_view name;  // as it was asked for
+
+  const Backend& backend() const { return checked ? *kernel->checked : *kernel->plain; }
+};
+
+Span<const Kernel> catalog();
+// For kernels from outside the library, such as the tests' simulator. Call it before any other.
+void add_kernel(Kernel kernel);
+// ROWGRAD_BACKEND, read once.
+std::string_view environment_backend();
+void warn_of_fallback();
+
+// Takes "checked" or "checked:" off the front of a name, and says whether it was there.
+inline bool strip_checked(std::string_view& name) {
+  constexpr std::string_view prefix = "checked:";
+  if (name != "checked" && name.substr(0, prefix.size()) != prefix) return false;
+  name.remove_prefix(name == "checked" ? name.size() : prefix.size());
+  return true;
+}
+
+inline std::string valid_names(Span<const Kernel> kernels) {
+  std::string list;
+  for (const Kernel& kernel : kernels) {
+    for (const char* name : {kernel.backend, kernel.name}) {
+      if ((" " + list).find(join(" ", name, ",")) == std::string::npos) list += join(name, ", ");
+    }
+  }
+  return list + "checked, checked:NAME";
+}
+
+// The first kernel of this name or back end that can run, else the first that cannot, else null.
+inline const Kernel* find_kernel(std::string_view name, Span<const Kernel> kernels) {
+  const Kernel* unusable = nullptr;
+  for (const Kernel& kernel : kernels) {
+    if (name != kernel.name && name != kernel.backend) continue;
+    if (kernel.plain != nullptr) return &kernel;
+    if (unusable == nullptr) unusable = &kernel;
+  }
+  return unusable;
+}
+
+// Pure. The Context's name wins over the environment's; "checked" in either checks that choice.
+inline Choice select(std::string_view requested, std::string_view environment,
+                     Span<const Kernel> kernels) {
+  const bool asked_checked = strip_checked(requested);
+  Choice choice{nullptr, strip_checked(environment) || asked_checked, Source::context, requested};
+  if (requested.empty()) {
+    choice.source = environment.empty() ? Source::by_default : Source::environment;
+    choice.name = environment.empty() ? "cpu" : environment;
+  }
+  choice.kernel = find_kernel(choice.name, kernels);
+  const char* from = choice.source == Source::environment ? " in ROWGRAD_BACKEND" : "";
+  if (choice.kernel == nullptr) {
+    throw Error(ErrorKind::argument, join("unknown back end '", choice.name, "'", from,
+                                          "; valid names: ", valid_names(kernels)));
+  }
+  if (choice.kernel->plain == nullptr && choice.source == Source::by_default) {
+    choice.kernel = find_kernel("reference", kernels);
+    choice.source = Source::fallback;
+  }
+  if (choice.kernel->plain == nullptr) {
+    throw Error(ErrorKind::unavailable, join("back end '", choice.name, "'", from,
+                                             " is not available: ", choice.kernel->missing));
+  }
+  return choice;
+}
+
+inline Choice choose(const Context& context) {
+  const Choice choice = select(context.backend, environment_backend(), catalog());
+  if (choice.source == Source::fallback) warn_of_fallback();
+  return choice;
+}
+
+inline const Backend& backend_for(const Context& context) { return choose(context).backend(); }
+
+}  // namespace rowgrad::detail

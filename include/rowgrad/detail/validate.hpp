@@ -1,0 +1,224 @@
+// The checks that the host can make. They run before anything is written.
+#pragma once
+
+#include <cstdint>
+
+#include "rowgrad/batch.hpp"
+#include "rowgrad/detail/backend.hpp"
+#include "rowgrad/detail/names.hpp"
+#include "rowgrad/detail/select.hpp"
+#include "rowgrad/limits.hpp"
+#include "rowgrad/step.hpp"
+
+namespace rowgrad::detail {
+
+// Compiled, because a consumer's -ffast-math would remove a test for NaN.
+void validate_numbers(const char* operation, const Scaling& scaling);
+void validate_numbers(const char* operation, const Step& step);
+
+// The opening of every dispatcher: selects the back end, then checks arguments in the name of
+// the operation.
+class Dispatch {
+ public:
+  Dispatch(const char* operation, const Context& context, const Tables& tables)
+      : call{context, layout_of(tables)}, choice(choose(context)), operation_(operation) {
+    in_range(context.threads, 0, limits::threads, "Context::threads");
+    in_range(static_cast<int64_t>(context.bad_ids), 0, 1, "Context::bad_ids");
+    same_memory(layout().uploaded, "Tables");
+  }
+
+  const Call call;
+  const Choice choice;
+
+  const Backend& backend() const { return choice.backend(); }
+  const Layout& layout() const { return call.layout; }
+
+  template <class... Parts>
+  void require(bool condition, const Parts&... message) const {
+    detail::require(condition, operation_, ": ", message...);
+  }
+
+  void in_range(int64_t value, int64_t least, int64_t most, const char* what) const {
+    require_range(value, least, most, operation_, ": ", what);
+  }
+
+  void array(const void* data, int64_t size, int64_t needed, int64_t alignment, const char* what,
+             const char* unit = " elements") const {
+    require(size >= needed, what, " has ", size, unit, ", but needs ", needed);
+    require(data != nullptr || needed == 0, what, " is a null pointer");
+    require(reinterpret_cast<uintptr_t>(data) % static_cast<uintptr_t>(alignment) == 0, what,
+            " is not aligned to its elements of ", alignment, " bytes");
+  }
+
+  template <class T>
+  void array(Span<T> span, int64_t needed, const char* what) const {
+    array(span.data, span.size, needed, sizeof(T), what);
+  }
+
+  void weights(const ConstWeights& buffer, const char* what) const {
+    if (buffer.dtype && buffer.dtype != layout().common_dtype) {
+      require(false, what, " holds ", name_of(*buffer.dtype), ", but the tables are ",
+              layout().common_dtype ? name_of(*layout().common_dtype)
+                                    : "of mixed dtypes: pass it as std::byte");
+    }
+    array(buffer.data, buffer.bytes, layout().end_bytes[0], layout().element_bytes, what, " bytes");
+  }
+
+  // Returns the view with its row stride filled in.
+  template <class Void>
+  Values<Void> rows(Values<Void> values, const Shape& shape, const char* what) const {
+    require_named(values.dtype, operation_, ": the dtype of ", what);
+    if (values.row_stride == 0) {
+      values.row_stride = shape.width;
+    } else {
+      require(!shape.flat, what, " has a row stride of ", values.row_stride,
+              ", but is flat when there is a batch size for each feature");
+      require_range(values.row_stride, shape.width, limits::row_stride, operation_,
+                    ": the row stride of ", what);
+    }
+    const int64_t needed = shape.rows == 0 ? 0 : (shape.rows - 1) * values.row_stride + shape.width;
+    array(values.data, values.size, needed, size_of(values.dtype), what);
+    return values;
+  }
+
+  void capacity(const Capacity& size) const {
+    in_range(size.ids, 0, limits::ids, "the number of ids");
+    in_range(size.bags, 0, limits::bags, "the number of bags");
+    in_range(size.batches, 1, limits::batches, "the number of batches");
+  }
+
+  Capacity capacity(const Batch& given) const {
+    require(given.offsets.size > 0, "offsets has ", given.offsets.size,
+            " elements, but needs one more than there are bags");
+    const Capacity size{given.ids.size, given.offsets.size - 1};
+    capacity(size);
+    return size;
+  }
+
+  Capacity capacity(const OneOrMore<Batch>& batches) const {
+    Capacity total{0, 0, batches.size()};
+    capacity(total);
+    for (int64_t index = 0; index < batches.size(); ++index) {
+      const Capacity size = capacity(batches[index]);
+      total.ids += size.ids;
+      total.bags += size.bags;
+    }
+    capacity(total);
+    return total;
+  }
+
+  // Of a batch that `batch` has passed.
+  Shape shape(const Batch& given) const {
+    if (layout().unpooled) return {given.ids.size, layout().output_width, false};
+    if (given.sizes != nullptr) return {1, blocks_of(*given.sizes).output_size, true};
+    return {(given.offsets.size - 1) / layout().view.feature_count, layout().output_width, false};
+  }
+
+  BatchView batch(const Batch& given) const {
+    const Capacity size = capacity(given);
+    indices(given.ids, "ids");
+    indices(given.offsets, "offsets");
+    const Block* blocks = bags(given.sizes, size.bags);
+    if (given.sample_weights.data != nullptr || given.sample_weights.size != 0) {
+      require(!layout().has_max && !layout().unpooled, "sample weights do not go with pooling '",
+              layout().unpooled ? "none" : "max", "'");
+      array(given.sample_weights, size.ids, "sample_weights");
+    }
+    if (layout().has_max) {
+      const Shape output = shape(given);
+      array(given.winners, output.rows * output.width, "winners, which max pooling needs,");
+    }
+    return {given.ids.data,
+            given.offsets.data,
+            given.sample_weights.data,
+            layout().has_max ? given.winners.data : nullptr,
+            blocks,
+            static_cast<int32_t>(size.ids),
+            static_cast<int32_t>(size.bags),
+            static_cast<int32_t>(size.bags / layout().view.feature_count),
+            given.ids.is_int64,
+            given.offsets.is_int64};
+  }
+
+  Reduction reduction(const PlanData& plan, const OneOrMore<Input>& gradients,
+                      const Scaling& scaling) const {
+    require(plan.backend != nullptr, "the plan is empty: get one from plan()");
+    require(plan.fingerprint == layout().fingerprint, "the plan was made for other tables");
+    require(std::string_view(plan.backend) == choice.kernel->backend, "the plan was made by '",
+            plan.backend, "', so '", choice.kernel->backend, "' cannot read it");
+    require(gradients.size() == plan.size.batches, "the plan has ", plan.size.batches,
+            " batches, but there are ", gradients.size(), " gradients");
+    validate_numbers(operation_, scaling);
+    Reduction result{plan, {}, scaling};
+    for (size_t index = 0; index < static_cast<size_t>(gradients.size()); ++index) {
+      const Input& gradient = gradients[static_cast<int64_t>(index)];
+      require(gradient.dtype == gradients[0].dtype, "gradient ", index, " is ",
+              name_of(gradient.dtype), ", but gradient 0 is ", name_of(gradients[0].dtype));
+      result.gradients[index] = rows(gradient, plan.shapes[index], "the gradient");
+    }
+    return result;
+  }
+
+  void step(const Storage& storage, const Step& given) const {
+    weights(storage.weights, "weights");
+    array(storage.state1, layout().end_bytes[1] / 4, "state1");
+    array(storage.state2, layout().end_bytes[2] / 4, "state2");
+    apart(storage);
+    validate_numbers(operation_, given);
+    require(given.count.given || !layout().needs_step_count,
+            "Step::count is not set, but Adam, LAMB and stochastic rounding need it");
+    in_range(given.count.value, 0, INT64_MAX - 1, "Step::count");
+    if (given.table_rates.data != nullptr || given.table_rates.size != 0) {
+      require(!given.learning_rate.given, "give Step::learning_rate or table_rates, not both");
+      array(given.table_rates, layout().view.table_count, "Step::table_rates");
+    }
+  }
+
+ private:
+  void indices(const Indices& values, const char* what) const {
+    array(values.data, values.size, values.size, values.is_int64 ? 8 : 4, what);
+  }
+
+  void same_memory(const Allocation& uploaded, const char* what) const {
+    require(uploaded.serves(backend().memory(), call.context), what, " was built for ",
+            uploaded.memory().name(), " device ", uploaded.device(), ", but the Context names ",
+            backend().memory().name(), " device ", call.context.device);
+  }
+
+  const Block* bags(const BatchSizes* sizes, int64_t count) const {
+    if (sizes == nullptr) {
+      require(count % layout().view.feature_count == 0, "offsets has ", count + 1,
+              " elements, but needs 1 more than a multiple of the ", layout().view.feature_count,
+              " features");
+      return nullptr;
+    }
+    const Blocks& blocks = blocks_of(*sizes);
+    require(blocks.fingerprint == layout().fingerprint, "BatchSizes was built for other tables");
+    same_memory(blocks.uploaded, "BatchSizes");
+    require(count == blocks.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
+            blocks.bags + 1);
+    return static_cast<const Block*>(blocks.uploaded.data());
+  }
+
+  void apart(const Storage& storage) const {
+    const char* const what[] = {"weights", "state1", "state2"};
+    const void* const base[] = {storage.weights.data, storage.state1.data, storage.state2.data};
+    const auto begin = [&](size_t k) {
+      return reinterpret_cast<intptr_t>(base[k]) + layout().begin_bytes[k];
+    };
+    const auto end = [&](size_t k) {
+      return reinterpret_cast<intptr_t>(base[k]) + layout().end_bytes[k];
+    };
+    for (size_t a = 0; a < 3; ++a) {
+      for (size_t b = a + 1; b < 3; ++b) {
+        const bool unused = begin(a) == end(a) || begin(b) == end(b);
+        require(unused || end(a) <= begin(b) || end(b) <= begin(a), what[a], " and ", what[b],
+                " overlap");
+      }
+    }
+  }
+
+  const char* operation_;
+};
+
+}  // namespace rowgrad::detail

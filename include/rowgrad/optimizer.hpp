@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+namespace rowgrad {
+
+// docs/numerics.md has the formulas, and says which settings each optimizer reads.
+enum class OptimizerKind : uint8_t {
+  sgd,
+  adagrad,
+  rowwise_adagrad,
+  adam,
+  partial_rowwise_adam,
+  lamb,
+  partial_rowwise_lamb,
+  lars,
+};
+
+// How row-wise Adagrad applies weight_decay.
+enum class Decay : uint8_t { none, l2, decoupled };
+
+// How an updated row is stored in a 16-bit table.
+enum class Rounding : uint8_t { nearest, stochastic };
+
+struct Optimizer {
+  OptimizerKind kind = OptimizerKind::sgd;
+  float learning_rate = 0.01f;
+  float eps = 1e-8f;
+  float beta1 = 0.9f;
+  float beta2 = 0.999f;
+  float weight_decay = 0;
+  Decay decay = Decay::none;
+  float max_norm = 0;     // row-wise Adagrad; 0 is off
+  float momentum = 0.9f;  // LARS
+  float trust = 0.001f;   // LARS
+  Rounding rounding = Rounding::stochastic;
+  uint64_t seed = 0;
+};
+
+// An optimizer keeps up to two fp32 states, each with one value an element or one a row.
+enum class StateShape : uint8_t { none, row, element };
+StateShape state_shape(OptimizerKind kind, int slot);
+
+}  // namespace rowgrad

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rowgrad/context.hpp"
+#include "rowgrad/optimizer.hpp"
+#include "rowgrad/types.hpp"
+
+namespace rowgrad {
+
+namespace detail {
+struct Layout;
+}
+
+// Where rows lie in one of the caller's buffers, in elements. Left unset, they follow the
+// previous table's, with no gaps.
+struct Placement {
+  std::optional<int64_t> offset{};
+  std::optional<int64_t> row_stride{};
+};
+
+// What stochastic rounding hashes. A shard that names its place in the whole table rounds as the
+// whole table would.
+struct Origin {
+  std::optional<uint32_t> table_id{};  // by default the table's index
+  int64_t first_row = 0;
+  int64_t first_column = 0;
+};
+
+struct Table {
+  int64_t rows = 0;
+  int64_t width = 0;
+  DType dtype = DType::fp32;
+  std::optional<int64_t> padding_id{};   // left out of bags and means, and never trained
+  bool frozen = false;                   // never trained, and has no state
+  std::optional<Optimizer> optimizer{};  // this table's own settings, for the same kind
+  std::string name{};                    // for error messages
+  Placement weights{};
+  std::array<Placement, 2> state{};
+  Origin origin{};
+};
+
+enum class Pooling : uint8_t {
+  sum,
+  mean,
+  max,   // the first NaN wins, else the first greatest; needs Batch::winners
+  none,  // an output row for each id; for all features or for none
+};
+
+// One column of bags in a batch. Features may share a table.
+struct Feature {
+  int64_t table = 0;
+  Pooling pooling = Pooling::sum;
+};
+
+// The layout of a set of tables and their features. It holds no pointer to the caller's buffers.
+// Building it may allocate and upload; copies are cheap.
+class Tables {
+ public:
+  // With no features, each table gets one, pooled by sum.
+  Tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features = {},
+         const Optimizer& optimizer = {});
+
+  // As given, with every default filled in.
+  const std::vector<Table>& tables() const;
+  const std::vector<Feature>& features() const;
+
+  // The least sizes of the buffers in Storage. weight_size() counts elements, so it needs tables
+  // of one dtype; state_size(0) and state_size(1) count floats.
+  int64_t weight_bytes() const;
+  int64_t weight_size() const;
+  int64_t state_size(int slot) const;
+
+  int64_t max_width() const;
+  // Of an output row: the features side by side, or max_width() without pooling.
+  int64_t output_width() const;
+
+ private:
+  friend const detail::Layout& layout_of(const Tables& tables) { return *tables.layout_; }
+
+  std::shared_ptr<const detail::Layout> layout_;
+};
+
+}  // namespace rowgrad
