@@ -1,0 +1,61 @@
+// A workload that is ready to run on any back end.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "rowgrad/rowgrad.hpp"
+#include "workloads/workload.hpp"
+
+namespace rowgrad::bench {
+
+struct FixtureOptions {
+  Optimizer optimizer{OptimizerKind::rowwise_adagrad};
+  DType dtype = DType::fp32;  // of the tables; output and gradient are fp32
+  int64_t batches = 8;
+  uint64_t seed = 1;
+};
+
+struct StoredBatch {
+  Buffer<int64_t> ids;
+  Buffer<int64_t> offsets;
+
+  Batch view() const { return {ids, offsets}; }
+};
+
+// Everything lies in the Context's memory. Weights, state and gradient are random, and the same
+// on every back end for the same options. The calls do not wait for a GPU: see `wait`.
+struct Fixture {
+  Fixture(Context where, const Workload& workload, const FixtureOptions& options = {});
+
+  void forward(size_t batch);
+  Plan plan(size_t batch, Span<std::byte> scratch) const;
+  void update(const Plan& ready);
+  void backward(size_t batch);
+  void wait() const { check(context, tables); }
+
+  Storage storage() { return {weights, state[0], state[1]}; }
+  Step step() { return {step_count.data()}; }
+
+  Context context;
+  Tables tables;
+  std::vector<StoredBatch> batches;
+  Buffer<std::byte> weights;
+  std::array<Buffer<float>, 2> state;
+  Buffer<int64_t> step_count;
+  Buffer<float> output;
+  Buffer<float> gradient;
+  Buffer<std::byte> workspace;  // large enough for any of the batches
+};
+
+// Sizes::gpu if the Context's memory is not the host's.
+Sizes sizes_for(const Context& context);
+
+// Runs every operation here and on the reference, and throws ErrorKind::mismatch at the first
+// byte that differs. It reads whole tables back, so give it a scaled-down workload.
+void compare_with_reference(const Context& context, const Workload& workload,
+                            FixtureOptions options);
+
+}  // namespace rowgrad::bench
