@@ -1,0 +1,41 @@
+find_package(benchmark 1.7 REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+if(NOT TARGET rowgrad_workloads)
+  add_subdirectory(workloads)
+endif()
+
+add_library(rowgrad_floor STATIC floor.cpp)
+target_link_libraries(rowgrad_floor
+  PUBLIC rowgrad_workloads
+  PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+rowgrad_compile_options(rowgrad_floor)
+# A slow floor would flatter the kernels, and GCC vectorises it fully only at this level.
+target_compile_options(rowgrad_floor PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+
+# Google Benchmark wants a unit on times from 1.8, and refuses one before.
+set(seconds "")
+if(benchmark_VERSION VERSION_GREATER_EQUAL 1.8)
+  set(seconds s)
+endif()
+
+add_executable(rowgrad_bench main.cpp operations.cpp summary.cpp)
+target_link_libraries(rowgrad_bench PRIVATE rowgrad_floor benchmark::benchmark)
+target_compile_definitions(rowgrad_bench PRIVATE ROWGRAD_SECONDS_SUFFIX="${seconds}")
+rowgrad_compile_options(rowgrad_bench)
+
+if(ROWGRAD_BUILD_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  add_executable(rowgrad_bench_test bench_test.cpp)
+  target_link_libraries(rowgrad_bench_test PRIVATE rowgrad_floor GTest::gtest_main)
+  rowgrad_compile_options(rowgrad_bench_test)
+  add_test(NAME bench.inputs_and_floor COMMAND rowgrad_bench_test)
+
+  # The summary comes last, so it shows that every workload ran and agreed with the reference.
+  add_test(NAME bench.smoke
+    COMMAND rowgrad_bench --scale=0.002 --rounds=1 --benchmark_min_time=0.0001${seconds})
+  set_tests_properties(bench.smoke PROPERTIES
+    PASS_REGULAR_EXPRESSION "\ntokens +[0-9].*hot_row / uniform: [0-9]"
+    SKIP_REGULAR_EXPRESSION "rowgrad_bench: skipped")
+endif()

@@ -1,0 +1,53 @@
+// The memory floor of a backward pass on the CPU.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "workloads/fixture.hpp"
+
+namespace rowgrad::bench {
+
+// Reads and writes each touched row and its state once, from a ready, sorted list, in the
+// fixture's own buffers and with its threads. It reads no ids and no gradient.
+class Floor {
+ public:
+  // Times a range of prefetch settings and keeps the fastest, so that the floor is fair on any
+  // machine. The fixture must be in host memory, and must outlive this.
+  explicit Floor(Fixture& fixture);
+
+  // Each byte is XORed with `flip`. Zero leaves the values as they were, and still stores them.
+  void run(size_t batch, uint8_t flip = 0) const;
+
+  // One table's rows in one buffer.
+  struct Region {
+    std::byte* first = nullptr;
+    int64_t stride = 0;  // in bytes
+    int64_t bytes = 0;   // in a row; 0 where the optimizer has no such state
+  };
+
+  // A thread's unit of work: distinct rows of one table, ascending.
+  struct Piece {
+    std::array<Region, 3> regions;  // weights, state1, state2
+    std::vector<uint32_t> rows;
+  };
+
+  struct Prefetch {
+    size_t rows_ahead = 8;
+    bool into_l1 = true;  // or only as far as L2, which can have more misses in flight
+  };
+
+ private:
+  void choose_prefetch();
+
+  int threads_;
+  Prefetch prefetch_;
+  std::vector<std::vector<Piece>> pieces_;  // for each batch
+};
+
+// How many OpenMP threads a call with this Context gets.
+int threads_of(const Context& context);
+
+}  // namespace rowgrad::bench

@@ -1,0 +1,89 @@
+#include "summary.hpp"
+
+#include <algorithm>
+#include <iomanip>
+#include <iostream>
+#include <sstream>
+
+#include "operations.hpp"
+
+namespace rowgrad::bench {
+namespace {
+
+using Samples = std::vector<double>;
+
+constexpr int name_width = 15;
+constexpr int cell_width = 14;
+
+// The median, and half the range as a share of it.
+std::string describe(Samples samples) {
+  if (samples.empty()) return "-";
+  std::sort(samples.begin(), samples.end());
+  const double median = (samples[samples.size() / 2] + samples[(samples.size() - 1) / 2]) / 2;
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(median < 1 ? 3 : median < 100 ? 2 : 0) << median;
+  if (samples.size() > 1) {
+    text << " ~" << std::setprecision(0) << 50 * (samples.back() - samples.front()) / median << '%';
+  }
+  return text.str();
+}
+
+// Round by round, so that a drift in the machine's speed cancels.
+Samples ratios(const Samples& above, const Samples& below) {
+  Samples result;
+  for (size_t round = 0; round < std::min(above.size(), below.size()); ++round) {
+    result.push_back(above[round] / below[round]);
+  }
+  return result;
+}
+
+}  // namespace
+
+void SummaryReporter::ReportRuns(const std::vector<Run>& runs) {
+  display_->ReportRuns(runs);
+  for (const Run& run : runs) {
+    if (run.run_type != Run::RT_Iteration) continue;
+    const std::string& name = run.run_name.function_name;
+    const std::string workload = name.substr(0, name.find('/'));
+    if (scratch_bytes_.count(workload) == 0) workloads_.push_back(workload);
+    double& scratch = scratch_bytes_[workload];
+    scratch = std::max(scratch, run.counters.at("scratch_bytes").value);
+    milliseconds_[name].push_back(1e3 * run.real_accumulated_time /
+                                  static_cast<double>(run.iterations));
+  }
+}
+
+void SummaryReporter::Finalize() {
+  display_->Finalize();
+  // JSON and CSV keep the standard output to themselves.
+  const bool for_people = dynamic_cast<benchmark::ConsoleReporter*>(display_) != nullptr;
+  if (!workloads_.empty()) print(for_people ? std::cout : std::cerr);
+}
+
+void SummaryReporter::print(std::ostream& out) {
+  const auto label = [&](const std::string& text) {
+    out << '\n' << std::left << std::setw(name_width) << text << std::right;
+  };
+  const auto cell = [&](const std::string& text) { out << std::setw(cell_width) << text; };
+
+  out << "\nMilliseconds a call: the median of the rounds ~ half their range";
+  label("workload");
+  for (const char* operation : operation_names) cell(operation);
+  cell("scratch MB");
+  out << "  backward / floor";
+  for (const std::string& workload : workloads_) {
+    label(workload);
+    for (const char* operation : operation_names) {
+      cell(describe(milliseconds_[workload + "/" + operation]));
+    }
+    cell(describe({scratch_bytes_[workload] / 1e6}));
+    out << "    ";
+    cell(describe(
+        ratios(milliseconds_[workload + "/backward"], milliseconds_[workload + "/floor"])));
+  }
+  const Samples skew = ratios(milliseconds_["hot_row/backward"], milliseconds_["uniform/backward"]);
+  if (!skew.empty()) out << "\n\nbackward, hot_row / uniform: " << describe(skew);
+  out << '\n';
+}
+
+}  // namespace rowgrad::bench
