@@ -1,0 +1,11 @@
+# Makes a test SUITE.NAME of each function test_NAME in SUITE.sh, which runs the target's program.
+function(rowgrad_program_tests suite target)
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${suite}.sh)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
+  file(STRINGS ${script} functions REGEX "^test_[a-z0-9_]+\\(\\) {$")
+  foreach(function IN LISTS functions)
+    string(REGEX REPLACE "^test_([a-z0-9_]+).*" "\\1" name "${function}")
+    add_test(NAME ${suite}.${name} COMMAND bash ${script} $<TARGET_FILE:${target}> test_${name})
+    set_tests_properties(${suite}.${name} PROPERTIES SKIP_RETURN_CODE 77)
+  endforeach()
+endfunction()

@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Tests of the rowgrad command. Usage: command.sh PROGRAM FUNCTION
+program=$(readlink -f "$1")
+# shellcheck source=test/programs/expect.sh
+source "$(dirname "${BASH_SOURCE[0]}")/expect.sh"
+
+test_help() {
+  succeeds "$program" --help
+  prints '^  selftest '
+  for command in info explain selftest; do
+    succeeds "$program" "$command" --help
+    prints "^usage: rowgrad $command"
+  done
+  prints '^  --seed '
+  succeeds "$program" --version
+  prints '^rowgrad [0-9]+\.[0-9]+\.[0-9]+$'
+}
+
+test_info() {
+  succeeds env OMP_NUM_THREADS=1 ROWGRAD_BACKEND=reference "$program" info
+  prints '^build: .*(static|shared) library'
+  prints '^vector target: +[a-z]'
+  prints '^threads: +1 '
+  prints '^gates: '
+  prints '^ROWGRAD_BACKEND: reference$'
+  prints '^reference +reference +debug +available'
+  prints '^checked +checked +debug +available'
+  prints '^default kernel: reference$'
+}
+
+test_every_listed_kernel_can_be_picked_or_says_why_not() {
+  succeeds "$program" info
+  local list=$output name status
+  prints '^cpu.* available: '
+  while read -r name _ _ status; do
+    if [[ $status == available:* && $name != checked ]]; then
+      succeeds "$program" explain --backend "$name"
+      prints "^kernel: $name$"
+    elif [[ $status == 'not available:'* ]]; then
+      refuses "'$name' is not available" "$program" explain --backend "$name"
+    fi
+  done <<<"$list"
+}
+
+test_explain() {
+  succeeds env ROWGRAD_BACKEND=reference "$program" explain --device cpu \
+    --optimizer rowwise_adagrad --dtype=fp16 --dim 160,4 --pooling mean
+  [[ $output == $'kernel: reference\nreason: ROWGRAD_BACKEND '* ]] || fail "not kernel, then reason"
+}
+
+test_selftest() {
+  succeeds "$program" selftest --cases 13 --seed 18446744073709551615
+  prints '\b13\b'
+}
+
+test_unknown_names_get_the_valid_ones() {
+  refuses "'adamw'.*rowwise_adagrad" "$program" explain --optimizer adamw
+  refuses "'fp8'.*bf16" "$program" explain --dtype fp8
+  refuses "'min'.*mean" "$program" explain --pooling min
+  refuses "'abacus'.*cpu" "$program" explain --device abacus
+  refuses "'abacus'.*reference" "$program" selftest --backend abacus
+  refuses "'abacus' in ROWGRAD_BACKEND.*reference" env ROWGRAD_BACKEND=abacus "$program" info
+}
+
+test_bad_command_lines() {
+  refuses 'give a command' "$program"
+  refuses "unknown command 'train'" "$program" train
+  refuses "unknown option '--dim'" "$program" info --dim 4
+  refuses '--dim needs a value' "$program" explain --dim
+  refuses '--dim needs a value' "$program" explain --dim --dtype fp16
+  for value in 0 -1 65537 4x 1.5 '' 99999999999999999999; do
+    refuses "--dim is '$value'.* 1 to 65536" "$program" explain --dim "$value"
+  done
+  refuses "--cases is '0'" "$program" selftest --cases 0
+  refuses "--seed is '-1'" "$program" selftest --seed -1
+}
+
+"$2"

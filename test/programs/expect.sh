@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# For tests that run whole programs, as a user would. They start in an empty folder.
+set -euo pipefail
+unset ROWGRAD_BACKEND
+
+# shellcheck disable=SC2034 # for the scripts that source this one
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+fail() {
+  printf '%s\n\nFAILED: %s\n' "${output:-}" "$*" >&2
+  exit 1
+}
+
+skip() {
+  echo "skipped: $*"
+  exit 77
+}
+
+# These run a command, and keep what it printed in `output`.
+succeeds() { output=$("$@" 2>&1) || fail "'$*' ended with status $?"; }
+
+# refuses PATTERN COMMAND...
+refuses() {
+  local status=0
+  output=$("${@:2}" 2>&1) || status=$?
+  ((status == 1 || status == 2)) || fail "'${*:2}' ended with status $status, not with an error"
+  prints "$1"
+}
+
+prints() { grep -Eq -- "$1" <<<"$output" || fail "no line matches '$1'"; }
+
+omits() { ! grep -Eq -- "$1" <<<"$output" || fail "a line matches '$1'"; }
