@@ -1,0 +1,31 @@
+// Labelled texts: from a user's files, from WordNet, or generated.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace classifier {
+
+struct Example {
+  std::vector<int> labels;      // empty for a test example whose labels training never saw
+  std::vector<uint64_t> words;  // hashed
+};
+
+struct Corpus {
+  int classes = 0;
+  std::vector<Example> train;
+  std::vector<Example> test;
+};
+
+// In fastText's format: an example a line, with one or more words of the form __label__NAME.
+Corpus read_fasttext(const std::string& train_path, const std::string& test_path);
+
+// Each gloss, labelled with its category. Every tenth is held out.
+bool has_wordnet(const std::string& folder);
+Corpus read_wordnet(const std::string& folder);
+
+// Each class favours words of its own among words that all share.
+Corpus generate_corpus();
+
+}  // namespace classifier
