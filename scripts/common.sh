@@ -1,0 +1,85 @@
+# shellcheck shell=bash
+# What the project's scripts share: finding or installing packages, and building a preset.
+# All of it prints to standard error, which leaves standard output to the program that is run.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+say() { echo "run: $*" >&2; }
+
+has_command() { command -v "$1" >/dev/null; }
+
+has_header() { echo "#include <$1>" | "${CXX:-c++}" -E -x c++ - &>/dev/null; }
+
+# Looks for what a Debian package provides, so that a copy from elsewhere counts too.
+has_package() {
+  case $1 in
+    g++) has_command "${CXX:-c++}" ;;
+    ninja-build) has_command ninja ;;
+    libhwy-dev) has_header hwy/base.h ;;
+    libgtest-dev) has_header gtest/gtest.h ;;
+    libgmock-dev) has_header gmock/gmock.h ;;
+    libbenchmark-dev) has_header benchmark/benchmark.h ;;
+    libomp-dev) compgen -G '/usr/lib*/llvm-*/lib/clang/*/include/omp.h' >/dev/null ;;
+    python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
+    wordnet-base) [[ -r ${WNSEARCHDIR:-/usr/share/wordnet}/data.noun ]] ;;
+    *) has_command "$1" ;;
+  esac
+}
+
+# Sets `missing` to those of the packages that are not there.
+find_missing() {
+  missing=()
+  local package
+  for package; do has_package "$package" || missing+=("$package"); done
+}
+
+apt_install() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+  has_command apt-get || return 1
+  if ((EUID != 0)); then
+    has_command sudo || return 1
+    apt=(sudo "${apt[@]}")
+  fi
+  say "installing with apt-get: $*"
+  # One unreachable source fails the update, and the install may well work without it.
+  [[ -n ${apt_updated:-} ]] || "${apt[@]}" update >&2 || true
+  apt_updated=1
+  "${apt[@]}" install -y --no-install-recommends "$@" >&2
+}
+
+# Packages without which the command stops.
+need() {
+  find_missing "$@"
+  ((${#missing[@]} == 0)) || apt_install "${missing[@]}" || {
+    say "please install these (named as in Debian), then try again: ${missing[*]}"
+    exit 1
+  }
+}
+
+# Packages that the command can do without.
+want() {
+  find_missing "$@"
+  ((${#missing[@]} == 0)) || apt_install "${missing[@]}" ||
+    say "going on without these (named as in Debian): ${missing[*]}"
+}
+
+# The packages of a preset.
+need_for() {
+  local packages=(g++ cmake ninja-build)
+  [[ $1 != dev ]] || packages+=(libgtest-dev libgmock-dev libbenchmark-dev)
+  need "${packages[@]}"
+  want libhwy-dev ccache
+  # The presets compile the same kernels, which take most of a build.
+  if has_command ccache; then
+    export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+  fi
+}
+
+configure() { (cd "$root" && cmake --preset "$1" --log-level=WARNING >/dev/null); }
+
+# build PRESET [ARGUMENTS OF cmake --build]
+build() {
+  say "building in build/$1"
+  configure "$1"
+  (cd "$root" && cmake --build --preset "$@" >&2)
+}
