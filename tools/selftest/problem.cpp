@@ -1,0 +1,56 @@
+#include "selftest/problem.hpp"
+
+#include <algorithm>
+
+namespace rowgrad::selftest {
+
+using detail::count_of;
+
+int64_t state_width(const Problem& problem, const Table& table, int slot) {
+  const StateShape shape = state_shape(problem.optimizer.kind, slot);
+  if (table.frozen || shape == StateShape::none) return 0;
+  return shape == StateShape::row ? 1 : table.width;
+}
+
+detail::Shape output_shape(const Problem& problem, const HostBatch& batch) {
+  int64_t width = 0;
+  if (problem.features[0].pooling == Pooling::none) {
+    for (const Table& table : problem.tables) width = std::max(width, table.width);
+    return {count_of(batch.ids), width, false};
+  }
+  const bool flat = !batch.sizes.empty();
+  for (size_t feature = 0; feature < problem.features.size(); ++feature) {
+    const int64_t start = batch.output_starts.empty() ? width : batch.output_starts[feature];
+    const int64_t samples = flat ? batch.sizes[feature] : 1;
+    if (samples == 0) continue;
+    width =
+        std::max(width, start + samples * problem.tables[problem.features[feature].table].width);
+  }
+  return {flat ? 1 : (count_of(batch.offsets) - 1) / count_of(problem.features), width, flat};
+}
+
+bool takes_sample_weights(const Problem& problem) {
+  return std::all_of(problem.features.begin(), problem.features.end(), [](const Feature& feature) {
+    return feature.pooling == Pooling::sum || feature.pooling == Pooling::mean;
+  });
+}
+
+std::string describe(const Problem& problem) {
+  using detail::join;
+  using detail::name_of;
+  constexpr size_t most_listed = 4;
+  std::string text = join(name_of(problem.optimizer.kind), "; ", problem.tables.size(), " tables:");
+  for (size_t index = 0; index < std::min(problem.tables.size(), most_listed); ++index) {
+    const Table& table = problem.tables[index];
+    text += join(" ", table.rows, "x", table.width, " ", name_of(table.dtype));
+  }
+  text += join("; ", problem.features.size(), " features:");
+  for (size_t index = 0; index < std::min(problem.features.size(), most_listed); ++index) {
+    text += join(" ", name_of(problem.features[index].pooling));
+  }
+  text += "; ids in each batch:";
+  for (const HostBatch& batch : problem.batches) text += join(" ", batch.ids.size());
+  return text;
+}
+
+}  // namespace rowgrad::selftest
