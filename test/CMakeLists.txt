@@ -1,0 +1,44 @@
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+include(GoogleTest)
+
+function(rowgrad_test_options target)
+  rowgrad_compile_options(${target})
+  # Optimizing GoogleTest's macros fully takes longer than running them.
+  target_compile_options(${target} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+endfunction()
+
+# The arguments after the name are sources.
+function(rowgrad_add_tests name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE rowgrad_test_support)
+  rowgrad_test_options(${name})
+  gtest_discover_tests(
+    ${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES TIMEOUT 600 ENVIRONMENT_MODIFICATION ROWGRAD_BACKEND=unset:)
+endfunction()
+
+add_library(rowgrad_test_support STATIC support/oracle.cpp support/support.cpp)
+target_include_directories(rowgrad_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(rowgrad_test_support PUBLIC rowgrad_selftest GTest::gtest Threads::Threads)
+rowgrad_test_options(rowgrad_test_support)
+
+# These run on every kernel in the catalog. A program that adds kernels before InitGoogleTest can
+# link the same objects.
+add_library(
+  rowgrad_behaviour_objects OBJECT
+  behaviour/argument_test.cpp behaviour/data_error_test.cpp behaviour/lookup_test.cpp
+  behaviour/oracle_test.cpp behaviour/order_test.cpp behaviour/rounding_test.cpp
+  behaviour/training_test.cpp)
+target_link_libraries(rowgrad_behaviour_objects PUBLIC rowgrad_test_support)
+rowgrad_test_options(rowgrad_behaviour_objects)
+
+rowgrad_add_tests(behaviour_tests)
+target_link_libraries(behaviour_tests PRIVATE rowgrad_behaviour_objects GTest::gtest_main)
+
+rowgrad_add_tests(host_tests host/checked_test.cpp host/cpu_test.cpp host/main.cpp
+                  host/select_test.cpp host/tables_test.cpp)
+
+# A program of its own, since it replaces malloc.
+rowgrad_add_tests(allocation_tests host/allocation_test.cpp)
+target_link_libraries(allocation_tests PRIVATE GTest::gtest_main)

@@ -1,0 +1,207 @@
+// Optimizer steps whose answers can be worked out by hand, and the scratch that they need.
+#include <cmath>
+
+#include "support/support.hpp"
+
+namespace rowgrad::test {
+namespace {
+
+ROWGRAD_SUITE(Training, all_targets());
+
+void expect_near(const Floats& values, float expected) {
+  ASSERT_FALSE(values.empty());
+  for (const float value : values) EXPECT_NEAR(value, expected, 1e-5);
+}
+
+TEST_P(Training, StateIsFp32ForA16BitTable) {
+  for (const int64_t width : {64, 128, 160, 192, 256, 320}) {
+    Problem problem = one_row_problem(OptimizerKind::rowwise_adagrad, width, 0);
+    problem.tables[0].dtype = problem.gradient.dtype = DType::fp16;
+    fill_gradients(problem, 512);
+    Instance instance(context(), problem);
+    instance.backward();
+    EXPECT_EQ(instance.state(0)[0], (Floats{0, 262144, 0})) << width;
+    Floats expected(3 * width, 0);
+    std::fill_n(expected.begin() + width, width, -1.0f);
+    EXPECT_EQ(instance.weights()[0], expected) << width;
+  }
+}
+
+TEST_P(Training, ARowSumTakesEveryColumn) {
+  Problem problem = one_row_problem(OptimizerKind::rowwise_adagrad, 256, 0);
+  const Integers columns = up_to(255);
+  problem.batches[0].gradient.assign(columns.begin(), columns.end());
+  Instance instance(context(), problem);
+  instance.backward();
+  EXPECT_EQ(instance.state(0)[0][1], 21717.5f);
+}
+
+TEST_P(Training, ANarrowHotRowIsUpdatedOnce) {
+  Problem problem = one_row_problem(OptimizerKind::partial_rowwise_adam, 8, 10, 1000);
+  problem.optimizer.learning_rate = 0.1f;
+  expect_near(row_of(trained(context(), problem)[0], 1, 8), 9.9f);
+}
+
+TEST_P(Training, AdamDecaysOnlyTheRowsThatItTouches) {
+  Problem problem = one_row_problem(OptimizerKind::adam, 4, 10);
+  problem.optimizer.learning_rate = problem.optimizer.weight_decay = 0.1f;
+  fill_gradients(problem, 2);
+  const Floats weights = trained(context(), problem)[0];
+  expect_near(row_of(weights, 1), 9.8f);
+  EXPECT_EQ(row_of(weights, 0), Floats(4, 10));
+  EXPECT_EQ(row_of(weights, 2), Floats(4, 10));
+}
+
+TEST_P(Training, LambAndLarsMoveARowOfZerosAndSurviveAGradientOfZeros) {
+  for (const OptimizerKind kind :
+       {OptimizerKind::lamb, OptimizerKind::partial_rowwise_lamb, OptimizerKind::lars}) {
+    SCOPED_TRACE(name_of(kind));
+    expect_near(row_of(trained(context(), one_row_problem(kind, 4, 0))[0], 1), -1);
+    Problem still = one_row_problem(kind, 4, 3);
+    still.optimizer.eps = 1e-8f;
+    fill_gradients(still, 0);
+    EXPECT_EQ(trained(context(), still), still.weights);
+  }
+}
+
+TEST_P(Training, MaxNormRescalesOnlyUpdatedRowsThatExceedIt) {
+  Problem problem = one_row_problem(OptimizerKind::rowwise_adagrad, 4, 5);
+  problem.optimizer.max_norm = 2;
+  EXPECT_EQ(trained(context(), problem)[0], (Floats{5, 5, 5, 5, 1, 1, 1, 1, 5, 5, 5, 5}));
+  problem.optimizer.max_norm = 9;
+  EXPECT_EQ(row_of(trained(context(), problem)[0], 1), Floats(4, 4));
+}
+
+TEST_P(Training, AccumulatedBatchesMakeOneStep) {
+  Problem problem = one_row_problem(OptimizerKind::adagrad, 1, 10);
+  problem.batches = {{{1}, {0, 1}, {3}}, {{1}, {0, 1}, {1}}};
+  Instance instance(context(), problem);
+  instance.backward();
+  EXPECT_EQ(instance.state(0)[0], (Floats{0, 16, 0}));
+  EXPECT_EQ(instance.weights()[0], (Floats{10, 9, 10}));
+  EXPECT_EQ(instance.count(), 1);
+}
+
+TEST_P(Training, APlanTakesTheMostBatches) {
+  Problem problem = one_row_problem(OptimizerKind::sgd, 1, 100);
+  problem.batches.resize(limits::batches, HostBatch(problem.batches[0]));
+  EXPECT_EQ(trained(context(), problem)[0][1], 100 - limits::batches);
+}
+
+// As a loss scaler steps: the norm's overflow flag skips the update, with no visit to the host.
+void step_unless_overflow(Instance& instance) {
+  Buffer<float> norm(instance.context, 2);
+  const Plan plan = instance.plan();
+  gradient_norm(instance.context, instance.tables, plan, instance.gradients,
+                {norm.data(), norm.data() + 1}, instance.step.scaling);
+  instance.step.skip = norm.data() + 1;
+  instance.update(plan);
+  instance.step.skip = {};
+}
+
+TEST_P(Training, LossScalingIsUndoneAndAnOverflowSkipsTheStep) {
+  Problem problem = one_row_problem(OptimizerKind::sgd, 4, 10);
+  problem.step.factor = 1.0f / 1024;
+  fill_gradients(problem, 2048);
+  Instance finite(context(), problem);
+  step_unless_overflow(finite);
+  EXPECT_EQ(row_of(finite.weights()[0], 1), Floats(4, 8));
+  EXPECT_EQ(finite.count(), 1);
+
+  problem.optimizer.kind = OptimizerKind::adam;
+  for (const float bad : {INFINITY, -INFINITY, NAN}) {
+    problem.batches[0].gradient[3] = bad;
+    Instance instance(context(), problem);
+    const Records before = snapshot(instance);
+    step_unless_overflow(instance);
+    EXPECT_TRUE(same_results(snapshot(instance), before)) << bad;
+  }
+}
+
+TEST_P(Training, ClampingComesBeforeTheSumAndLetsANaNThrough) {
+  Problem problem = one_row_problem(OptimizerKind::sgd, 4, 0, 3);
+  problem.batches[0].gradient = {1, 100, -INFINITY, NAN};
+  problem.step.factor = 0.5f;
+  problem.step.clamp = 2;
+  EXPECT_TRUE(same_bits(row_of(trained(context(), problem)[0], 1), {-1.5, -6, 6, NAN}));
+}
+
+TEST_P(Training, TheSameCallSeesNewIdsAndANewRate) {
+  constexpr int64_t times = 4096;
+  Instance instance(context(), one_row_problem(OptimizerKind::sgd, 1, 10, times));
+  Buffer<int32_t> ids(context(), std::vector<int32_t>(times, 1));
+  Buffer<float> rate(context(), Floats{0x1p-12f});
+  instance.batches[0].ids = ids;
+  instance.step.learning_rate = rate.data();
+  instance.backward();
+  ids.write(std::vector<int32_t>(times, 2));
+  rate.write({0x1p-11f});
+  instance.backward();
+  EXPECT_EQ(instance.weights()[0], (Floats{10, 9, 8}));
+  EXPECT_EQ(instance.count(), 2);
+}
+
+TEST_P(Training, AResumedRunHasTheBitsOfAnUnbrokenOne) {
+  Problem problem = random_problem({{30, 21, DType::fp16}}, 20, 3, OptimizerKind::adam);
+  Instance unbroken(context(), problem);
+  for (int step = 0; step < 3; ++step) unbroken.backward();
+  problem.weights = unbroken.weights();
+  problem.state = {unbroken.state(0), unbroken.state(1)};
+  problem.step.count = unbroken.count();
+  Instance resumed(context(), problem);
+  for (int step = 0; step < 2; ++step) {
+    unbroken.backward();
+    resumed.backward();
+  }
+  EXPECT_EQ(resumed.count(), 5);
+  EXPECT_TRUE(same_results(snapshot(resumed), snapshot(unbroken)));
+}
+
+TEST_P(Training, AFrozenTableIsReadButHasNoStateAndNoRowsInThePlan) {
+  Problem problem = small_problem({1, 1}, {0, 1, 2}, Pooling::sum, {4, 4});
+  problem.tables[0].frozen = true;
+  Instance instance(context(), problem);
+  EXPECT_EQ(instance.forward(), (Floats{10, 11, 12, 13, 10, 11, 12, 13}));
+  const Plan plan = instance.plan();
+  EXPECT_EQ(instance.sparse_gradient(plan).table_starts, (Integers{0, 0, 1}));
+  instance.update(plan);
+  EXPECT_EQ(instance.weights()[0], problem.weights[0]);
+  EXPECT_EQ(row_of(instance.weights()[1], 1), (Floats{9, 10, 11, 12}));
+  EXPECT_EQ(Tables(context(), problem.tables, {}, {OptimizerKind::adam}).state_size(0), 20);
+}
+
+TEST_P(Training, ScratchGrowsWithTheIdsAndNotWithTheRows) {
+  const auto size = [](int64_t rows, int64_t ids) {
+    return workspace_size(context(), Tables(context(), {{rows, 64}}), Capacity{ids, ids / 8});
+  };
+  // Wider keys may cost a constant factor.
+  EXPECT_LE(size(limits::rows, 100000), 2 * size(100000, 100000));
+  EXPECT_GT(size(1 << 20, 1000000), size(1 << 20, 100000));
+  EXPECT_LE(size(1 << 20, 1000000), 11 * size(1 << 20, 100000));
+}
+
+TEST_P(Training, ScratchIsSizedIn64BitsAndNeverFallsAsTheCapacityGrows) {
+  const Tables tables(context(), {{1 << 24, 256}});
+  int64_t previous = 0;
+  for (const Capacity& capacity :
+       {Capacity{0, 0}, Capacity{1, 1}, Capacity{65536 * 214, 65536},
+        Capacity{65536 * 214, (1 << 26) + 1}, Capacity{limits::ids, limits::bags, 64}}) {
+    const int64_t size = workspace_size(context(), tables, capacity);
+    EXPECT_GE(size, previous);
+    EXPECT_GE(size, 4 * capacity.ids);
+    previous = size;
+  }
+}
+
+TEST_P(Training, ScratchSizedByFeatureServesASmallerBatch) {
+  const Problem problem = small_problem({1, 2, 3}, {0, 2, 3}, Pooling::sum, {4, 2});
+  Instance instance(context(), problem);
+  Buffer<std::byte> workspace(
+      context(), workspace_size(context(), instance.tables, std::vector<Capacity>{{9, 2}, {5, 2}}));
+  instance.workspace = workspace;
+  instance.backward();
+  EXPECT_EQ(row_of(instance.weights()[1], 3, 2), (Floats{29, 30}));
+}
+
+}  // namespace
+}  // namespace rowgrad::test

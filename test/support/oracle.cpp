@@ -1,0 +1,253 @@
+#include "support/oracle.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <valarray>
+
+namespace rowgrad::test {
+namespace {
+
+using detail::count_of;
+using Row = std::valarray<double>;
+
+double norm(const Row& x) { return std::sqrt((x * x).sum()); }
+Row mean_square(const Row& x) {
+  return Row((x * x).sum() / static_cast<double>(x.size()), x.size());
+}
+
+// State with one value a row is held here repeated across the row.
+struct RowUpdate {
+  Optimizer settings;
+  double rate;
+  double k;
+  Row g, w, state1, state2;
+
+  void rowwise_adagrad() {
+    const double decay = settings.weight_decay;
+    state1 += mean_square(settings.decay == Decay::l2 ? Row(g + decay * w) : g);
+    const double q = rate / (std::sqrt(state1[0]) + settings.eps);
+    double c = 1;
+    if (settings.decay == Decay::l2) c = 1 - q * decay;
+    if (settings.decay == Decay::decoupled) c = 1 - rate * decay;
+    w = c * w - q * g;
+    if (settings.max_norm > 0 && norm(w) > settings.max_norm) w *= settings.max_norm / norm(w);
+  }
+
+  Row adam_direction(const Row& squares) {
+    const double beta1 = settings.beta1;
+    const double beta2 = settings.beta2;
+    state1 = beta1 * state1 + (1 - beta1) * g;
+    state2 = beta2 * state2 + (1 - beta2) * squares;
+    const Row m = state1 / (1 - std::pow(beta1, k));
+    const Row v = state2 / (1 - std::pow(beta2, k));
+    return m / (std::sqrt(v) + double{settings.eps}) + double{settings.weight_decay} * w;
+  }
+
+  void lamb(const Row& u) {
+    const double ratio = norm(w) == 0 || norm(u) == 0 ? 1 : norm(w) / norm(u);
+    w -= rate * ratio * u;
+  }
+
+  void lars() {
+    const double decay = settings.weight_decay;
+    const double ratio =
+        norm(w) == 0 || norm(g) == 0 ? 1 : settings.trust * norm(w) / (norm(g) + decay * norm(w));
+    state1 = double{settings.momentum} * state1 + rate * ratio * (g + decay * w);
+    w -= state1;
+  }
+
+  void apply() {
+    switch (settings.kind) {
+      case OptimizerKind::sgd:
+        w -= rate * g;
+        break;
+      case OptimizerKind::adagrad:
+        state1 += g * g;
+        w -= rate * g / (std::sqrt(state1) + double{settings.eps});
+        break;
+      case OptimizerKind::rowwise_adagrad:
+        rowwise_adagrad();
+        break;
+      case OptimizerKind::adam:
+        w -= rate * adam_direction(g * g);
+        break;
+      case OptimizerKind::partial_rowwise_adam:
+        w -= rate * adam_direction(mean_square(g));
+        break;
+      case OptimizerKind::lamb:
+        lamb(adam_direction(g * g));
+        break;
+      case OptimizerKind::partial_rowwise_lamb:
+        lamb(adam_direction(mean_square(g)));
+        break;
+      case OptimizerKind::lars:
+        lars();
+        break;
+    }
+  }
+};
+
+Row load_row(const Doubles& values, const Table& table, int64_t row) {
+  const int64_t held = count_of(values) / table.rows;
+  Row result(table.width);
+  for (int64_t column = 0; held > 0 && column < table.width; ++column) {
+    result[column] = values[row * held + column % held];
+  }
+  return result;
+}
+
+void store_row(Doubles& values, const Table& table, int64_t row, const Row& source) {
+  const int64_t held = count_of(values) / table.rows;
+  std::copy_n(std::begin(source), held, values.begin() + row * held);
+}
+
+}  // namespace
+
+Oracle::Oracle(const selftest::Problem& problem) : problem_(problem), steps_(problem.step.count) {
+  for (size_t index = 0; index < problem.tables.size(); ++index) {
+    const Table& table = problem.tables[index];
+    weights.emplace_back(problem.weights[index].begin(), problem.weights[index].end());
+    for (int slot = 0; slot < 2; ++slot) {
+      Doubles& values = state[slot].emplace_back(table.rows * state_width(problem, table, slot));
+      if (problem.state[slot].empty()) continue;
+      values.assign(problem.state[slot][index].begin(), problem.state[slot][index].end());
+    }
+  }
+  for (const selftest::HostBatch& batch : problem.batches) {
+    sample_weights.emplace_back(batch.sample_weights.begin(), batch.sample_weights.end())
+        .resize(batch.ids.size(), 1);
+  }
+}
+
+std::vector<Oracle::Bag> Oracle::bags(size_t batch, bool with_unpooled_padding) const {
+  const selftest::HostBatch& given = problem_.batches[batch];
+  const detail::Shape shape = output_shape(problem_, given);
+  const int64_t features = count_of(problem_.features);
+  std::vector<Bag> result;
+  int64_t bag = 0;
+  int64_t start = 0;
+  for (int64_t index = 0; index < features; ++index) {
+    const Feature& feature = problem_.features[index];
+    const Table& table = problem_.tables[feature.table];
+    const bool pooled = feature.pooling != Pooling::none;
+    const int64_t samples =
+        given.sizes.empty() ? (count_of(given.offsets) - 1) / features : given.sizes[index];
+    if (!given.output_starts.empty()) start = given.output_starts[index];
+    for (int64_t sample = 0; sample < samples; ++sample, ++bag) {
+      if (pooled) {
+        result.push_back({feature, start + sample * (shape.flat ? table.width : shape.width), {}});
+      }
+      for (int64_t position = given.offsets[bag]; position < given.offsets[bag + 1]; ++position) {
+        if (!pooled) result.push_back({feature, position * shape.width, {}});
+        const int64_t id = given.ids[position];
+        const bool left_out = id == table.padding_id && (pooled || !with_unpooled_padding);
+        if (id >= 0 && id < table.rows && !left_out) result.back().members.push_back(position);
+      }
+    }
+    start += table.width * (shape.flat ? samples : 1);
+  }
+  return result;
+}
+
+double Oracle::weight(size_t batch, const Bag& bag, int64_t position, int64_t column) const {
+  const int64_t table = bag.feature.table;
+  const int64_t row = problem_.batches[batch].ids[position];
+  return weights[table][row * problem_.tables[table].width + column];
+}
+
+Doubles Oracle::shares(size_t batch, const Bag& bag, int64_t column) const {
+  const size_t count = bag.members.size();
+  if (bag.feature.pooling == Pooling::mean) return Doubles(count, 1 / static_cast<double>(count));
+  if (bag.feature.pooling != Pooling::max || count == 0) return Doubles(count, 1);
+  const auto greatest =
+      std::max_element(bag.members.begin(), bag.members.end(), [&](int64_t a, int64_t b) {
+        return weight(batch, bag, a, column) < weight(batch, bag, b, column);
+      });
+  Doubles result(count, 0);
+  result[greatest - bag.members.begin()] = 1;
+  return result;
+}
+
+double Oracle::gradient(size_t batch, int64_t element) const {
+  const double scaled = double{problem_.batches[batch].gradient[element]} * problem_.step.factor;
+  const double bound = problem_.step.clamp;
+  return bound > 0 ? std::clamp(scaled, -bound, bound) : scaled;
+}
+
+Doubles Oracle::forward(size_t batch, double unwritten) const {
+  const detail::Shape shape = output_shape(problem_, problem_.batches[batch]);
+  Doubles output(shape.rows * shape.width, unwritten);
+  for (const Bag& bag : bags(batch, true)) {
+    const int64_t width = problem_.tables[bag.feature.table].width;
+    std::fill_n(&output[bag.output], bag.feature.pooling == Pooling::none ? shape.width : width, 0);
+    for (int64_t column = 0; column < width; ++column) {
+      const Doubles share = shares(batch, bag, column);
+      for (size_t member = 0; member < share.size(); ++member) {
+        const int64_t position = bag.members[member];
+        output[bag.output + column] +=
+            share[member] * sample_weights[batch][position] * weight(batch, bag, position, column);
+      }
+    }
+  }
+  return output;
+}
+
+Doubles Oracle::sample_weight_gradient(size_t batch) const {
+  Doubles result(sample_weights[batch].size());
+  for (const Bag& bag : bags(batch, false)) {
+    for (int64_t column = 0; column < problem_.tables[bag.feature.table].width; ++column) {
+      const Doubles share = shares(batch, bag, column);
+      for (size_t member = 0; member < share.size(); ++member) {
+        const int64_t position = bag.members[member];
+        result[position] += share[member] * gradient(batch, bag.output + column) *
+                            weight(batch, bag, position, column);
+      }
+    }
+  }
+  return result;
+}
+
+Oracle::RowGradients Oracle::row_gradients() const {
+  RowGradients rows;
+  for (size_t batch = 0; batch < problem_.batches.size(); ++batch) {
+    for (const Bag& bag : bags(batch, false)) {
+      const Table& table = problem_.tables[bag.feature.table];
+      for (int64_t column = 0; !table.frozen && column < table.width; ++column) {
+        const Doubles share = shares(batch, bag, column);
+        for (size_t member = 0; member < share.size(); ++member) {
+          const int64_t position = bag.members[member];
+          Doubles& row = rows[{bag.feature.table, problem_.batches[batch].ids[position]}];
+          row.resize(table.width);
+          row[column] += share[member] * sample_weights[batch][position] *
+                         gradient(batch, bag.output + column);
+        }
+      }
+    }
+  }
+  return rows;
+}
+
+void Oracle::update_row(int64_t table, int64_t row, const Doubles& g) {
+  const Table& given = problem_.tables[table];
+  const Optimizer settings = given.optimizer.value_or(problem_.optimizer);
+  const selftest::HostStep& step = problem_.step;
+  RowUpdate update{settings,
+                   step.table_rates.empty() ? step.learning_rate.value_or(settings.learning_rate)
+                                            : step.table_rates[table],
+                   static_cast<double>(steps_),
+                   Row(g.data(), g.size()),
+                   load_row(weights[table], given, row),
+                   load_row(state[0][table], given, row),
+                   load_row(state[1][table], given, row)};
+  update.apply();
+  store_row(weights[table], given, row, update.w);
+  store_row(state[0][table], given, row, update.state1);
+  store_row(state[1][table], given, row, update.state2);
+}
+
+void Oracle::step() {
+  ++steps_;
+  for (const auto& [place, g] : row_gradients()) update_row(place.first, place.second, g);
+}
+
+}  // namespace rowgrad::test
