@@ -34,6 +34,13 @@ struct Shape {
   bool flat;  // one row, which takes no stride
 };
 
+// `flat_size` is that of a batch with a size for each feature, and otherwise -1.
+inline Shape output_shape(const Layout& layout, int64_t ids, int64_t samples, int64_t flat_size) {
+  if (layout.unpooled) return {ids, layout.output_width, false};
+  if (flat_size >= 0) return {1, flat_size, true};
+  return {samples, layout.output_width, false};
+}
+
 struct PlanData {
   std::array<BatchView, limits::batches> batches;
   std::array<Shape, limits::batches> shapes;

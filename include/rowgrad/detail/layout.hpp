@@ -98,5 +98,6 @@ struct Blocks {
 };
 
 [[noreturn]] void throw_fault(const Layout& layout, ErrorKind kind, const Fault& fault);
+[[noreturn]] void throw_stale_plan();
 
 }  // namespace rowgrad::detail

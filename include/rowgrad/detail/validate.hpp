@@ -109,9 +109,9 @@ class Dispatch {
 
   // Of a batch that `batch` has passed.
   Shape shape(const Batch& given) const {
-    if (layout().unpooled) return {given.ids.size, layout().output_width, false};
-    if (given.sizes != nullptr) return {1, blocks_of(*given.sizes).output_size, true};
-    return {(given.offsets.size - 1) / layout().view.feature_count, layout().output_width, false};
+    return output_shape(layout(), given.ids.size,
+                        (given.offsets.size - 1) / layout().view.feature_count,
+                        given.sizes != nullptr ? blocks_of(*given.sizes).output_size : -1);
   }
 
   BatchView batch(const Batch& given) const {

@@ -1,0 +1,39 @@
+add_library(rowgrad
+  checked/checked.cpp
+  checked/mirror.cpp
+  checked/twin.cpp
+  core/host.cpp
+  reference/backward.cpp
+  reference/forward.cpp
+  runtime/batch_sizes.cpp
+  runtime/catalog.cpp
+  runtime/faults.cpp
+  runtime/host_memory.cpp
+  runtime/numbers.cpp
+  runtime/placement.cpp
+  runtime/tables.cpp)
+add_library(rowgrad::rowgrad ALIAS rowgrad)
+rowgrad_compile_options(rowgrad)
+set_target_properties(rowgrad PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_include_directories(rowgrad
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+set_property(SOURCE runtime/catalog.cpp APPEND PROPERTY
+  COMPILE_DEFINITIONS ROWGRAD_VERSION="${PROJECT_VERSION}")
+
+# What a consumer of the static library must link too.
+find_package(Threads REQUIRED)
+target_link_libraries(rowgrad PRIVATE Threads::Threads)
+set(dependencies Threads)
+set(link_flags -pthread)
+
+include(Highway)
+if(ROWGRAD_HIGHWAY_FROM AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/ready)
+endif()
+
+set(ROWGRAD_FIND_DEPENDENCIES "${dependencies}" CACHE INTERNAL "")
+list(JOIN link_flags " " link_flags)
+set(ROWGRAD_PC_LIBS "${link_flags}" CACHE INTERNAL "")

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "checked/mirror.hpp"
+#include "rowgrad/detail/backend.hpp"
+
+namespace rowgrad::detail {
+
+// Distinct (table, row) pairs.
+using Touched = std::set<std::pair<int32_t, int64_t>>;
+
+// One call's arguments again in host memory, for the reference to run on.
+class Twin {
+ public:
+  enum class Use : uint8_t { read, written };
+
+  Twin(const Call& real, const Memory& memory);
+
+  Call call() const { return {context_, layout_of(tables_)}; }
+
+  template <class T>
+  T* array(T* real, int64_t count, Use use, const char* name = "") {
+    std::optional<DType> dtype;
+    if (std::is_floating_point_v<T>) dtype = DType::fp32;
+    return static_cast<T*>(copy(real, {0, count, sizeof(T), dtype}, use, name));
+  }
+
+  template <class T>
+  Scalar<T> scalar(Scalar<T> real, Use use = Use::read, const char* name = "") {
+    real.address = array(real.address, 1, use, name);
+    return real;
+  }
+
+  // Copies the elements of the rows, and leaves alone what lies between them.
+  template <class Void>
+  Values<Void> values(Values<Void> real, const Shape& shape, Use use, const char* name = "") {
+    const int64_t unit = size_of(real.dtype);
+    Mirror& mirror = add(real.data, shape.rows * real.row_stride * unit, use, name);
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      mirror.copy({row * real.row_stride, shape.width, unit, real.dtype});
+    }
+    real.data = mirror.data();
+    return real;
+  }
+
+  Scaling scaling(const Scaling& real) { return {scalar(real.factor), real.clamp}; }
+  // All but the winners, which a call reads or writes later.
+  BatchView batch(BatchView real);
+  // Throws the first fault in the batches.
+  Touched touched(Span<const BatchView> batches) const;
+  void* weights(const void* real, const Touched& rows, Use use, const char* name = "weights");
+  float* state(int slot, float* real, const Touched& rows);
+
+  // If anything written differs, restores all of it and throws.
+  void compare(const char* operation, const char* kernel) const;
+
+ private:
+  Mirror& add(const void* real, int64_t bytes, Use use, const char* name);
+  void* copy(const void* real, const Mirror::Stretch& whole, Use use, const char* name);
+
+  const Memory& memory_;
+  Queue queue_;
+  Context context_;
+  Tables tables_;
+  std::deque<Mirror> read_;
+  std::deque<Mirror> written_;
+};
+
+}  // namespace rowgrad::detail

@@ -1,0 +1,85 @@
+// Reading a batch: its bags, its ids, and where each bag's row lies in an output or gradient.
+#pragma once
+
+#include <cstdint>
+
+#include "core/scalar.hpp"
+#include "rowgrad/detail/backend.hpp"
+
+namespace rowgrad::detail {
+
+ROWGRAD_INLINE int64_t index_at(const void* data, bool is_int64, int64_t index) {
+  return is_int64 ? static_cast<const int64_t*>(data)[index]
+                  : static_cast<const int32_t*>(data)[index];
+}
+
+ROWGRAD_INLINE int64_t id_at(const BatchView& batch, int64_t position) {
+  return index_at(batch.ids, batch.ids_are_int64, position);
+}
+
+ROWGRAD_INLINE int64_t offset_at(const BatchView& batch, int64_t bag) {
+  return index_at(batch.offsets, batch.offsets_are_int64, bag);
+}
+
+// Also takes the number of features, and then gives the number of bags.
+ROWGRAD_INLINE int64_t first_bag(const BatchView& batch, int64_t feature) {
+  return batch.blocks != nullptr ? batch.blocks[feature].first_bag : feature * batch.batch_size;
+}
+
+ROWGRAD_INLINE int32_t feature_of(const LayoutView& layout, const BatchView& batch, int32_t bag) {
+  if (batch.blocks == nullptr) return batch.batch_size > 0 ? bag / batch.batch_size : 0;
+  return first_where(0, layout.feature_count - 1,
+                     [&](int32_t feature) { return batch.blocks[feature + 1].first_bag > bag; });
+}
+
+// A feature's rows in an output or gradient with this row stride. They are numbered by sample,
+// or by position in the ids where there is no pooling.
+ROWGRAD_INLINE RowLayout rows_of(const LayoutView& layout, const Block* blocks, int32_t feature,
+                                 int64_t stride) {
+  const FeatureLayout& found = layout.features[feature];
+  if (found.pooling == Pooling::none) return {0, stride};
+  if (blocks == nullptr) return {found.column, stride};
+  return {blocks[feature].output_start, layout.tables[found.table].width};
+}
+
+ROWGRAD_INLINE int64_t start_of(const RowLayout& rows, int64_t row) {
+  return rows.offset + row * rows.stride;
+}
+
+ROWGRAD_INLINE bool in_table(const TableLayout& table, int64_t id) {
+  return static_cast<uint64_t>(id) < static_cast<uint64_t>(table.rows);
+}
+
+// Whether an id counts in its bag, and has a gradient.
+ROWGRAD_INLINE bool takes_part(const TableLayout& table, int64_t id) {
+  return in_table(table, id) && id != table.padding_id;
+}
+
+ROWGRAD_INLINE bool is_bad_offset(const BatchView& batch, int64_t index) {
+  const int64_t offset = offset_at(batch, index);
+  return offset < 0 || offset > batch.id_count ||
+         (index > 0 && offset < offset_at(batch, index - 1));
+}
+
+ROWGRAD_INLINE Fault offset_fault(const LayoutView& layout, const BatchView& batch, int32_t number,
+                                  int32_t index) {
+  return {number, feature_of(layout, batch, greater(index - 1, 0)), index, offset_at(batch, index)};
+}
+
+// What mean pooling multiplies by. An empty bag has nothing to scale.
+ROWGRAD_INLINE float mean_scale(int64_t members) {
+  return 1 / static_cast<float>(greater<int64_t>(members, 1));
+}
+
+// Without pooling a bag's length does not matter, so only mean has a scale.
+ROWGRAD_INLINE float bag_scale(const TableLayout& table, Pooling pooling, const BatchView& batch,
+                               int64_t begin, int64_t end) {
+  if (pooling != Pooling::mean) return 1;
+  int64_t members = 0;
+  for (int64_t position = begin; position < end; ++position) {
+    members += takes_part(table, id_at(batch, position)) ? 1 : 0;
+  }
+  return mean_scale(members);
+}
+
+}  // namespace rowgrad::detail

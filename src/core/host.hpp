@@ -1,0 +1,68 @@
+// What the back ends that run on the host share: data errors, counts and the floating-point mode.
+#pragma once
+
+#include <cstdint>
+
+#include "rowgrad/detail/backend.hpp"
+
+#if !defined(__x86_64__) && !defined(__aarch64__)
+#include <cfenv>
+#endif
+
+namespace rowgrad::detail {
+
+// Throws the first fault in the batches. Under BadIds::skip, returns the number of bad ids.
+int64_t validate_data(const Call& call, Span<const BatchView> batches);
+
+inline Span<const BatchView> batches_of(const PlanData& plan) {
+  return {plan.batches.data(), plan.size.batches};
+}
+
+inline void count_skipped(uint64_t& counter, int64_t count) {
+  if (count > 0) __atomic_fetch_add(&counter, static_cast<uint64_t>(count), __ATOMIC_RELAXED);
+}
+
+// `stored` is the serial that the workspace holds.
+void require_current(const PlanData& plan, uint64_t stored);
+
+// Round to nearest with subnormals kept, whatever the thread had; restored on leaving.
+class FloatMode {
+ public:
+  FloatMode() : saved_(get()) { set(standard()); }
+  ~FloatMode() { set(saved_); }
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+
+ private:
+#if defined(__x86_64__)
+  using Mode = uint32_t;
+  static Mode standard() { return 0x1f80; }
+  static Mode get() { return __builtin_ia32_stmxcsr(); }
+  static void set(Mode mode) { asm volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
+#elif defined(__aarch64__)
+  using Mode = uint64_t;
+  static Mode standard() { return 0; }
+  static Mode get() {
+    Mode mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(Mode mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+  using Mode = std::fenv_t;
+  static Mode standard() {
+    std::fesetenv(FE_DFL_ENV);
+    return get();
+  }
+  static Mode get() {
+    Mode mode;
+    std::fegetenv(&mode);
+    return mode;
+  }
+  static void set(const Mode& mode) { std::fesetenv(&mode); }
+#endif
+
+  Mode saved_;
+};
+
+}  // namespace rowgrad::detail

@@ -1,0 +1,226 @@
+// The optimizers, for any lane type V. See terms-inl.h for how to include this.
+//
+// A back end makes one optimizer object for a row and takes it through up to three phases:
+//
+//   measure(Phase<0>) on each element, a sum across the row, settle(Phase<0>)
+//   measure(Phase<1>) on each element, a sum across the row, settle(Phase<1>)
+//   apply on each element
+//
+// Only `apply` changes an element, so a row is written once and rounded once. What a measure
+// needs of the new values it computes again.
+
+template <class V>
+struct Element {
+  V weight;
+  V gradient;
+  V state1;
+  V state2;
+};
+
+// What an element adds to the one or two sums of a phase.
+template <class V>
+struct Terms {
+  V first;
+  V second;
+};
+
+template <int Index>
+struct Phase {};
+
+// The defaults: no state and no sums.
+struct Stateless {
+  static constexpr StateShape shape1 = StateShape::none;
+  static constexpr StateShape shape2 = StateShape::none;
+  static constexpr int sums0 = 0;
+  static constexpr int sums1 = 0;
+  static constexpr bool counts_steps = false;
+
+  // Whether these settings need a phase that has sums.
+  template <int Index>
+  static ROWGRAD_INLINE bool runs(Phase<Index>, const Rule&) {
+    return true;
+  }
+
+  float row_state = 0;  // the state of shape `row`, which the back end loads and stores
+};
+
+template <class Method, int Index>
+inline constexpr int sums_in = Index == 0 ? Method::sums0 : Method::sums1;
+
+// The slot of a method's row-wise state, or -1.
+template <class Method>
+inline constexpr int row_slot = Method::shape1 == StateShape::row
+                                    ? 0
+                                    : (Method::shape2 == StateShape::row ? 1 : -1);
+
+template <class V>
+ROWGRAD_INLINE Terms<V> squares(V first, V second = V(0.0f)) {
+  return {first * first, second * second};
+}
+
+struct Sgd : Stateless {
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
+    e.weight = e.weight - V(rule.learning_rate) * e.gradient;
+  }
+};
+
+struct Adagrad : Stateless {
+  static constexpr StateShape shape1 = StateShape::element;
+
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
+    e.state1 = e.state1 + e.gradient * e.gradient;
+    e.weight =
+        e.weight - V(rule.learning_rate) * e.gradient / (square_root(e.state1) + V(rule.eps));
+  }
+};
+
+struct RowwiseAdagrad : Stateless {
+  static constexpr StateShape shape1 = StateShape::row;
+  static constexpr int sums0 = 1;  // the squared gradient
+  static constexpr int sums1 = 1;  // the squared new weight, for max_norm
+
+  float rate = 0;
+  float keep = 1;
+  float shrink = 1;
+
+  template <int Index>
+  static ROWGRAD_INLINE bool runs(Phase<Index>, const Rule& rule) {
+    return Index == 0 || rule.max_norm > 0;
+  }
+
+  template <class V>
+  ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule& rule, const Element<V>& e) const {
+    if (rule.decay != Decay::l2) return squares(e.gradient);
+    return squares(e.gradient + V(rule.weight_decay) * e.weight);
+  }
+
+  ROWGRAD_INLINE void settle(Phase<0>, const Rule& rule, Terms<float> sums) {
+    row_state += sums.first / rule.width;
+    rate = rule.learning_rate / (square_root(row_state) + rule.eps);
+    if (rule.decay == Decay::l2) keep = 1 - rate * rule.weight_decay;
+    if (rule.decay == Decay::decoupled) keep = 1 - rule.learning_rate * rule.weight_decay;
+  }
+
+  template <class V>
+  ROWGRAD_INLINE V moved(const Element<V>& e) const {
+    return V(keep) * e.weight - V(rate) * e.gradient;
+  }
+
+  template <class V>
+  ROWGRAD_INLINE Terms<V> measure(Phase<1>, const Rule&, const Element<V>& e) const {
+    return squares(moved(e));
+  }
+
+  ROWGRAD_INLINE void settle(Phase<1>, const Rule& rule, Terms<float> sums) {
+    const float norm = square_root(sums.first);
+    if (norm > rule.max_norm) shrink = rule.max_norm / norm;
+  }
+
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule&, Element<V>& e) const {
+    e.weight = moved(e) * V(shrink);
+  }
+};
+
+// Adam, with a second moment for each element or each row. With `Trusted` it is LAMB.
+template <StateShape Second, bool Trusted>
+struct AdamFamily : Stateless {
+  static constexpr StateShape shape1 = StateShape::element;
+  static constexpr StateShape shape2 = Second;
+  static constexpr int sums0 = Second == StateShape::row ? 1 : 0;  // the squared gradient
+  static constexpr int sums1 = Trusted ? 2 : 0;  // the squared weight and direction
+  static constexpr bool counts_steps = true;
+
+  float row_root = 0;
+  float ratio = 1;
+
+  template <class V>
+  static ROWGRAD_INLINE V average(float beta, V old, V latest) {
+    return V(beta) * old + V(1 - beta) * latest;
+  }
+
+  template <class V>
+  static ROWGRAD_INLINE V root(const Rule& rule, V second_moment) {
+    return square_root(second_moment * V(rule.unbias2)) + V(rule.eps);
+  }
+
+  // Moves the moments in `e`, and returns the direction of the step.
+  template <class V>
+  ROWGRAD_INLINE V advance(const Rule& rule, Element<V>& e) const {
+    e.state1 = average(rule.beta1, e.state1, e.gradient);
+    V divisor(row_root);
+    if constexpr (Second == StateShape::element) {
+      e.state2 = average(rule.beta2, e.state2, e.gradient * e.gradient);
+      divisor = root(rule, e.state2);
+    }
+    return e.state1 * V(rule.unbias1) / divisor + V(rule.weight_decay) * e.weight;
+  }
+
+  template <class V>
+  ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule&, const Element<V>& e) const {
+    return squares(e.gradient);
+  }
+
+  ROWGRAD_INLINE void settle(Phase<0>, const Rule& rule, Terms<float> sums) {
+    row_state = average(rule.beta2, row_state, sums.first / rule.width);
+    row_root = root(rule, row_state);
+  }
+
+  template <class V>
+  ROWGRAD_INLINE Terms<V> measure(Phase<1>, const Rule& rule, const Element<V>& e) const {
+    Element<V> copy = e;
+    return squares(e.weight, advance(rule, copy));
+  }
+
+  ROWGRAD_INLINE void settle(Phase<1>, const Rule&, Terms<float> sums) {
+    if (sums.first == 0 || sums.second == 0) return;
+    ratio = square_root(sums.first) / square_root(sums.second);
+  }
+
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
+    const V direction = advance(rule, e);
+    e.weight = e.weight - V(rule.learning_rate * ratio) * direction;
+  }
+};
+
+struct Lars : Stateless {
+  static constexpr StateShape shape1 = StateShape::element;
+  static constexpr int sums0 = 2;  // the squared weight and gradient
+
+  float ratio = 1;
+
+  template <class V>
+  ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule&, const Element<V>& e) const {
+    return squares(e.weight, e.gradient);
+  }
+
+  ROWGRAD_INLINE void settle(Phase<0>, const Rule& rule, Terms<float> sums) {
+    if (sums.first == 0 || sums.second == 0) return;
+    const float norm = square_root(sums.first);
+    ratio = rule.trust * norm / (square_root(sums.second) + rule.weight_decay * norm);
+  }
+
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
+    e.state1 = V(rule.momentum) * e.state1 +
+               V(rule.learning_rate * ratio) * (e.gradient + V(rule.weight_decay) * e.weight);
+    e.weight = e.weight - e.state1;
+  }
+};
+
+// In the order of OptimizerKind.
+using Optimizers =
+    TypeList<Sgd, Adagrad, RowwiseAdagrad, AdamFamily<StateShape::element, false>,
+             AdamFamily<StateShape::row, false>, AdamFamily<StateShape::element, true>,
+             AdamFamily<StateShape::row, true>, Lars>;
+
+// dense_gradient: the caller's buffer stands in for the weights.
+struct Accumulate : Stateless {
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule&, Element<V>& e) const {
+    e.weight = e.weight + e.gradient;
+  }
+};

@@ -1,0 +1,88 @@
+// What one table's optimizer needs in one step.
+#pragma once
+
+#include <cstdint>
+
+#include "core/scalar.hpp"
+#include "rowgrad/detail/layout.hpp"
+#include "rowgrad/step.hpp"
+
+namespace rowgrad::detail {
+
+struct Rule : Optimizer {
+  float width;
+  float unbias1;  // 1 / (1 - beta1^step)
+  float unbias2;
+  uint64_t noise_key;  // of seed, step and table id
+};
+
+template <class T>
+ROWGRAD_INLINE auto value_of(const Scalar<T>& scalar) {
+  return scalar.address != nullptr ? *scalar.address : scalar.value;
+}
+
+ROWGRAD_INLINE bool is_skipped(const Step& step) { return !(value_of(step.skip) == 0); }
+
+// By repeated squaring, since no two math libraries agree on pow.
+ROWGRAD_INLINE float power(float base, uint64_t exponent) {
+  float result = 1;
+  for (; exponent != 0; exponent >>= 1) {
+    if ((exponent & 1) != 0) result *= base;
+    base *= base;
+  }
+  return result;
+}
+
+// The SplitMix64 step.
+ROWGRAD_INLINE uint64_t mix(uint64_t key, uint64_t value) {
+  uint64_t x = key + (value + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+ROWGRAD_INLINE Rule make_rule(const TableLayout& table, int32_t index, const Step& step) {
+  const uint64_t number = static_cast<uint64_t>(value_of(step.count)) + 1;
+  Rule rule{table.optimizer, static_cast<float>(table.width),
+            1 / (1 - power(table.optimizer.beta1, number)),
+            1 / (1 - power(table.optimizer.beta2, number)),
+            mix(mix(mix(0, table.optimizer.seed), number), table.id)};
+  if (step.learning_rate.given) rule.learning_rate = value_of(step.learning_rate);
+  if (step.table_rates.data != nullptr) rule.learning_rate = step.table_rates.data[index];
+  return rule;
+}
+
+// For the sinks that are not optimizers.
+ROWGRAD_INLINE Rule plain_rule() {
+  Rule rule{};
+  rule.rounding = Rounding::nearest;
+  return rule;
+}
+
+// Add a column to this and pass it to `noise`.
+ROWGRAD_INLINE uint32_t row_noise_key(const Rule& rule, const TableLayout& table, int64_t row) {
+  return static_cast<uint32_t>(mix(rule.noise_key, static_cast<uint64_t>(table.first_row + row))) +
+         table.first_column;
+}
+
+// Adding +0 turns the -0 of an empty sum into +0.
+ROWGRAD_INLINE void write_norm(const Norm& norm, float sum) {
+  *norm.squared = sum + 0.0f;
+  if (norm.overflow != nullptr) *norm.overflow = (as_bits(sum) & 0x7f800000) == 0x7f800000 ? 1 : 0;
+}
+
+// Scaling with its address read and "off" spelled as infinity.
+struct Unscale {
+  float factor;
+  float bound;
+
+  ROWGRAD_INLINE explicit Unscale(const Scaling& scaling)
+      : factor(value_of(scaling.factor)),
+        bound(scaling.clamp > 0 ? scaling.clamp : as_float(0x7f800000)) {}
+
+  ROWGRAD_INLINE bool changes_nothing() const {
+    return factor == 1 && as_bits(bound) == 0x7f800000;
+  }
+};
+
+}  // namespace rowgrad::detail

@@ -1,0 +1,50 @@
+// The two orders of addition that make every back end give the same bits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/scalar.hpp"
+
+namespace rowgrad::detail {
+
+inline constexpr int run_length = 64;
+inline constexpr int block_length = run_length * run_length;
+inline constexpr int max_run_levels = 6;  // 64^6 exceeds limits::ids
+
+// x + -0 is x for every x, which +0 cannot say of -0. So sums start from it and pad with it.
+ROWGRAD_INLINE constexpr float identity() { return -0.0f; }
+
+// Adds `Radix` terms in order, then `Radix` of those sums, and so on.
+template <int Radix, int Levels>
+class TreeSum {
+ public:
+  ROWGRAD_INLINE TreeSum() {
+    for (float& sum : sums_) sum = identity();
+  }
+
+  ROWGRAD_INLINE void add(float term) {
+    sums_[0] += term;
+    uint32_t count = ++count_;
+    for (int level = 0; level + 1 < Levels && count % Radix == 0; ++level, count /= Radix) {
+      sums_[level + 1] += sums_[level];
+      sums_[level] = identity();
+    }
+  }
+
+  ROWGRAD_INLINE float total() const {
+    float carry = identity();
+    for (const float sum : sums_) carry = sum + carry;
+    return carry;
+  }
+
+ private:
+  float sums_[Levels];
+  uint32_t count_ = 0;
+};
+
+// Along a row's occurrences, or a bag's members.
+using RunSum = TreeSum<run_length, max_run_levels>;
+// Across a row of up to limits::width elements.
+using PairSum = TreeSum<2, 16>;
+
+}  // namespace rowgrad::detail

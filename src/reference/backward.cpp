@@ -1,0 +1,250 @@
+// Plan, reduce and the four sinks.
+#include <algorithm>
+#include <tuple>
+
+#include "core/arena.hpp"
+#include "core/bags.hpp"
+#include "core/host.hpp"
+#include "core/scalar_lanes.hpp"
+#include "core/summation.hpp"
+#include "reference/reference.hpp"
+
+namespace rowgrad::detail::reference {
+namespace {
+
+using scalar::Element;
+using scalar::load;
+using scalar::Phase;
+using scalar::store;
+
+struct Lookup {
+  int64_t row;
+  int32_t table;
+  int32_t batch;
+  int32_t position;
+  int32_t feature;
+  int32_t source;  // which of the feature's gradient rows it takes
+  float scale;     // sample weight times 1 / n
+};
+
+struct Header {
+  uint64_t serial;
+  int64_t lookups;
+};
+
+struct Workspace {
+  Arena arena;
+  Header* header;
+  Lookup* lookups;
+  float* gradient;  // of the row in hand
+
+  Workspace(std::byte* base, const Layout& layout, const Capacity& capacity)
+      : arena(base),
+        header(arena.take<Header>(1)),
+        lookups(arena.take<Lookup>(capacity.ids)),
+        gradient(arena.take<float>(layout.max_width)) {}
+};
+
+struct Row {
+  const TableLayout& table;
+  int32_t table_index;
+  int64_t id;
+  const float* gradient;
+};
+
+float term(const Layout& layout, const Reduction& reduction, const Lookup& lookup, int64_t column) {
+  const BatchView& batch = reduction.plan.batches[lookup.batch];
+  const Input& gradient = reduction.gradients[lookup.batch];
+  const auto at = [&](int64_t stride) {
+    return start_of(rows_of(layout.view, batch.blocks, lookup.feature, stride), lookup.source) +
+           column;
+  };
+  if (layout.features[lookup.feature].pooling == Pooling::max &&
+      batch.winners[at(layout.output_width)] != lookup.position) {
+    return identity();
+  }
+  const float value = load(gradient.data, gradient.dtype, at(gradient.row_stride));
+  return scalar::unscaled(value, Unscale(reduction.scaling)) * lookup.scale;
+}
+
+Workspace open(const Call& call, const PlanData& plan) {
+  const Workspace workspace(plan.workspace.data, call.layout, plan.size);
+  require_current(plan, workspace.header->serial);
+  return workspace;
+}
+
+// Hands each distinct row, with its summed gradient, to `sink` in ascending order.
+template <class Sink>
+void reduce(const Call& call, const Reduction& reduction, const Sink& sink) {
+  const FloatMode mode;
+  const Workspace workspace = open(call, reduction.plan);
+  const Lookup* const end = workspace.lookups + workspace.header->lookups;
+  for (const Lookup* first = workspace.lookups; first != end;) {
+    const Lookup* const last = std::find_if(first, end, [&](const Lookup& other) {
+      return other.table != first->table || other.row != first->row;
+    });
+    const TableLayout& table = call.layout.tables[first->table];
+    for (int64_t column = 0; column < table.width; ++column) {
+      RunSum sum;
+      for (const Lookup* lookup = first; lookup != last; ++lookup) {
+        sum.add(term(call.layout, reduction, *lookup, column));
+      }
+      workspace.gradient[column] = sum.total();
+    }
+    sink(Row{table, first->table, first->row, workspace.gradient});
+    first = last;
+  }
+}
+
+template <class Method>
+class RowUpdate {
+ public:
+  RowUpdate(const Storage& storage, const Row& row, const Rule& rule)
+      : storage_(storage), row_(row), rule_(rule) {}
+
+  void run() {
+    constexpr int slot = scalar::row_slot<Method>;
+    if constexpr (slot >= 0) method_.row_state = *state(slot);
+    measure<0>();
+    measure<1>();
+    if constexpr (slot >= 0) *state(slot) = method_.row_state;
+
+    const uint32_t key = row_noise_key(rule_, row_.table, row_.id);
+    for (int32_t column = 0; column < row_.table.width; ++column) {
+      Element<float> e = element(column);
+      method_.apply(rule_, e);
+      store(storage_.weights.data, row_.table.dtype, weight_index(column), e.weight, rule_.rounding,
+            key + static_cast<uint32_t>(column));
+      if (Method::shape1 == StateShape::element) state(0)[column] = e.state1;
+      if (Method::shape2 == StateShape::element) state(1)[column] = e.state2;
+    }
+  }
+
+ private:
+  template <int Index>
+  void measure() {
+    if constexpr (scalar::sums_in < Method, Index >> 0) {
+      if (!Method::runs(Phase<Index>{}, rule_)) return;
+      PairSum first;
+      PairSum second;
+      for (int32_t column = 0; column < row_.table.width; ++column) {
+        const scalar::Terms<float> terms = method_.measure(Phase<Index>{}, rule_, element(column));
+        first.add(terms.first);
+        second.add(terms.second);
+      }
+      method_.settle(Phase<Index>{}, rule_, {first.total(), second.total()});
+    }
+  }
+
+  Element<float> element(int32_t column) const {
+    return {load(storage_.weights.data, row_.table.dtype, weight_index(column)),
+            row_.gradient[column], Method::shape1 == StateShape::element ? state(0)[column] : 0,
+            Method::shape2 == StateShape::element ? state(1)[column] : 0};
+  }
+
+  int64_t weight_index(int32_t column) const {
+    return start_of(row_.table.weights, row_.id) + column;
+  }
+
+  float* state(int slot) const {
+    return (slot == 0 ? storage_.state1 : storage_.state2).data +
+           start_of(row_.table.state[slot], row_.id);
+  }
+
+  const Storage& storage_;
+  const Row& row_;
+  const Rule& rule_;
+  Method method_;
+};
+
+}  // namespace
+
+int64_t Reference::workspace_size(const Call& call, const Capacity& capacity) const {
+  return Workspace(nullptr, call.layout, capacity).arena.bytes();
+}
+
+void Reference::plan(const Call& call, PlanData& plan) const {
+  const FloatMode mode;
+  const Workspace workspace(plan.workspace.data, call.layout, plan.size);
+  count_skipped(call.layout.view.status->skipped_by_plan, validate_data(call, batches_of(plan)));
+  Lookup* next = workspace.lookups;
+  for (int32_t number = 0; number < plan.size.batches; ++number) {
+    const BatchView& batch = plan.batches[number];
+    for_each_bag(call.layout.view, batch, [&](const Bag& bag) {
+      if (bag.table.frozen) return;
+      const float scale = bag_scale(bag.table, bag.pooling, batch, bag.begin, bag.end);
+      for (auto position = static_cast<int32_t>(bag.begin); position < bag.end; ++position) {
+        const int64_t id = id_at(batch, position);
+        if (!takes_part(bag.table, id)) continue;
+        const auto source = bag.pooling == Pooling::none ? position : bag.sample;
+        const float weight = batch.sample_weights != nullptr ? batch.sample_weights[position] : 1;
+        *next++ = {id,
+                   bag.table_index,
+                   number,
+                   position,
+                   bag.feature,
+                   static_cast<int32_t>(source),
+                   weight * scale};
+      }
+    });
+  }
+  std::sort(workspace.lookups, next, [](const Lookup& a, const Lookup& b) {
+    return std::tie(a.table, a.row, a.batch, a.position) <
+           std::tie(b.table, b.row, b.batch, b.position);
+  });
+  *workspace.header = {plan.serial, next - workspace.lookups};
+}
+
+void Reference::update(const Call& call, const Reduction& reduction, const Storage& storage,
+                       const Step& step) const {
+  open(call, reduction.plan);
+  if (is_skipped(step)) return;
+  reduce(call, reduction, [&](const Row& row) {
+    const Rule rule = make_rule(row.table, row.table_index, step);
+    scalar::Optimizers::at(call.layout.optimizer, [&](auto tag) {
+      RowUpdate<typename decltype(tag)::Type>(storage, row, rule).run();
+    });
+  });
+  if (step.count.address != nullptr) ++*step.count.address;
+}
+
+void Reference::dense_gradient(const Call& call, const Reduction& reduction, void* dense) const {
+  Storage storage;
+  storage.weights.data = dense;
+  reduce(call, reduction,
+         [&](const Row& row) { RowUpdate<scalar::Accumulate>(storage, row, plain_rule()).run(); });
+}
+
+void Reference::sparse_gradient(const Call& call, const Reduction& reduction,
+                                const SparseGradient& result) const {
+  int64_t count = 0;
+  int32_t next_table = 0;
+  const auto start_tables_through = [&](int32_t table) {
+    while (next_table <= table) result.table_starts.data[next_table++] = count;
+  };
+  reduce(call, reduction, [&](const Row& row) {
+    start_tables_through(row.table_index);
+    for (int64_t column = 0; column < call.layout.max_width; ++column) {
+      store(result.values.data, result.values.dtype, count * result.values.row_stride + column,
+            column < row.table.width ? row.gradient[column] : 0);
+    }
+    result.rows.data[count++] = row.id;
+  });
+  start_tables_through(call.layout.view.table_count);
+}
+
+void Reference::gradient_norm(const Call& call, const Reduction& reduction,
+                              const Norm& result) const {
+  const FloatMode mode;
+  RunSum total;
+  reduce(call, reduction, [&](const Row& row) {
+    PairSum sum;
+    for (int64_t column = 0; column < row.table.width; ++column) {
+      sum.add(row.gradient[column] * row.gradient[column]);
+    }
+    total.add(sum.total());
+  });
+  write_norm(result, total.total());
+}
+
+}  // namespace rowgrad::detail::reference

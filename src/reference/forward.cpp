@@ -1,0 +1,113 @@
+// The calls that read the tables straight from a batch.
+#include <algorithm>
+
+#include "core/bags.hpp"
+#include "core/host.hpp"
+#include "core/scalar_lanes.hpp"
+#include "core/summation.hpp"
+#include "reference/reference.hpp"
+
+namespace rowgrad::detail::reference {
+namespace {
+
+using scalar::load;
+using scalar::store;
+
+float weight_at(const void* weights, const TableLayout& table, int64_t row, int64_t column) {
+  return load(weights, table.dtype, start_of(table.weights, row) + column);
+}
+
+float pool_sum(const void* weights, const BatchView& batch, const Bag& bag, int64_t column) {
+  RunSum sum;
+  int64_t members = 0;
+  for (int64_t position = bag.begin; position < bag.end; ++position) {
+    const int64_t id = id_at(batch, position);
+    float term = identity();
+    if (takes_part(bag.table, id)) {
+      term = weight_at(weights, bag.table, id, column);
+      if (batch.sample_weights != nullptr) term *= batch.sample_weights[position];
+      ++members;
+    }
+    sum.add(term);
+  }
+  if (members == 0) return 0;
+  return bag.pooling == Pooling::mean ? sum.total() * mean_scale(members) : sum.total();
+}
+
+float pool_max(const void* weights, const BatchView& batch, const Bag& bag, int64_t column,
+               int32_t& winner) {
+  float best = 0;
+  winner = -1;
+  for (int64_t position = bag.begin; position < bag.end; ++position) {
+    const int64_t id = id_at(batch, position);
+    if (!takes_part(bag.table, id)) continue;
+    const float value = weight_at(weights, bag.table, id, column);
+    if (winner < 0 || scalar::beats(value, best)) {
+      best = value;
+      winner = static_cast<int32_t>(position);
+    }
+  }
+  return best;
+}
+
+// A padding id still gives its row, as in torch's Embedding.
+void copy_rows(const Call& call, const void* weights, const BatchView& batch, const Bag& bag,
+               const Output& output) {
+  for (int64_t position = bag.begin; position < bag.end; ++position) {
+    const int64_t id = id_at(batch, position);
+    for (int64_t column = 0; column < call.layout.output_width; ++column) {
+      const bool present = in_table(bag.table, id) && column < bag.table.width;
+      store(output.data, output.dtype, position * output.row_stride + column,
+            present ? weight_at(weights, bag.table, id, column) : 0);
+    }
+  }
+}
+
+}  // namespace
+
+void Reference::forward(const Call& call, const void* weights, const BatchView& batch,
+                        const Output& output) const {
+  const FloatMode mode;
+  const LayoutView& layout = call.layout.view;
+  count_skipped(layout.status->skipped_by_forward, validate_data(call, {&batch, 1}));
+  for_each_bag(layout, batch, [&](const Bag& bag) {
+    if (bag.pooling == Pooling::none) return copy_rows(call, weights, batch, bag, output);
+    const auto start = [&](int64_t stride) {
+      return start_of(rows_of(layout, batch.blocks, bag.feature, stride), bag.sample);
+    };
+    for (int64_t column = 0; column < bag.table.width; ++column) {
+      const float value = bag.pooling == Pooling::max
+                              ? pool_max(weights, batch, bag, column,
+                                         batch.winners[start(call.layout.output_width) + column])
+                              : pool_sum(weights, batch, bag, column);
+      store(output.data, output.dtype, start(output.row_stride) + column, value);
+    }
+  });
+}
+
+void Reference::sample_weight_gradient(const Call& call, const void* weights,
+                                       const BatchView& batch, const Input& gradient,
+                                       const Scaling& scaling, float* result) const {
+  const FloatMode mode;
+  const LayoutView& layout = call.layout.view;
+  validate_data(call, {&batch, 1});
+  const Unscale unscale(scaling);
+  std::fill_n(result, batch.id_count, 0.0f);
+  for_each_bag(layout, batch, [&](const Bag& bag) {
+    const int64_t start =
+        start_of(rows_of(layout, batch.blocks, bag.feature, gradient.row_stride), bag.sample);
+    const float scale = bag_scale(bag.table, bag.pooling, batch, bag.begin, bag.end);
+    for (int64_t position = bag.begin; position < bag.end; ++position) {
+      const int64_t id = id_at(batch, position);
+      if (!takes_part(bag.table, id)) continue;
+      PairSum dot;
+      for (int64_t column = 0; column < bag.table.width; ++column) {
+        dot.add(scalar::unscaled(load(gradient.data, gradient.dtype, start + column), unscale) *
+                weight_at(weights, bag.table, id, column));
+      }
+      result[position] = dot.total() * scale;
+    }
+  });
+}
+
+}  // namespace rowgrad::detail::reference

@@ -1,0 +1,94 @@
+// All that the public headers need done with floats, kept from the consumer's compiler flags.
+#include <cmath>
+#include <cstdio>
+
+#include "core/host.hpp"
+#include "core/scalar_lanes.hpp"
+#include "rowgrad/detail/validate.hpp"
+#include "runtime/settings.hpp"
+
+namespace rowgrad {
+
+namespace {
+
+template <class T>
+T narrow(float value) {
+  const detail::FloatMode mode;
+  const volatile float pinned = value;  // read only once the mode is set
+  const volatile uint32_t bits = detail::scalar::round_nearest(detail::Tag<T>{}, float{pinned});
+  return {static_cast<uint16_t>(bits)};
+}
+
+}  // namespace
+
+Half to_half(float value) { return narrow<Half>(value); }
+BFloat16 to_bfloat16(float value) { return narrow<BFloat16>(value); }
+float to_float(Half value) { return detail::scalar::load(&value, DType::fp16, 0); }
+float to_float(BFloat16 value) { return detail::scalar::load(&value, DType::bf16, 0); }
+
+StateShape state_shape(OptimizerKind kind, int slot) {
+  detail::require_named(kind, "state_shape: the optimizer");
+  detail::require_range(slot, 0, 1, "state_shape: the slot");
+  StateShape shape{};
+  detail::scalar::Optimizers::at(kind, [&](auto tag) {
+    using Method = typename decltype(tag)::Type;
+    shape = slot == 0 ? Method::shape1 : Method::shape2;
+  });
+  return shape;
+}
+
+namespace detail {
+
+static_assert(scalar::Optimizers::size == count_of_names<OptimizerKind>);
+
+namespace {
+
+template <class... Parts>
+void require_amount(float value, const Parts&... what) {
+  require(std::isfinite(value) && value >= 0, what..., " is ", value,
+          ", but must be finite and not negative");
+}
+
+}  // namespace
+
+std::string to_text(float value) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%g", static_cast<double>(value));
+  return text;
+}
+
+bool counts_steps(OptimizerKind kind) {
+  bool counts = false;
+  scalar::Optimizers::at(kind, [&](auto tag) { counts = decltype(tag)::Type::counts_steps; });
+  return counts;
+}
+
+void validate_settings(const Optimizer& optimizer, const std::string& owner) {
+  require_named(optimizer.kind, owner, "kind");
+  require_named(optimizer.decay, owner, "decay");
+  require_named(optimizer.rounding, owner, "rounding");
+  require_amount(optimizer.learning_rate, owner, "learning_rate");
+  require_amount(optimizer.eps, owner, "eps");
+  require_amount(optimizer.weight_decay, owner, "weight_decay");
+  require_amount(optimizer.max_norm, owner, "max_norm");
+  require_amount(optimizer.momentum, owner, "momentum");
+  require_amount(optimizer.trust, owner, "trust");
+  const auto require_beta = [&](float beta, const char* name) {
+    require(beta >= 0 && beta < 1, owner, name, " is ", beta, ", but must be in [0, 1)");
+  };
+  require_beta(optimizer.beta1, "beta1");
+  require_beta(optimizer.beta2, "beta2");
+}
+
+void validate_numbers(const char* operation, const Scaling& scaling) {
+  require(std::isfinite(scaling.factor.value), operation, ": Scaling::factor is ",
+          scaling.factor.value, ", but must be finite");
+  require_amount(scaling.clamp, operation, ": Scaling::clamp");
+}
+
+void validate_numbers(const char* operation, const Step& step) {
+  require_amount(step.learning_rate.value, operation, ": Step::learning_rate");
+}
+
+}  // namespace detail
+}  // namespace rowgrad

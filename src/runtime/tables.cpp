@@ -1,0 +1,179 @@
+// Builds the Layout behind Tables.
+#include "rowgrad/tables.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "core/rule.hpp"
+#include "rowgrad/detail/names.hpp"
+#include "rowgrad/detail/select.hpp"
+#include "runtime/faults.hpp"
+#include "runtime/placement.hpp"
+#include "runtime/settings.hpp"
+
+namespace rowgrad {
+namespace detail {
+namespace {
+
+void validate_table(const Table& table, const std::string& owner, OptimizerKind kind) {
+  const std::string its = "Tables: " + owner + ": its ";
+  require_range(table.rows, 0, limits::rows, its, "number of rows");
+  require_range(table.width, 1, limits::width, its, "width");
+  require_named(table.dtype, its, "dtype");
+  if (table.padding_id) require_range(*table.padding_id, 0, table.rows - 1, its, "padding id");
+  require_range(table.origin.first_row, 0, limits::elements, its, "first row");
+  require_range(table.origin.first_column, 0, limits::row_stride, its, "first column");
+  if (!table.optimizer) return;
+  validate_settings(*table.optimizer, its + "optimizer's ");
+  require(table.optimizer->kind == kind, its, "optimizer is ", name_of(table.optimizer->kind),
+          ", but all must be ", name_of(kind));
+}
+
+void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
+  std::array buffers{BufferMap("weights"), BufferMap("state1"), BufferMap("state2")};
+  layout.common_dtype = layout.given_tables.front().dtype;
+  for (Table& table : layout.given_tables) {
+    const std::string owner = table_label(layout, count_of(layout.tables));
+    validate_table(table, owner, optimizer.kind);
+    table.optimizer = table.optimizer.value_or(optimizer);
+    table.origin.table_id = table.origin.table_id.value_or(layout.tables.size());
+
+    TableLayout laid{};
+    laid.rows = table.rows;
+    laid.padding_id = table.padding_id.value_or(-1);
+    laid.first_key = layout.trained_rows;
+    laid.width = static_cast<int32_t>(table.width);
+    laid.dtype = table.dtype;
+    laid.frozen = table.frozen;
+    laid.id = *table.origin.table_id;
+    laid.first_column = static_cast<uint32_t>(table.origin.first_column);
+    laid.first_row = table.origin.first_row;
+    laid.optimizer = *table.optimizer;
+    laid.weights = buffers[0].place(
+        {owner, table.rows, table.width, size_of(table.dtype), !table.frozen}, table.weights);
+    for (int slot = 0; slot < 2; ++slot) {
+      const StateShape shape = state_shape(optimizer.kind, slot);
+      if (table.frozen || shape == StateShape::none) continue;
+      laid.state[slot] = buffers[slot + 1].place(
+          {owner, table.rows, shape == StateShape::row ? 1 : table.width, 4, true},
+          table.state[slot]);
+    }
+    layout.tables.push_back(laid);
+
+    if (table.dtype != layout.common_dtype) layout.common_dtype.reset();
+    layout.element_bytes = std::max(layout.element_bytes, size_of(table.dtype));
+    layout.max_width = std::max(layout.max_width, table.width);
+    if (table.frozen) continue;
+    layout.trained_rows += table.rows;
+    layout.needs_step_count |=
+        counts_steps(optimizer.kind) ||
+        (table.dtype != DType::fp32 && laid.optimizer.rounding == Rounding::stochastic);
+  }
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    buffers[index].require_disjoint();
+    layout.begin_bytes[index] = buffers[index].begin_bytes();
+    layout.end_bytes[index] = buffers[index].end_bytes();
+  }
+}
+
+void lay_out_features(Layout& layout) {
+  layout.unpooled = layout.given_features.front().pooling == Pooling::none;
+  layout.first_feature.assign(layout.tables.size() + 1, 0);
+  for (const Feature& feature : layout.given_features) {
+    const size_t index = layout.features.size();
+    require_range(feature.table, 0, count_of(layout.tables) - 1, "Tables: the table of feature ",
+                  index);
+    require_named(feature.pooling, "Tables: the pooling of feature ", index);
+    require((feature.pooling == Pooling::none) == layout.unpooled, "Tables: feature ", index,
+            " has pooling '", name_of(feature.pooling), "' and feature 0 has '",
+            name_of(layout.features.empty() ? feature.pooling : layout.features[0].pooling),
+            "', but 'none' must be for all features or for none");
+    layout.features.push_back(
+        {layout.output_width, static_cast<int32_t>(feature.table), feature.pooling});
+    layout.output_width += layout.tables[feature.table].width;
+    layout.has_max |= feature.pooling == Pooling::max;
+    ++layout.first_feature[feature.table + 1];
+  }
+  if (layout.unpooled) layout.output_width = layout.max_width;
+  require_range(layout.output_width, 1, limits::row_stride, "Tables: the output's width");
+
+  std::partial_sum(layout.first_feature.begin(), layout.first_feature.end(),
+                   layout.first_feature.begin());
+  layout.features_by_table.resize(layout.features.size());
+  std::iota(layout.features_by_table.begin(), layout.features_by_table.end(), 0);
+  std::stable_sort(
+      layout.features_by_table.begin(), layout.features_by_table.end(),
+      [&](int32_t a, int32_t b) { return layout.features[a].table < layout.features[b].table; });
+}
+
+// Dtypes, placements and settings are left out: a plan does not depend on them.
+uint64_t fingerprint(const Layout& layout) {
+  uint64_t hash = layout.tables.size();
+  const auto add = [&hash](auto... values) {
+    ((hash = mix(hash, static_cast<uint64_t>(values))), ...);
+  };
+  for (const TableLayout& table : layout.tables) {
+    add(table.rows, table.width, table.padding_id, table.frozen);
+  }
+  for (const FeatureLayout& feature : layout.features) add(feature.table, feature.pooling);
+  return hash;
+}
+
+void upload(Layout& layout, const Context& context) {
+  const int64_t table_bytes = count_of(layout.tables) * int64_t{sizeof(TableLayout)};
+  const int64_t feature_bytes = count_of(layout.features) * int64_t{sizeof(FeatureLayout)};
+  const int64_t tables_at = round_up<int64_t>(sizeof(Status), 128);
+  const int64_t features_at = tables_at + table_bytes;
+  layout.uploaded = Allocation(backend_for(context).memory(), context, features_at + feature_bytes);
+  layout.uploaded.write(tables_at, layout.tables.data(), table_bytes);
+  layout.uploaded.write(features_at, layout.features.data(), feature_bytes);
+  auto* const base = static_cast<std::byte*>(layout.uploaded.data());
+  layout.view = {reinterpret_cast<const TableLayout*>(base + tables_at),
+                 reinterpret_cast<const FeatureLayout*>(base + features_at),
+                 reinterpret_cast<Status*>(base), static_cast<int32_t>(layout.tables.size()),
+                 static_cast<int32_t>(layout.features.size())};
+}
+
+}  // namespace
+}  // namespace detail
+
+Tables::Tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features,
+               const Optimizer& optimizer) {
+  const int64_t count = detail::count_of(tables);
+  detail::require_range(count, 1, limits::tables, "Tables: the number of tables");
+  detail::require_range(detail::count_of(features), 0, limits::features,
+                        "Tables: the number of features");
+  detail::validate_settings(optimizer, "Tables: the optimizer's ");
+  if (features.empty()) {
+    for (int64_t table = 0; table < count; ++table) features.push_back({table});
+  }
+  auto layout = std::make_shared<detail::Layout>();
+  layout->given_tables = std::move(tables);
+  layout->given_features = std::move(features);
+  layout->optimizer = optimizer.kind;
+  detail::lay_out_tables(*layout, optimizer);
+  detail::lay_out_features(*layout);
+  layout->fingerprint = detail::fingerprint(*layout);
+  detail::upload(*layout, context);
+  layout_ = std::move(layout);
+}
+
+const std::vector<Table>& Tables::tables() const { return layout_->given_tables; }
+const std::vector<Feature>& Tables::features() const { return layout_->given_features; }
+int64_t Tables::weight_bytes() const { return layout_->end_bytes[0]; }
+int64_t Tables::max_width() const { return layout_->max_width; }
+int64_t Tables::output_width() const { return layout_->output_width; }
+
+int64_t Tables::weight_size() const {
+  detail::require(layout_->common_dtype.has_value(),
+                  "weight_size: the tables are of mixed dtypes; use weight_bytes()");
+  return weight_bytes() / layout_->element_bytes;
+}
+
+int64_t Tables::state_size(int slot) const {
+  detail::require_range(slot, 0, 1, "state_size: the slot");
+  return layout_->end_bytes[slot + 1] / 4;
+}
+
+}  // namespace rowgrad
