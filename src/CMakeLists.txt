@@ -31,7 +31,37 @@ set(dependencies Threads)
 set(link_flags -pthread)
 
 include(Highway)
-if(ROWGRAD_HIGHWAY_FROM AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/ready)
+if(ROWGRAD_HIGHWAY_FROM)
+  target_sources(rowgrad PRIVATE
+    cpu/forward.cpp
+    cpu/gather.cpp
+    cpu/gradient_rows.cpp
+    cpu/plan.cpp
+    cpu/reduce.cpp
+    cpu/screen.cpp
+    cpu/sinks.cpp
+    cpu/threads.cpp
+    cpu/vector_kernels.cpp)
+  set_property(SOURCE runtime/catalog.cpp APPEND PROPERTY COMPILE_DEFINITIONS ROWGRAD_WITH_HIGHWAY)
+  rowgrad_use_highway(rowgrad)
+  if(ROWGRAD_HIGHWAY_FROM STREQUAL "system")
+    list(APPEND dependencies hwy)
+    get_target_property(highway_library hwy::hwy LOCATION)
+    cmake_path(GET highway_library PARENT_PATH highway_folder)
+    list(APPEND link_flags -L${highway_folder} -lhwy)
+  endif()
+
+  option(ROWGRAD_OPENMP "Take threads from OpenMP where a Context brings no parallel-for" ON)
+  if(ROWGRAD_OPENMP)
+    find_package(OpenMP COMPONENTS CXX)
+  endif()
+  if(ROWGRAD_OPENMP AND OpenMP_CXX_FOUND)
+    target_link_libraries(rowgrad PRIVATE OpenMP::OpenMP_CXX)
+    list(APPEND dependencies OpenMP)
+    list(APPEND link_flags ${OpenMP_CXX_FLAGS})
+  elseif(ROWGRAD_OPENMP)
+    message(WARNING "No OpenMP: the CPU back end has one thread, unless a Context brings its own.")
+  endif()
 endif()
 
 set(ROWGRAD_FIND_DEPENDENCIES "${dependencies}" CACHE INTERNAL "")

@@ -1,0 +1,48 @@
+// Finds the gradient row and the scale behind each of one table's entries.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/workspace.hpp"
+
+namespace rowgrad::detail::cpu {
+
+class GradientRows {
+ public:
+  GradientRows(const VectorKernels& kernels, const Layout& layout, const Reduction& reduction,
+               const Workspace& workspace, const WorkerScratch& scratch)
+      : kernels_(kernels),
+        layout_(layout),
+        reduction_(reduction),
+        workspace_(workspace),
+        scratch_(scratch),
+        unscale_(reduction.scaling) {}
+
+  // `share` is how many of the table's entries this worker can expect to sum.
+  void open(int32_t table, int64_t share);
+  // Up to WorkerScratch::max_items entries. The result holds until the next call.
+  Source source(const Entry* entries, int32_t count) const;
+
+ private:
+  struct Rows {
+    uintptr_t first;
+    int64_t stride;  // bytes
+  };
+
+  Rows rows_in(const Segment& segment) const;
+  const Segment& segment_of(int32_t source) const;
+  void pack();
+  void find_winners(const Entry* entries, int32_t count) const;
+
+  const VectorKernels& kernels_;
+  const Layout& layout_;
+  const Reduction& reduction_;
+  const Workspace& workspace_;
+  const WorkerScratch& scratch_;
+  const Unscale unscale_;
+  const TablePlan* table_ = nullptr;
+  int32_t width_ = 0;
+  bool packed_ = false;
+};
+
+}  // namespace rowgrad::detail::cpu

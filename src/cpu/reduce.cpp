@@ -1,0 +1,241 @@
+// A piece is a chunk of one table's sorted entries, and owns the rows that begin in it. A hot row
+// is shared instead: each block of it belongs to the chunk where the block begins, and whichever
+// worker sums the last block finishes the row.
+#include "cpu/reduce.hpp"
+
+#include <numeric>
+
+#include "core/host.hpp"
+#include "cpu/gradient_rows.hpp"
+
+namespace rowgrad::detail::cpu {
+namespace {
+
+constexpr int64_t worker_grain = 32768;  // elements of work that repay waking a worker
+constexpr int64_t row_overhead = 32;     // an entry's fixed cost, in elements
+
+struct Range {
+  int32_t begin;
+  int32_t end;
+};
+
+Range chunk_range(const TablePlan& table, int64_t chunk) {
+  const int64_t begin = (chunk - table.first_chunk) * table.chunk_size;
+  return {static_cast<int32_t>(begin),
+          static_cast<int32_t>(lesser<int64_t>(begin + table.chunk_size, table.entries))};
+}
+
+// How many steps of `direction` from `entry` stay in its row, of at most `limit`. It gallops, as
+// most rows are short.
+int32_t reach(const Entry* entry, ptrdiff_t direction, int32_t limit) {
+  const auto leaves = [&](int64_t steps) {
+    return row_of(entry[direction * steps]) != row_of(*entry);
+  };
+  int64_t bound = 1;
+  while (bound <= limit && !leaves(bound)) bound *= 2;
+  return static_cast<int32_t>(
+      first_where(bound / 2 + 1, lesser<int64_t>(bound, int64_t{limit} + 1), leaves) - 1);
+}
+
+}  // namespace
+
+// One worker's state.
+class ChunkReducer {
+ public:
+  ChunkReducer(const Reducer& reducer, Arena arena, Sink& sink)
+      : reducer_(reducer),
+        workspace_(reducer.workspace_),
+        scratch_(arena, reducer.call_.layout, reducer.reduction_.plan.size),
+        gradients_(reducer.kernels_, reducer.call_.layout, reducer.reduction_, workspace_,
+                   scratch_),
+        sink_(sink) {}
+
+  void run(int64_t chunk, bool is_own) {
+    if (table_ == nullptr || chunk < table_->first_chunk || chunk >= table_[1].first_chunk) {
+      open(reducer_.table_of(chunk), chunk, is_own);
+    }
+    const Range range = chunk_range(*table_, chunk);
+    Range body = range;
+    if (const Range head = row_around(range.begin); head.begin < range.begin) {
+      sum_blocks(head, range);
+      body.begin = head.end;
+    }
+    if (body.begin >= body.end) return;
+    const Range tail = row_around(range.end - 1);
+    body.end = is_hot(tail) ? tail.begin : tail.end;
+    if (body.begin < body.end) sum_rows(body, rank_before(chunk));
+    sum_blocks(tail, range);
+  }
+
+ private:
+  static bool is_hot(const Range& row) { return row.end - row.begin > block_length; }
+
+  void open(int32_t table, int64_t chunk, bool is_own) {
+    table_ = workspace_.tables + table;
+    entries_ = workspace_.entries + table_->first_slot;
+    width_ = reducer_.call_.layout.tables[table].width;
+    const int64_t chunks = lesser(table_[1].first_chunk - chunk,
+                                  divide_up<int64_t>(reducer_.chunks_, reducer_.workers_));
+    gradients_.open(
+        table, lesser<int64_t>(chunks * table_->chunk_size, table_->entries) / (is_own ? 1 : 2));
+    sink_.open(table);
+  }
+
+  int64_t rank_before(int64_t chunk) const {
+    return reducer_.ranked_ ? workspace_.chunk_ranks[chunk] : 0;
+  }
+
+  Range row_around(int32_t index) const {
+    return {index - reach(entries_ + index, -1, index),
+            index + 1 + reach(entries_ + index, 1, table_->entries - 1 - index)};
+  }
+
+  // Whole rows, none of them hot.
+  void sum_rows(const Range& range, int64_t rank) {
+    const Entry* const entries = entries_ + range.begin;
+    const int32_t count = range.end - range.begin;
+    int32_t* const starts = scratch_.starts;
+    int32_t rows = 1;
+    starts[0] = 0;
+    // No row but the last reaches past the chunk.
+    for (int32_t index = 1, end = lesser(count, table_->chunk_size); index < end; ++index) {
+      starts[rows] = index;
+      rows += (entries[index] ^ entries[index - 1]) > payload_mask ? 1 : 0;
+    }
+    starts[rows] = count;
+
+    // A row that is seen once needs no sum, if its gradient can be used where it lies.
+    const Source source = gradients_.source(entries, count);
+    const int32_t in_place = source.is_plain() && source.dtype == DType::fp32 ? 1 : 0;
+    for (int32_t row = 0; row < rows; ++row) {
+      scratch_.ids[row] = row_of(entries[starts[row]]);
+      scratch_.gradients[row] = source.row<float>(starts[row]);
+    }
+
+    const int32_t pitch = round_up(width_, max_lanes);
+    for (int32_t first = 0, most = group_rows(width_); first < rows; first += most) {
+      const int32_t size = lesser(most, rows - first);
+      Sum sums[max_group + 1];
+      int32_t owners[max_group + 1];
+      int32_t summed = 0;
+      for (int32_t row = first; row < first + size; ++row) {
+        const int32_t length = starts[row + 1] - starts[row];
+        sums[summed] = {starts[row], length, scratch_.sums + ptrdiff_t{summed} * pitch};
+        owners[summed] = row;
+        summed += length > in_place ? 1 : 0;
+      }
+      if (summed > 0) reducer_.kernels_.sum_rows(source, sums, summed, width_);
+      for (int32_t at = 0; at < summed; ++at) scratch_.gradients[owners[at]] = sums[at].result;
+      sink_.take(
+          {scratch_.ids + first, scratch_.gradients + first, size, rows - first, scratch_.terms},
+          rank + first);
+    }
+  }
+
+  // Any stretch of block_length slots holds the starts of at most two blocks: a row's first, and
+  // one other.
+  float* partial(const Range& row, int64_t block) const {
+    const int64_t window = (int64_t{table_->first_slot} + row.begin) / block_length + block;
+    return workspace_.partials + (2 * window + (block == 0 ? 1 : 0)) * workspace_.partial_pitch;
+  }
+
+  // If the row is hot, sums the block of it that begins in the chunk, if one does.
+  void sum_blocks(const Range& row, const Range& chunk) {
+    static_assert(max_chunk <= block_length);
+    if (!is_hot(row)) return;
+    const int64_t block = divide_up<int64_t>(greater(chunk.begin - row.begin, 0), block_length);
+    const int64_t begin = row.begin + block * block_length;
+    if (begin >= lesser(chunk.end, row.end)) return;
+    const Sum sum{0, static_cast<int32_t>(lesser<int64_t>(block_length, row.end - begin)),
+                  partial(row, block)};
+    reducer_.kernels_.sum_rows(gradients_.source(entries_ + begin, sum.count), &sum, 1, width_);
+
+    const int64_t blocks = divide_up<int64_t>(row.end - row.begin, block_length);
+    std::atomic<int32_t>& done =
+        workspace_.blocks_done[(int64_t{table_->first_slot} + row.begin) / block_length];
+    if (done.fetch_add(1, std::memory_order_acq_rel) + 1 == blocks) finish_hot_row(row, blocks);
+  }
+
+  void finish_hot_row(const Range& row, int64_t blocks) {
+    for (int32_t column = 0; column < width_; ++column) {
+      RunSum total;
+      for (int64_t block = 0; block < blocks; ++block) total.add(partial(row, block)[column]);
+      scratch_.sums[column] = total.total();
+    }
+    const int64_t id = row_of(entries_[row.begin]);
+    const int64_t next_chunk = table_->first_chunk + row.begin / table_->chunk_size + 1;
+    sink_.take({&id, &scratch_.sums, 1, 1, scratch_.terms}, rank_before(next_chunk) - 1);
+  }
+
+  const Reducer& reducer_;
+  const Workspace& workspace_;
+  const WorkerScratch scratch_;
+  GradientRows gradients_;
+  Sink& sink_;
+  const TablePlan* table_ = nullptr;
+  const Entry* entries_ = nullptr;
+  int32_t width_ = 0;
+};
+
+Reducer::Reducer(const VectorKernels& kernels, const Call& call, const Reduction& reduction)
+    : kernels_(kernels),
+      call_(call),
+      reduction_(reduction),
+      workspace_(reduction.plan.workspace.data, call.layout, reduction.plan.size) {
+  require_current(reduction.plan, *workspace_.serial);
+  const int32_t tables = call.layout.view.table_count;
+  chunks_ = workspace_.tables[tables].first_chunk;
+  int64_t work = 0;
+  for (int32_t table = 0; table < tables; ++table) {
+    work += workspace_.tables[table].entries * (call.layout.tables[table].width + row_overhead);
+  }
+  // The plan may have been made, and its workspace sized, for fewer threads.
+  worker_bytes_ = WorkerScratch::bytes(call.layout, reduction.plan.size);
+  const int64_t room = (reduction.plan.workspace.size - workspace_.arena.bytes()) / worker_bytes_;
+  workers_ = static_cast<int>(lesser<int64_t>(workers_for(call.context, work, worker_grain),
+                                              lesser(room, greater<int64_t>(chunks_, 1))));
+  for (int64_t index = 0; index <= reduction.plan.size.ids / block_length; ++index) {
+    workspace_.blocks_done[index].store(0, std::memory_order_relaxed);
+  }
+}
+
+int32_t Reducer::table_of(int64_t chunk) const {
+  return first_where(0, call_.layout.view.table_count, [&](int32_t table) {
+    return workspace_.tables[table + 1].first_chunk > chunk;
+  });
+}
+
+int64_t Reducer::rank_rows() {
+  int32_t* const ranks = workspace_.chunk_ranks;
+  for_each_piece(call_.context, workers_, chunks_, [&](int64_t chunk) {
+    const TablePlan& table = workspace_.tables[table_of(chunk)];
+    const Entry* const entries = workspace_.entries + table.first_slot;
+    const Range range = chunk_range(table, chunk);
+    int32_t rows = range.begin == 0 ? 1 : 0;
+    for (int32_t index = greater(range.begin, 1); index < range.end; ++index) {
+      rows += (entries[index] ^ entries[index - 1]) > payload_mask ? 1 : 0;
+    }
+    ranks[chunk + 1] = rows;
+  });
+  ranks[0] = 0;
+  std::partial_sum(ranks, ranks + chunks_ + 1, ranks);
+  ranked_ = true;
+  return ranks[chunks_];
+}
+
+int64_t Reducer::first_rank(int32_t table) const {
+  return workspace_.chunk_ranks[workspace_.tables[table].first_chunk];
+}
+
+void Reducer::drain(Pieces& pieces, int worker, Sink& sink) {
+  started_.store(true, std::memory_order_relaxed);
+  Arena arena = workspace_.arena;
+  arena.take<std::byte>(worker * worker_bytes_);
+  ChunkReducer reducer(*this, arena, sink);
+  pieces.drain(worker, [&](int64_t chunk) {
+    reducer.run(chunk,
+                chunk >= chunks_ * worker / workers_ && chunk < chunks_ * (worker + 1) / workers_);
+  });
+}
+
+}  // namespace rowgrad::detail::cpu

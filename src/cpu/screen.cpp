@@ -1,0 +1,31 @@
+#include "cpu/screen.hpp"
+
+#include "cpu/threads.hpp"
+
+namespace rowgrad::detail::cpu {
+
+void screen_offsets(const Call& call, Span<const BatchView> batches) {
+  constexpr int64_t piece_size = 16384;
+  std::atomic<bool> bad{false};
+  for (const BatchView& batch : batches) {
+    const int64_t bags = batch.bag_count;
+    if (offset_at(batch, 0) < 0 || offset_at(batch, bags) > batch.id_count) bad = true;
+    const auto screen = [&](int64_t piece) {
+      with_indices(batch.offsets, batch.offsets_are_int64, [&](const auto* offsets) {
+        // Negative if an offset is, or one falls. Without comparisons, it vectorises anywhere.
+        uint64_t signs = 0;
+        const int64_t end = lesser(bags, (piece + 1) * piece_size);
+        for (int64_t bag = piece * piece_size; bag < end; ++bag) {
+          const auto next = static_cast<uint64_t>(offsets[bag + 1]);
+          signs |= next | (next - static_cast<uint64_t>(offsets[bag]));
+        }
+        if (static_cast<int64_t>(signs) < 0) bad = true;
+      });
+    };
+    for_each_piece(call.context, workers_for(call.context, bags, piece_size),
+                   divide_up(bags, piece_size), screen);
+  }
+  if (bad) validate_data(call, batches);
+}
+
+}  // namespace rowgrad::detail::cpu

@@ -1,0 +1,136 @@
+// The four things that can be done with a summed row.
+#include <algorithm>
+#include <cstring>
+
+#include "core/host.hpp"
+#include "cpu/cpu.hpp"
+#include "cpu/reduce.hpp"
+
+namespace rowgrad::detail::cpu {
+namespace {
+
+// Applies the optimizer, or with no step adds the rows to the weights.
+class RowSink final : public Sink {
+ public:
+  RowSink(const VectorKernels& kernels, const Layout& layout, const Storage& storage,
+          const Step* step)
+      : kernels_(kernels), layout_(layout), storage_(storage), step_(step) {}
+
+  void open(int32_t table) override {
+    table_ = &layout_.tables[table];
+    rule_ = step_ != nullptr ? make_rule(*table_, table, *step_) : plain_rule();
+    update_ = step_ != nullptr ? kernels_.optimizer(layout_.optimizer, table_->dtype)
+                               : kernels_.accumulator(table_->dtype);
+  }
+
+  void take(const RowGroup& group, int64_t) override {
+    update_({*table_, rule_, storage_.weights.data, {storage_.state1.data, storage_.state2.data}},
+            group);
+  }
+
+ private:
+  const VectorKernels& kernels_;
+  const Layout& layout_;
+  const Storage& storage_;
+  const Step* step_;
+  const TableLayout* table_ = nullptr;
+  Rule rule_{};
+  UpdateRows update_ = nullptr;
+};
+
+// For the sinks that need only a table's width: calls take(group, rank, width).
+template <class Take>
+class WidthSink final : public Sink {
+ public:
+  WidthSink(const Layout& layout, const Take& take) : layout_(layout), take_(take) {}
+
+  void open(int32_t table) override { width_ = layout_.tables[table].width; }
+  void take(const RowGroup& group, int64_t rank) override { take_(group, rank, width_); }
+
+ private:
+  const Layout& layout_;
+  const Take& take_;
+  int32_t width_ = 0;
+};
+
+float sum_in_runs(const float* values, int64_t count) {
+  RunSum total;
+  for (int64_t first = 0; first < count; first += run_length) {
+    float run = identity();
+    for (int64_t at = first; at < lesser(first + run_length, count); ++at) run += values[at];
+    total.add(run);
+  }
+  return total.total();
+}
+
+}  // namespace
+
+void Cpu::update(const Call& call, const Reduction& reduction, const Storage& storage,
+                 const Step& step) const {
+  const FloatMode mode;
+  Reducer reducer(kernels_, call, reduction);
+  if (is_skipped(step)) return;
+  const auto count_step = [&] {
+    if (reducer.has_run() && step.count.address != nullptr) ++*step.count.address;
+  };
+  try {
+    reducer.run([&] { return RowSink(kernels_, call.layout, storage, &step); });
+  } catch (...) {
+    // From the caller's parallel-for. The step has applied wholly or not at all.
+    count_step();
+    throw;
+  }
+  count_step();
+}
+
+void Cpu::dense_gradient(const Call& call, const Reduction& reduction, void* dense) const {
+  Storage storage;
+  storage.weights.data = dense;
+  Reducer(kernels_, call, reduction).run([&] {
+    return RowSink(kernels_, call.layout, storage, nullptr);
+  });
+}
+
+void Cpu::sparse_gradient(const Call& call, const Reduction& reduction,
+                          const SparseGradient& result) const {
+  Reducer reducer(kernels_, call, reduction);
+  reducer.rank_rows();
+  for (int32_t table = 0; table <= call.layout.view.table_count; ++table) {
+    result.table_starts.data[table] = reducer.first_rank(table);
+  }
+  const Output& values = result.values;
+  const int64_t unit = size_of(values.dtype);
+  const auto write = [&](const RowGroup& group, int64_t rank, int32_t width) {
+    std::copy_n(group.ids, group.count, result.rows.data + rank);
+    for (int32_t row = 0; row < group.count; ++row) {
+      auto* const to =
+          static_cast<std::byte*>(values.data) + (rank + row) * values.row_stride * unit;
+      kernels_.store_row(group.gradients[row], 1, width, values.dtype, to);
+      std::memset(to + width * unit, 0, (call.layout.max_width - width) * unit);
+    }
+  };
+  reducer.run([&] { return WidthSink(call.layout, write); });
+}
+
+void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm& result) const {
+  const FloatMode mode;
+  Reducer reducer(kernels_, call, reduction);
+  const int64_t rows = reducer.rank_rows();
+  auto* const squares = reinterpret_cast<float*>(reducer.workspace().spare);
+  const auto measure = [&](const RowGroup& group, int64_t rank, int32_t width) {
+    kernels_.square_sums(group, width, squares + rank);
+  };
+  reducer.run([&] { return WidthSink(call.layout, measure); });
+
+  // Each block's sum replaces its first row's.
+  const int64_t blocks = divide_up<int64_t>(rows, block_length);
+  for_each_piece(call.context, workers_for(call.context, blocks, 4), blocks, [&](int64_t block) {
+    const int64_t first = block * block_length;
+    squares[first] = sum_in_runs(squares + first, lesser<int64_t>(block_length, rows - first));
+  });
+  RunSum total;
+  for (int64_t block = 0; block < blocks; ++block) total.add(squares[block * block_length]);
+  write_norm(result, total.total());
+}
+
+}  // namespace rowgrad::detail::cpu

@@ -1,0 +1,152 @@
+// Loops that read a list of rows. A tile of columns stays in registers while the rows go by.
+
+enum class Loading { plain, scaled, masked };
+
+template <class T, Loading How, int Vectors, class Extent>
+struct TileSum {
+  const Source source;  // a copy, so that stores cannot alias it
+  const int32_t column;
+  const Extent extent;
+
+  static constexpr int32_t bytes = Vectors * lanes * int32_t{sizeof(T)};
+
+  ROWGRAD_INLINE void add(int32_t index, Floats (&tile)[Vectors]) const {
+    prefetch(source.row<T>(lesser(index + rows_ahead(bytes), source.count - 1)) + column, bytes);
+    if (How != Loading::plain && source.items[index] == Source::absent) return;
+    const T* const row = source.row<T>(index) + column;
+    const Floats scale(How != Loading::plain && source.scales != nullptr ? source.scales[index]
+                                                                         : 1.0f);
+    HWY_UNROLL(16)
+    for (ptrdiff_t at = 0; at < Vectors; ++at) {
+      Floats term = load(extent, row + at * lanes);
+      if constexpr (How != Loading::plain) {
+        if (source.unscale != nullptr) term = unscaled(term, *source.unscale);
+        term = term * scale;
+      }
+      if (How == Loading::masked && source.winners[index] != nullptr) {
+        const Bits winners = as_bits(load(extent, source.winners[index] + column + at * lanes));
+        term = choose(winners == Bits(source.positions[index]), term, Floats(identity()));
+      }
+      tile[at] = tile[at] + term;
+    }
+  }
+
+  ROWGRAD_INLINE void add_run(int32_t begin, int32_t end, bool is_first, float* result) const {
+    Floats tile[Vectors];
+    HWY_UNROLL(16)
+    for (Floats& vector : tile) vector = Floats(identity());
+    for (int32_t index = begin; index < end; ++index) add(index, tile);
+    if (!is_first) {
+      HWY_UNROLL(16)
+      for (ptrdiff_t at = 0; at < Vectors; ++at) {
+        tile[at] = load(extent, result + at * lanes) + tile[at];
+      }
+    }
+    HWY_UNROLL(16)
+    for (ptrdiff_t at = 0; at < Vectors; ++at) store(extent, tile[at], result + at * lanes);
+  }
+};
+
+template <class T, Loading How, int Vectors, class Extent>
+HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count, int32_t column,
+                           Extent extent) {
+  const TileSum<T, How, Vectors, Extent> tile{source, column, extent};
+  for (const Sum* sum = sums; sum != sums + count; ++sum) {
+    const int32_t end = sum->first + sum->count;
+    int32_t begin = sum->first;
+    do {
+      tile.add_run(begin, lesser(begin + run_length, end), begin == sum->first,
+                   sum->result + column);
+      begin += run_length;
+    } while (begin < end);
+  }
+}
+
+// Covers the columns from `column` on with tiles of `Vectors`, then with smaller ones.
+template <class T, Loading How, int Vectors>
+void sum_tiles(const Source& source, const Sum* sums, int32_t count, int32_t column,
+               int32_t width) {
+  for (; column + Vectors * lanes <= width; column += Vectors * lanes) {
+    sum_tile<T, How, Vectors>(source, sums, count, column, Whole{});
+  }
+  if constexpr (Vectors > 1) {
+    sum_tiles<T, How, Vectors / 2>(source, sums, count, column, width);
+  } else if (column < width) {
+    sum_tile<T, How, 1>(source, sums, count, column, Part{width - column});
+  }
+}
+
+void sum_rows(const Source& source, const Sum* sums, int32_t count, int32_t width) {
+  ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
+    using T = typename decltype(tag)::Type;
+    // Sixteen sums fill AVX2's registers, which leaves none for a conversion.
+    constexpr int widest = HWY_TARGET == HWY_AVX3 || sizeof(T) == 4 ? 16 : 8;
+    if (source.is_plain()) {
+      sum_tiles<T, Loading::plain, widest>(source, sums, count, 0, width);
+    } else if (source.winners == nullptr) {
+      sum_tiles<T, Loading::scaled, 8>(source, sums, count, 0, width);
+    } else {
+      sum_tiles<T, Loading::masked, 2>(source, sums, count, 0, width);
+    }
+  });
+}
+
+// Calls visit(index, row) for the items that are present, with later ones prefetched.
+template <class Visit>
+ROWGRAD_INLINE void for_each_row(const Source& source, const Sum& items, int32_t width,
+                                 const Visit& visit) {
+  ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
+    using T = typename decltype(tag)::Type;
+    const int32_t bytes = width * int32_t{sizeof(T)};
+    const int32_t ahead = rows_ahead(bytes);
+    for (int32_t index = items.first; index < items.first + items.count; ++index) {
+      prefetch(source.row<T>(lesser(index + ahead, source.count - 1)), bytes);
+      if (source.items[index] != Source::absent) visit(index, source.row<T>(index));
+    }
+  });
+}
+
+void max_rows(const Source& source, const Sum& items, int32_t first_position, int32_t width,
+              int32_t* winners) {
+  float* const best = items.result;
+  for_each_row(source, items, width, [&](int32_t index, const auto* row) HWY_ATTR {
+    const Floats position = as_float(Bits(first_position + index));
+    const bool is_first = winners[0] < 0;
+    across(width, [&](auto extent, int32_t column) HWY_ATTR {
+      Floats value = load(extent, row + column);
+      Floats winner = position;
+      if (!is_first) {
+        const Floats old = load(extent, best + column);
+        const Mask wins = beats(value, old);
+        value = choose(wins, value, old);
+        winner = choose(wins, winner, load(extent, winners + column));
+      }
+      store(extent, value, best + column);
+      store(extent, winner, winners + column);
+    });
+  });
+}
+
+void dot_rows(const Source& source, const Sum& items, const float* vector, int32_t width) {
+  alignas(cache_line) float terms[dot_items * dot_width];
+  const int32_t pitch = round_up(width, lanes);
+  if (source.has_absent) std::fill_n(terms, items.count * pitch, 0.0f);
+  for_each_row(source, items, width, [&](int32_t index, const auto* row) HWY_ATTR {
+    float* const products = terms + ptrdiff_t{index - items.first} * pitch;
+    across(width, [&](auto extent, int32_t column) HWY_ATTR {
+      const Floats product = load(extent, vector + column) * load(extent, row + column);
+      store(Whole{}, padded(extent, product), products + column);
+    });
+  });
+  fold_rows(terms, items.count, pitch / lanes);
+  std::copy_n(terms, items.count, items.result);
+}
+
+void store_row(const float* values, float scale, int32_t width, DType dtype, void* row) {
+  ElementTypes::at(dtype, [&](auto tag) HWY_ATTR {
+    auto* const typed = static_cast<typename decltype(tag)::Type*>(row);
+    across(width, [&](auto extent, int32_t column) HWY_ATTR {
+      store(extent, load(extent, values + column) * Floats(scale), typed + column);
+    });
+  });
+}

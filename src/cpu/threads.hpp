@@ -1,0 +1,73 @@
+// Spreads pieces of work over the caller's threads.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/scalar.hpp"
+#include "rowgrad/context.hpp"
+
+namespace rowgrad::detail::cpu {
+
+// The most workers that a call on this Context may use.
+int max_workers(const Context& context);
+
+// As many workers as have at least `grain` each of `work`.
+inline int workers_for(const Context& context, int64_t work, int64_t grain) {
+  if (work < 2 * grain) return 1;
+  return static_cast<int>(lesser<int64_t>(max_workers(context), work / grain));
+}
+
+// Runs each worker's task in the standard floating-point mode. One worker runs on this thread.
+void run_workers(const Context& context, int workers, Task task);
+
+template <class Work>
+void run_workers(const Context& context, int workers, const Work& work) {
+  const auto call = [](void* state, int worker) { (*static_cast<const Work*>(state))(worker); };
+  run_workers(context, workers, Task{call, const_cast<Work*>(&work)});
+}
+
+// Hands out each of `count` pieces once. A worker starts on its own stretch, so that neighbouring
+// pieces share a cache, and then helps with the others'. Any one worker can finish the lot.
+class Pieces {
+ public:
+  Pieces(int64_t count, int workers) : count_(count), stretches_(lesser(workers, max_stretches)) {
+    for (int index = 0; index < stretches_; ++index) counters_[index].next = start(index);
+  }
+
+  template <class Visit>
+  void drain(int worker, const Visit& visit) {
+    for (int turn = 0; turn < stretches_; ++turn) {
+      const int stretch = (worker + turn) % stretches_;
+      const int64_t end = start(stretch + 1);
+      std::atomic<int64_t>& next = counters_[stretch].next;
+      while (next.load(std::memory_order_relaxed) < end) {
+        const int64_t piece = next.fetch_add(1, std::memory_order_relaxed);
+        if (piece < end) visit(piece);
+      }
+    }
+  }
+
+ private:
+  static constexpr int max_stretches = 64;
+
+  struct alignas(64) Counter {
+    std::atomic<int64_t> next;
+  };
+
+  int64_t start(int stretch) const { return count_ * stretch / stretches_; }
+
+  int64_t count_;
+  int stretches_;
+  Counter counters_[max_stretches];
+};
+
+// Calls visit(piece) for each of `count` pieces.
+template <class Visit>
+void for_each_piece(const Context& context, int workers, int64_t count, const Visit& visit) {
+  workers = static_cast<int>(greater<int64_t>(1, lesser<int64_t>(workers, count)));
+  Pieces pieces(count, workers);
+  run_workers(context, workers, [&](int worker) { pieces.drain(worker, visit); });
+}
+
+}  // namespace rowgrad::detail::cpu

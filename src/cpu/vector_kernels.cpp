@@ -1,0 +1,62 @@
+// Highway compiles this file once for each target, then once more to list them.
+#include "cpu/vector_kernels.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+#include <vector>
+
+#include "core/summation.hpp"
+
+// Later x86 targets add nothing that these loops use, and SVE's vectors cannot sit in arrays.
+// The scalar targets must stay enabled as Highway's baseline, but get no kernels.
+#define ROWGRAD_VECTOR_TARGETS (HWY_AVX3 | HWY_AVX2 | HWY_SSSE3 | HWY_NEON)
+#define HWY_DISABLED_TARGETS (~(ROWGRAD_VECTOR_TARGETS | HWY_EMU128 | HWY_SCALAR))
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/vector_kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#if HWY_TARGET & ROWGRAD_VECTOR_TARGETS
+HWY_BEFORE_NAMESPACE();
+namespace rowgrad::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+// clang-format off
+#include "cpu/lanes-inl.h"
+#include "cpu/fold-inl.h"
+#include "cpu/sum-inl.h"
+#include "cpu/update-inl.h"
+// clang-format on
+
+constexpr VectorKernels table{
+    sum_rows, max_rows, dot_rows, store_row, square_sums, optimizer, update_for<Accumulate>};
+
+}  // namespace
+}  // namespace rowgrad::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace rowgrad::detail::cpu {
+
+Span<const InstructionSet> instruction_sets() {
+  static const std::vector<InstructionSet> sets = [] {
+    std::vector<InstructionSet> list;
+    const auto add = [&](int64_t target, InstructionSet set) {
+      if (set.kernels == nullptr) return;
+      if ((hwy::SupportedTargets() & target) == 0) set.kernels = nullptr;
+      list.push_back(set);
+    };
+    add(HWY_AVX3, {"cpu_avx512", "Highway kernels for AVX-512", HWY_CHOOSE_AVX3(table)});
+    add(HWY_AVX2, {"cpu_avx2", "Highway kernels for AVX2", HWY_CHOOSE_AVX2(table)});
+    add(HWY_SSSE3, {"cpu_ssse3", "Highway kernels for SSSE3", HWY_CHOOSE_SSSE3(table)});
+    add(HWY_NEON, {"cpu_neon", "Highway kernels for NEON", HWY_CHOOSE_NEON(table)});
+    return list;
+  }();
+  return sets;
+}
+
+}  // namespace rowgrad::detail::cpu
+#endif

@@ -1,0 +1,109 @@
+// The inner loops, compiled once for each instruction set. Everything else in src/cpu is plain C++
+// that decides what they work on.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/rule.hpp"
+#include "rowgrad/detail/layout.hpp"
+
+namespace rowgrad::detail::cpu {
+
+inline constexpr int max_lanes = 16;
+inline constexpr int max_group = 64;       // rows in one call of `update_rows` or `square_sums`
+inline constexpr int group_floats = 2048;  // and their elements, unless one row has more
+
+// Rows of `width` that make a group. Each takes round_up(width, max_lanes) floats.
+inline int group_rows(int32_t width) {
+  return greater(1, lesser(max_group, group_floats / round_up(width, max_lanes)));
+}
+
+// Floats that hold any group of rows up to this width.
+inline int64_t group_capacity(int64_t width) {
+  return greater<int64_t>(group_floats, round_up<int64_t>(width, max_lanes));
+}
+
+// A list of rows to read: row i starts at base + (items[i] & mask) * stride.
+struct Source {
+  static constexpr uint64_t absent = ~uint64_t{0};
+
+  uintptr_t base = 0;
+  int64_t stride = 0;  // bytes
+  const uint64_t* items = nullptr;
+  uint64_t mask = ~uint64_t{0};
+  int32_t count = 0;
+  DType dtype = DType::fp32;
+
+  // Each of these makes the loop slower.
+  bool has_absent = false;           // items equal to `absent` add nothing
+  const float* scales = nullptr;     // one for each item
+  const Unscale* unscale = nullptr;  // applied before the scale
+  // For max pooling: item i adds only the columns where winners[i], if set, holds positions[i].
+  const int32_t* const* winners = nullptr;
+  const int32_t* positions = nullptr;
+
+  template <class T>
+  ROWGRAD_INLINE const T* row(int32_t index) const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): rows may lie in several buffers
+    return reinterpret_cast<const T*>(base + (items[index] & mask) * static_cast<uint64_t>(stride));
+  }
+
+  bool is_plain() const {
+    return !has_absent && scales == nullptr && unscale == nullptr && winners == nullptr;
+  }
+};
+
+// Up to block_length consecutive items, and where their sum goes.
+struct Sum {
+  int32_t first;
+  int32_t count;
+  float* result;
+};
+
+// Distinct rows of one table with their summed gradients.
+struct RowGroup {
+  const int64_t* ids;
+  const float* const* gradients;
+  int32_t count;
+  int32_t known;  // ids and gradients go on this far, and are prefetched
+  float* terms;   // scratch: 2 * group_capacity(width) aligned floats
+};
+
+struct Target {
+  const TableLayout& table;
+  const Rule& rule;
+  void* weights;
+  float* state[2];
+};
+
+using UpdateRows = void (*)(const Target& target, const RowGroup& group);
+
+struct VectorKernels {
+  // Each sum in runs of 64. An empty one is -0.
+  void (*sum_rows)(const Source& source, const Sum* sums, int32_t count, int32_t width);
+  // Folds items into a running maximum. `winners` starts at -1; item i has position first + i.
+  void (*max_rows)(const Source& source, const Sum& items, int32_t first_position, int32_t width,
+                   int32_t* winners);
+  // results[i] is the dot product of item first + i with `vector`: up to 16 items of up to 256.
+  void (*dot_rows)(const Source& source, const Sum& items, const float* vector, int32_t width);
+  // Stores values * scale, rounded to nearest. It may work in place.
+  void (*store_row)(const float* values, float scale, int32_t width, DType dtype, void* row);
+  void (*square_sums)(const RowGroup& group, int32_t width, float* results);
+  UpdateRows (*optimizer)(OptimizerKind kind, DType dtype);
+  UpdateRows (*accumulator)(DType dtype);
+};
+
+inline constexpr int dot_items = 16;
+inline constexpr int dot_width = 256;
+
+struct InstructionSet {
+  const char* name;
+  const char* summary;
+  const VectorKernels* kernels;  // null if this processor lacks it
+};
+
+// Those that were compiled, best first.
+Span<const InstructionSet> instruction_sets();
+
+}  // namespace rowgrad::detail::cpu

@@ -1,0 +1,152 @@
+// What a CPU plan leaves in the workspace, and the scratch that goes with it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/arena.hpp"
+#include "core/summation.hpp"
+#include "cpu/vector_kernels.hpp"
+#include "rowgrad/detail/backend.hpp"
+
+namespace rowgrad::detail::cpu {
+
+// A lookup: its row above a payload. One word, so that the sort moves little.
+using Entry = uint64_t;
+inline constexpr int payload_bits = 31;
+inline constexpr Entry payload_mask = (Entry{1} << payload_bits) - 1;
+static_assert(bits_for(limits::rows) + payload_bits <= 64 && limits::ids <= payload_mask);
+
+inline int64_t row_of(Entry entry) { return static_cast<int64_t>(entry >> payload_bits); }
+
+// One feature's ids in one batch. A table's segments, in order, number two things:
+// its slots (one for each id) and its sources (one for each gradient row).
+struct Segment {
+  int32_t batch;
+  int32_t feature;
+  int32_t first_position;
+  int32_t first_slot;
+  int32_t first_source;
+};
+
+struct TablePlan {
+  const Segment* segments;
+  int32_t segment_count;
+  int32_t first_slot;  // of all tables' slots, where this table's arrays begin
+  int32_t first_bag;   // likewise
+  int32_t slots;
+  int32_t sources;
+  int32_t entries;  // the slots that take part
+  // With sample weights or max pooling the payload is a slot, which has a source and a scale.
+  // Otherwise it is the source itself, which has a scale only under mean pooling.
+  bool by_slot;
+  bool has_mean;
+  bool has_max;
+  int32_t chunk_size;  // entries in a piece of the reduction
+  int64_t first_chunk;
+};
+
+inline constexpr int32_t min_chunk = 64;
+inline constexpr int32_t max_chunk = 2048;
+inline constexpr int max_digit_bits = 11;
+inline constexpr int max_buckets = 1 << max_digit_bits;
+
+// A part of one table's sort. A table of one slice is sorted whole by one worker.
+struct Slice {
+  int32_t table;
+  int32_t index;  // among the table's
+  int32_t count;  // of the table's
+  int32_t begin;  // the entries that it holds before the next pass
+  int32_t end;
+  uint32_t* histogram;
+};
+
+// One worker's arrays in the reduction.
+struct WorkerScratch {
+  static constexpr int64_t max_items = max_chunk + block_length;
+  // The size of a large L2 cache: a slice that does not fit there gains little from packing.
+  static constexpr int64_t max_packed_floats = int64_t{1} << 19;
+
+  int32_t* starts;
+  int64_t* ids;
+  const float** gradients;
+  uint64_t* items;
+  float* scales;
+  const int32_t** winners;
+  int32_t* positions;
+  float* sums;
+  float* terms;
+  int64_t packed_floats;
+  float* packed;
+
+  WorkerScratch(Arena& arena, const Layout& layout, const Capacity& size)
+      : starts(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk) + 2)),
+        ids(arena.take<int64_t>(lesser<int64_t>(size.ids, max_chunk))),
+        gradients(arena.take<const float*>(lesser<int64_t>(size.ids, max_chunk))),
+        items(arena.take<uint64_t>(lesser(size.ids, max_items))),
+        scales(arena.take<float>(lesser(size.ids, max_items))),
+        winners(arena.take<const int32_t*>(layout.has_max ? lesser(size.ids, max_items) : 0)),
+        positions(arena.take<int32_t>(layout.has_max ? lesser(size.ids, max_items) : 0)),
+        sums(arena.take<float>(group_capacity(layout.max_width))),
+        terms(arena.take<float>(2 * group_capacity(layout.max_width))),
+        packed_floats(layout.unpooled ? 0
+                                      : lesser(lesser(size.bags, size.ids) * layout.max_width,
+                                               max_packed_floats)),
+        packed(arena.take<float>(packed_floats)) {}
+
+  static int64_t bytes(const Layout& layout, const Capacity& size) {
+    Arena arena;
+    const WorkerScratch measured(arena, layout, size);
+    return arena.bytes() - Arena().bytes();
+  }
+};
+
+struct Workspace {
+  Arena arena;
+  uint64_t* serial;
+  TablePlan* tables;  // one more than there are tables, to end the list
+  Segment* segments;
+  Entry* entries;  // each table's are sorted by row
+  Entry* spare;    // the sort's other buffer; later, gradient_norm's row sums
+  int32_t* slot_sources;
+  float* slot_scales;
+  float* bag_scales;
+  int32_t* chunk_ranks;  // the distinct rows before each chunk
+  // A hot row has more than block_length entries. Its blocks are summed apart, into `partials`.
+  std::atomic<int32_t>* blocks_done;
+  float* partials;
+  int64_t partial_pitch;
+
+  Workspace(std::byte* base, const Layout& layout, const Capacity& size)
+      : arena(base),
+        serial(arena.take<uint64_t>(1)),
+        tables(arena.take<TablePlan>(layout.view.table_count + 1)),
+        segments(arena.take<Segment>(layout.view.feature_count * size.batches)),
+        entries(arena.take<Entry>(size.ids)),
+        spare(arena.take<Entry>(size.ids)),
+        slot_sources(arena.take<int32_t>(layout.unpooled ? 0 : size.ids)),
+        slot_scales(arena.take<float>(layout.unpooled ? 0 : size.ids)),
+        bag_scales(arena.take<float>(layout.unpooled ? 0 : size.bags)),
+        chunk_ranks(arena.take<int32_t>(size.ids / min_chunk + layout.view.table_count + 1)),
+        blocks_done(arena.take<std::atomic<int32_t>>(size.ids / block_length + 1)),
+        partials(arena.take<float>(size.ids > block_length
+                                       ? 2 * divide_up<int64_t>(size.ids, block_length) *
+                                             round_up<int64_t>(layout.max_width, max_lanes)
+                                       : 0)),
+        partial_pitch(round_up<int64_t>(layout.max_width, max_lanes)) {}
+};
+
+// The sort's own arrays. They and the workers' scratch take turns at the end of the workspace.
+struct SortScratch {
+  Slice* slices;
+  uint32_t* histograms;
+
+  // Tables are cut only where they exceed a worker's share, so into fewer than this many slices.
+  static int64_t max_cut_slices(int workers) { return workers > 1 ? int64_t{3} * workers : 0; }
+
+  SortScratch(Arena& arena, const Layout& layout, int workers)
+      : slices(arena.take<Slice>(layout.view.table_count + max_cut_slices(workers))),
+        histograms(arena.take<uint32_t>(max_cut_slices(workers) * max_buckets)) {}
+};
+
+}  // namespace rowgrad::detail::cpu
