@@ -49,7 +49,7 @@ constexpr int64_t lengths[] = {63, 64, 65, 66, 128, 129, 1000, 4096, 4097, 4200,
 
 // The sums in runs of 64, having made sure that these rows tell that order from its neighbours.
 Floats expected_sums(const Floats& rows) {
-  const Floats sums = sum_columns(rows, width, in_runs);
+  Floats sums = sum_columns(rows, width, in_runs);
   EXPECT_NE(sums, sum_columns(rows, width, in_pairs));
   if (count_of(rows) > 65 * width) {
     EXPECT_NE(sums, sum_columns(rows, width, in_order));

@@ -184,8 +184,8 @@ TEST_P(Training, ScratchIsSizedIn64BitsAndNeverFallsAsTheCapacityGrows) {
   const Tables tables(context(), {{1 << 24, 256}});
   int64_t previous = 0;
   for (const Capacity& capacity :
-       {Capacity{0, 0}, Capacity{1, 1}, Capacity{65536 * 214, 65536},
-        Capacity{65536 * 214, (1 << 26) + 1}, Capacity{limits::ids, limits::bags, 64}}) {
+       {Capacity{0, 0}, Capacity{1, 1}, Capacity{int64_t{65536} * 214, 65536},
+        Capacity{int64_t{65536} * 214, (1 << 26) + 1}, Capacity{limits::ids, limits::bags, 64}}) {
     const int64_t size = workspace_size(context(), tables, capacity);
     EXPECT_GE(size, previous);
     EXPECT_GE(size, 4 * capacity.ids);

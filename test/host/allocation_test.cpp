@@ -104,7 +104,7 @@ void expect_no_allocation(const Context& context, const Problem& problem, bool h
   Buffer<int64_t> starts(context, count_of(problem.tables) + 1);
   Buffer<std::byte> dense(context, tables.weight_bytes());
   const auto every_call = [&] {
-    workspace_size(in.context, tables, Capacity{65536 * 214, 65536});
+    workspace_size(in.context, tables, Capacity{int64_t{65536} * 214, 65536});
     for (const Batch& each : in.batches) {
       forward(in.context, tables, in.storage.weights, each, values);
     }

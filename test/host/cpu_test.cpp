@@ -41,8 +41,8 @@ void in_reverse(int workers, Task task) {
 }
 
 void on_new_threads(int workers, Task task) {
-  std::vector<std::thread> threads;
-  for (int worker = 0; worker < workers; ++worker) threads.emplace_back(task, worker);
+  std::vector<std::thread> threads(workers);
+  for (int worker = 0; worker < workers; ++worker) threads[worker] = std::thread(task, worker);
   for (std::thread& thread : threads) thread.join();
 }
 
@@ -82,9 +82,9 @@ TEST(Large, OneBagWithFourLevelsOfRuns) {
 }
 
 TEST(Large, AThousandTables) {
-  std::vector<Table> tables;
-  for (int index = 0; index < 1000; ++index) {
-    tables.push_back({1 + index % 37, 1 + index % 11, static_cast<DType>(index % 3)});
+  std::vector<Table> tables(1000);
+  for (int index = 0; index < count_of(tables); ++index) {
+    tables[index] = {1 + index % 37, 1 + index % 11, static_cast<DType>(index % 3)};
   }
   expect_every_split_matches(random_problem(tables, 16, 4, OptimizerKind::adagrad));
 }

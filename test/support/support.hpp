@@ -37,9 +37,11 @@ class TargetTest : public testing::TestWithParam<Target> {
   static const Context& context() { return GetParam().context; }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define ROWGRAD_SUITE(Suite, targets) \
   class Suite : public TargetTest {}; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(targets), testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
 
 // A table of 5 rows for each width, with W[r][c] = 10r + c and one feature. The gradient is all
 // ones, the optimizer is SGD at rate 1, and eps is 0.
