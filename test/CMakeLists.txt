@@ -13,9 +13,11 @@ function(rowgrad_add_tests name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE rowgrad_test_support)
   rowgrad_test_options(${name})
+  # Threads that spin while they wait starve the tests that run beside them.
   gtest_discover_tests(
     ${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-    PROPERTIES TIMEOUT 600 ENVIRONMENT_MODIFICATION ROWGRAD_BACKEND=unset:)
+    PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive
+               ENVIRONMENT_MODIFICATION ROWGRAD_BACKEND=unset:)
 endfunction()
 
 add_library(rowgrad_test_support STATIC support/oracle.cpp support/support.cpp)
