@@ -100,6 +100,8 @@ struct Span {
   Span(T* first, int64_t count) : data(first), size(count) {}
   template <class C, class = detail::IfHolds<C, T>>
   Span(C& container) : Span(std::data(container), detail::count_of(container)) {}
+  template <class Other, class = std::enable_if_t<std::is_same_v<const Other, T>>>
+  Span(const Span<Other>& other) : Span(other.data, other.size) {}
 
   T* begin() const { return data; }
   T* end() const { return data + size; }

@@ -6,6 +6,10 @@ ROWGRAD_INLINE Floats add_pairs(Floats low, Floats high) {
                  hn::ConcatOdd(float_tag, high.raw, low.raw));
 }
 
+ROWGRAD_INLINE Terms<Floats> add_pairs(const Terms<Floats>& low, const Terms<Floats>& high) {
+  return {add_pairs(low.first, high.first), add_pairs(low.second, high.second)};
+}
+
 // Halves a stretch of vectors, padding an odd one out. Returns the end of what it wrote.
 ROWGRAD_INLINE float* halve(const float* from, int32_t vectors, float* to) {
   for (; vectors >= 2; vectors -= 2, from += 2 * ptrdiff_t{lanes}, to += lanes) {

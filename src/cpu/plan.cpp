@@ -12,9 +12,16 @@
 namespace rowgrad::detail::cpu {
 namespace {
 
-constexpr int64_t worker_grain = 2048;   // ids that repay waking a worker
-constexpr int64_t min_slice = 8192;      // and that repay the extra passes of a cut table
-constexpr int32_t chunk_floats = 65536;  // the work in one piece of the reduction
+constexpr int64_t worker_grain = 2048;  // ids that repay waking a worker
+constexpr int64_t min_slice = 8192;     // and that repay the extra passes of a cut table
+
+// The entries in one piece of the reduction. Prefetch starts cold in each, so a table with plenty
+// gets larger ones.
+int32_t chunk_size(int32_t entries, int32_t width) {
+  constexpr int32_t least_floats = 1 << 16, most_floats = 1 << 18, pieces = 16;
+  return std::clamp(std::clamp(entries / pieces, least_floats / width, most_floats / width),
+                    min_chunk, max_chunk);
+}
 
 // Fills in the tables and their segments. Returns the number of slots.
 int32_t lay_out(const Layout& layout, const PlanData& plan, const Workspace& workspace) {
@@ -26,7 +33,6 @@ int32_t lay_out(const Layout& layout, const PlanData& plan, const Workspace& wor
     table.segments = next;
     table.first_slot = slots;
     table.first_bag = bags;
-    table.chunk_size = std::clamp(chunk_floats / layout.tables[index].width, min_chunk, max_chunk);
     for (int32_t number = 0; number < plan.size.batches; ++number) {
       const BatchView& batch = plan.batches[number];
       for (int32_t at = layout.first_feature[index]; at < layout.first_feature[index + 1]; ++at) {
@@ -214,6 +220,7 @@ void Cpu::plan(const Call& call, PlanData& plan) const {
   int64_t chunks = 0;
   for (int32_t index = 0; index < call.layout.view.table_count; ++index) {
     TablePlan& table = workspace.tables[index];
+    table.chunk_size = chunk_size(table.entries, call.layout.tables[index].width);
     table.first_chunk = chunks;
     chunks += divide_up<int64_t>(table.entries, table.chunk_size);
   }

@@ -118,7 +118,8 @@ class ChunkReducer {
       Sum sums[max_group + 1];
       int32_t owners[max_group + 1];
       int32_t summed = 0;
-      for (int32_t row = first; row < first + size; ++row) {
+      const bool all_in_place = starts[first + size] - starts[first] == size * in_place;
+      for (int32_t row = first; row < first + size && !all_in_place; ++row) {
         const int32_t length = starts[row + 1] - starts[row];
         sums[summed] = {starts[row], length, scratch_.sums + ptrdiff_t{summed} * pitch};
         owners[summed] = row;

@@ -9,6 +9,7 @@ class GroupUpdate {
         rule_(target.rule),
         group_(group),
         width_(table_.width),
+        ahead_(group_rows(width_) * 3 / 2 + 1),
         weights_{static_cast<T*>(target.weights) + table_.weights.offset, table_.weights.stride},
         state_{state_rows(target, 0), state_rows(target, 1)} {}
 
@@ -21,11 +22,9 @@ class GroupUpdate {
     measure<0>(methods);
     measure<1>(methods);
 
-    const int32_t ahead = rows_ahead(width_ * bytes_per_column);
     for (int32_t row = 0; row < group_.count; ++row) {
-      if (row + ahead < group_.known) prefetch_row(row + ahead);
-      const int32_t later = row + ahead + group_.count;
-      if (later < group_.known) prefetch_for_measure(later);
+      if (Method::sums0 == 0) prefetch_half<0>(row + ahead_);
+      prefetch_half<1>(row + ahead_);
       const Method method = methods[row];
       if constexpr (slot >= 0) *state_[slot][group_.ids[row]] = method.row_state;
       apply(method, row);
@@ -35,8 +34,6 @@ class GroupUpdate {
  private:
   static constexpr bool has_state1 = Method::shape1 == StateShape::element;
   static constexpr bool has_state2 = Method::shape2 == StateShape::element;
-  static constexpr int32_t bytes_per_column =
-      sizeof(T) + (has_state1 ? 4 : 0) + (has_state2 ? 4 : 0);
 
   template <class Value>
   struct Rows {
@@ -58,6 +55,14 @@ class GroupUpdate {
               has_state1 ? load(extent, state1 + column) : Floats(0.0f),
               has_state2 ? load(extent, state2 + column) : Floats(0.0f)};
     }
+
+    // Not a lambda: GCC drops a call that only prefetches, unless it must inline it.
+    ROWGRAD_INLINE void prefetch(int32_t column) const {
+      __builtin_prefetch(weight + column);
+      __builtin_prefetch(gradient + column);
+      if constexpr (has_state1) __builtin_prefetch(state1 + column);
+      if constexpr (has_state2) __builtin_prefetch(state2 + column);
+    }
   };
 
   static ROWGRAD_INLINE Rows<float> state_rows(const Target& target, int slot) {
@@ -69,35 +74,58 @@ class GroupUpdate {
     return {weights_[id], group_.gradients[row], state_[0][id], state_[1][id]};
   }
 
-  ROWGRAD_INLINE void prefetch_row(int32_t index) const {
+  // Half while a row is measured and half while one is applied, so that memory is never idle.
+  template <int Which>
+  ROWGRAD_INLINE void prefetch_half(int32_t index) const {
+    if (index >= group_.known) return;
     const Row row = row_at(index);
+    constexpr int32_t line = cache_line / 4;
     const int32_t columns = lesser(width_, 1024);  // the hardware follows a longer stream itself
-    prefetch(row.weight, columns * int32_t{sizeof(T)});
-    if constexpr (has_state1) prefetch(row.state1, columns * 4);
-    if constexpr (has_state2) prefetch(row.state2, columns * 4);
-  }
-
-  ROWGRAD_INLINE void prefetch_for_measure(int32_t index) const {
-    if constexpr (row_slot<Method> >= 0) {
+    const int32_t middle = round_up(divide_up(columns, 2), line);
+    const int32_t end = Which == 0 ? middle : columns;
+    int32_t column = Which * middle;
+    for (; column + 4 * line <= end; column += 4 * line) {
+      HWY_UNROLL(4)
+      for (int32_t at = 0; at < 4; ++at) row.prefetch(column + at * line);
+    }
+    for (; column < end; column += line) row.prefetch(column);
+    if (Which == 1) row.prefetch(columns - 1);  // a row need not start on a line
+    if constexpr (Which == 0 && row_slot<Method> >= 0) {
       __builtin_prefetch(state_[row_slot<Method>][group_.ids[index]]);
     }
-    prefetch(group_.gradients[index], lesser(width_, 1024) * 4);
   }
 
   template <int Index>
   ROWGRAD_INLINE void measure(Method* methods) const {
     if constexpr (constexpr int sums = sums_in<Method, Index>; sums > 0) {
       if (!Method::runs(Phase<Index>{}, rule_)) return;
-      const ptrdiff_t pitch = round_up(width_, lanes);
+      // Where the width allows, the first two steps of the sum stay in registers.
+      const bool by_fours = width_ % (4 * lanes) == 0;
+      const ptrdiff_t pitch = by_fours ? width_ / 4 : round_up(width_, lanes);
       for (int32_t index = 0; index < group_.count; ++index) {
+        if (Index == 0) prefetch_half<0>(index + ahead_);
         const Method method = methods[index];
         const Row row = row_at(index);
         float* const to = group_.terms + index * pitch * sums;
-        across(width_, [&](auto extent, int32_t column) HWY_ATTR {
+        const auto terms_at = [&](auto extent, int32_t column) HWY_ATTR {
           const Terms<Floats> terms = method.measure(Phase<Index>{}, rule_, row.at(extent, column));
-          store(Whole{}, padded(extent, terms.first), to + column);
-          if (sums == 2) store(Whole{}, padded(extent, terms.second), to + pitch + column);
-        });
+          return Terms<Floats>{padded(extent, terms.first), padded(extent, terms.second)};
+        };
+        const auto keep = [&](const Terms<Floats>& terms, int32_t at) HWY_ATTR {
+          store(Whole{}, terms.first, to + at);
+          if (sums == 2) store(Whole{}, terms.second, to + pitch + at);
+        };
+        if (by_fours) {
+          const auto two = [&](int32_t column) HWY_ATTR {
+            return add_pairs(terms_at(Whole{}, column), terms_at(Whole{}, column + lanes));
+          };
+          for (int32_t column = 0; column < width_; column += 4 * lanes) {
+            keep(add_pairs(two(column), two(column + 2 * lanes)), column / 4);
+          }
+        } else {
+          across(width_, [&](auto extent, int32_t column)
+                             HWY_ATTR { keep(terms_at(extent, column), column); });
+        }
       }
       fold_rows(group_.terms, group_.count * sums, static_cast<int32_t>(pitch / lanes));
       for (ptrdiff_t index = 0; index < group_.count; ++index) {
@@ -134,6 +162,7 @@ class GroupUpdate {
   const Rule rule_;
   const RowGroup group_;
   const int32_t width_;
+  const int32_t ahead_;  // more than a group, since a group is measured before any is applied
   const Rows<T> weights_;
   const Rows<float> state_[2];
 };

@@ -12,7 +12,7 @@ namespace rowgrad::detail::cpu {
 
 inline constexpr int max_lanes = 16;
 inline constexpr int max_group = 64;       // rows in one call of `update_rows` or `square_sums`
-inline constexpr int group_floats = 2048;  // and their elements, unless one row has more
+inline constexpr int group_floats = 1024;  // and their elements, unless one row has more
 
 // Rows of `width` that make a group. Each takes round_up(width, max_lanes) floats.
 inline int group_rows(int32_t width) {

@@ -42,7 +42,6 @@ struct FeatureLayout {
 struct Status {
   uint64_t skipped_by_forward;
   uint64_t skipped_by_plan;
-  uint32_t suspect;  // a GPU kernel met a fault, which a later kernel locates
   uint32_t claimed;  // `kind` and `fault` are filled in
   ErrorKind kind;
   Fault fault;
