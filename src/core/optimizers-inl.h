@@ -41,6 +41,9 @@ struct Stateless {
     return true;
   }
 
+  // Whether phase 0 reads no weight and no state, which spares a GPU a pass over a wide row.
+  static ROWGRAD_INLINE bool opens_with_gradient_alone(const Rule&) { return false; }
+
   float row_state = 0;  // the state of shape `row`, which the back end loads and stores
 };
 
@@ -90,6 +93,10 @@ struct RowwiseAdagrad : Stateless {
     return Index == 0 || rule.max_norm > 0;
   }
 
+  static ROWGRAD_INLINE bool opens_with_gradient_alone(const Rule& rule) {
+    return rule.decay != Decay::l2;
+  }
+
   template <class V>
   ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule& rule, const Element<V>& e) const {
     if (rule.decay != Decay::l2) return squares(e.gradient);
@@ -135,6 +142,8 @@ struct AdamFamily : Stateless {
 
   float row_root = 0;
   float ratio = 1;
+
+  static ROWGRAD_INLINE bool opens_with_gradient_alone(const Rule&) { return true; }
 
   template <class V>
   static ROWGRAD_INLINE V average(float beta, V old, V latest) {

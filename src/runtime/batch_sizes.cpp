@@ -20,6 +20,7 @@ BatchSizes::BatchSizes(const Context& context, const Tables& tables,
   auto blocks = std::make_shared<detail::Blocks>();
   std::vector<detail::Block> list;
   std::vector<std::pair<int64_t, int64_t>> extents;
+  int64_t values = 0;
   for (size_t feature = 0; feature < features; ++feature) {
     detail::require_range(sizes[feature], 0, limits::bags, "BatchSizes: the size of feature ",
                           feature);
@@ -28,14 +29,15 @@ BatchSizes::BatchSizes(const Context& context, const Tables& tables,
                           feature);
     const int64_t end =
         start + sizes[feature] * layout.tables[layout.features[feature].table].width;
-    list.push_back({blocks->bags, start});
+    list.push_back({blocks->bags, start, values});
+    values += end - start;
     blocks->bags += sizes[feature];
     detail::require_range(blocks->bags, 0, limits::bags, "BatchSizes: the number of bags");
     if (start == end) continue;
     extents.emplace_back(start, end);
     blocks->output_size = std::max(blocks->output_size, end);
   }
-  list.push_back({blocks->bags, blocks->output_size});
+  list.push_back({blocks->bags, blocks->output_size, values});
 
   std::sort(extents.begin(), extents.end());
   for (size_t index = 1; index < extents.size(); ++index) {

@@ -87,6 +87,7 @@ struct Layout {
 struct Block {
   int64_t first_bag;
   int64_t output_start;
+  int64_t values_before;  // in the blocks of earlier features, wherever those lie
 };
 
 struct Blocks {

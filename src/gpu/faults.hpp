@@ -1,0 +1,91 @@
+// Records bad data in the tables' Status, where `check` finds it.
+#pragma once
+
+#include "gpu/lanes.hpp"
+
+namespace rowgrad::detail::ROWGRAD_GPU {
+
+// The first to claim the Status fills it in.
+ROWGRAD_DEVICE bool claim(Status* status) { return atomic_exchange(&status->claimed, 1u) == 0; }
+
+// The first index in [begin, end) at which `is_bad` holds, or -1. The whole wave searches.
+template <class Predicate>
+ROWGRAD_DEVICE int32_t find_first(int64_t begin, int64_t end, const Predicate& is_bad) {
+  for (int64_t first = begin; first < end; first += wave_size()) {
+    const uint64_t found = ballot(first + lane() < end && is_bad(first + lane()));
+    if (found != 0) return static_cast<int32_t>(first + count_bits(~found & (found - 1)));
+  }
+  return -1;
+}
+
+// Threads meet faults in any order, but the first by position must win. So one wave that met any
+// searches the batches again from the start: slow, but a good step pays nothing for it.
+ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView* batches,
+                                       int32_t count) {
+  if (ballot(lane() == 0 && claim(layout.status)) == 0) return;
+  const auto record = [&](ErrorKind kind, const Fault& fault) {
+    if (lane() != 0) return;
+    layout.status->kind = kind;
+    layout.status->fault = fault;
+  };
+  for (int32_t number = 0; number < count; ++number) {
+    const BatchView& batch = batches[number];
+    const int32_t at = find_first(0, int64_t{batch.bag_count} + 1,
+                                  [&](int64_t index) { return is_bad_offset(batch, index); });
+    if (at >= 0) return record(ErrorKind::bad_offsets, offset_fault(layout, batch, number, at));
+  }
+  for (int32_t number = 0; number < count; ++number) {
+    const BatchView& batch = batches[number];
+    for (int32_t feature = 0; feature < layout.feature_count; ++feature) {
+      const TableLayout& table = layout.tables[layout.features[feature].table];
+      const int32_t at =
+          find_first(offset_at(batch, first_bag(batch, feature)),
+                     offset_at(batch, first_bag(batch, feature + 1)),
+                     [&](int64_t position) { return !in_table(table, id_at(batch, position)); });
+      if (at >= 0) return record(ErrorKind::bad_id, {number, feature, at, id_at(batch, at)});
+    }
+  }
+}
+
+// The positions of a bag's ids.
+struct Range {
+  uint32_t begin;
+  uint32_t end;
+
+  ROWGRAD_DEVICE uint32_t size() const { return end - begin; }
+};
+
+// What one thread has met.
+struct Findings {
+  uint32_t bad_ids = 0;
+  bool bad_offsets = false;
+
+  // Empty if its offsets are bad.
+  ROWGRAD_DEVICE Range bag(const BatchView& batch, int64_t index) {
+    const int64_t begin = offset_at(batch, index);
+    const int64_t end = offset_at(batch, index + 1);
+    if (begin >= 0 && begin <= end && end <= batch.id_count) {
+      return {static_cast<uint32_t>(begin), static_cast<uint32_t>(end)};
+    }
+    bad_offsets = true;
+    return {0, 0};
+  }
+
+  // No bag reads the one offset of an empty batch.
+  ROWGRAD_DEVICE void look_at(const BatchView& batch) {
+    if (batch.bag_count == 0 && is_bad_offset(batch, 0)) bad_offsets = true;
+  }
+
+  // The whole wave calls this. Returns whether any of it met a fault. `skipped` may be null.
+  ROWGRAD_DEVICE bool report(const LayoutView& layout, const BatchView* batches, int32_t count,
+                             BadIds policy, uint64_t* skipped) const {
+    if (bad_ids > 0 && policy == BadIds::skip && skipped != nullptr) {
+      atomic_add(skipped, uint64_t{bad_ids});
+    }
+    if (ballot(bad_offsets || (bad_ids > 0 && policy == BadIds::fail)) == 0) return false;
+    report_first_fault(layout, batches, count);
+    return true;
+  }
+};
+
+}  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -1,0 +1,144 @@
+// The last kernel of every reduction: it sums each distinct row and hands it to a sink.
+#pragma once
+
+#include "gpu/terms.hpp"
+
+namespace rowgrad::detail::ROWGRAD_GPU {
+
+// The rows that a wave holds at once, as one lane sees them.
+template <int N>
+class RowTask {
+ public:
+  static constexpr int pack = N;
+  static constexpr int slots = TermSum<N>::slots;
+  using Tile = float[slots][N];
+
+  ROWGRAD_DEVICE RowTask(const Reducer& reducer, const TermSum<N>& terms, int64_t first_key,
+                         int32_t first_row, int32_t rows)
+      : reducer_(reducer),
+        terms_(terms),
+        first_key_(first_key),
+        first_row_(first_row),
+        size_(rows) {
+    const Array<Row>& list = reducer.workspace.rows;
+    // Idle seats repeat the last row, which keeps their unused addresses sound.
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) rows_[s] = list.get(first_row + lesser(row(s), rows - 1));
+    all_ = {list.constant(first_row).first_term, list.constant(first_row + rows).first_term};
+  }
+
+  ROWGRAD_DEVICE const Seating<N, slots>& seating() const { return terms_.seating; }
+  ROWGRAD_DEVICE int tiles() const { return seating().tiles(); }
+
+  ROWGRAD_DEVICE bool is_active(int slot) const { return row(slot) < size_; }
+  // Whether this seat writes what the row has one of.
+  ROWGRAD_DEVICE bool leads(int slot) const {
+    return is_active(slot) && seating().seat_in_row(slot) == 0;
+  }
+  ROWGRAD_DEVICE int64_t id(int slot) const { return rows_[slot].key - first_key_; }
+  // Among the distinct rows of all tables.
+  ROWGRAD_DEVICE int64_t rank(int slot) const { return int64_t{first_row_} + row(slot); }
+  ROWGRAD_DEVICE int column(int slot, int tile) const { return seating().column(slot, tile); }
+  ROWGRAD_DEVICE int count(int slot, int tile) const {
+    return is_active(slot) ? seating().count(slot, tile) : 0;
+  }
+
+  ROWGRAD_DEVICE void gradient(int tile, Tile& sums) const {
+    Range owned[slots];
+    bool is_plain = true;
+    bool is_long = false;
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) {
+      const Row& own = rows_[s];
+      owned[s] = {own.first_term, own.first_term + (is_active(s) ? greater(own.terms, 0) : 0)};
+      is_plain &= own.terms == 1;
+      is_long |= own.terms < 0;
+    }
+    const bool one_each = ballot(!is_plain) == 0;
+    terms_.sum(all_, owned, one_each, tile, sums);
+    if (one_each || ballot(is_long) == 0) return;
+
+    // A partial sum is padded to whole quads.
+    Place places[slots];
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) {
+      const int32_t terms = rows_[s].terms;
+      places[s] = reducer_.partial(terms < 0 ? ~terms : 0, column(s, tile),
+                                   terms < 0 ? round_up(count(s, tile), 4) : 0);
+    }
+    for_each_element<slots, N / 4>([&](int s, int quad) {
+      const gpu::Chunk<16> chunk =
+          load_if<16>(quad * 4 < places[s].count, places[s].template address<float>(quad * 4));
+      ROWGRAD_UNROLL
+      for (int e = 0; e < 4; ++e) {
+        if (rows_[s].terms < 0) sums[s][quad * 4 + e] = as_float(chunk.words[e]);
+      }
+    });
+  }
+
+  // From each element's term to its row's sum over the tiles so far. Changes `terms`.
+  ROWGRAD_DEVICE void add_across(Tile& terms, int tile, TileSum& earlier,
+                                 float (&sums)[slots]) const {
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) {
+      ROWGRAD_UNROLL
+      for (int e = 0; e < N; ++e) terms[s][e] = e < count(s, tile) ? terms[s][e] : identity();
+      sums[s] = add_pairs<N>(terms[s]);
+    }
+    seating().fold(sums);
+    if (tiles() == 1) return;
+    const float total = earlier.add(sums[0], tile, tile + 1 == tiles());
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) sums[s] = total;
+  }
+
+ private:
+  ROWGRAD_DEVICE int row(int slot) const { return seating().row(slot); }
+
+  const Reducer& reducer_;
+  const TermSum<N>& terms_;
+  const int64_t first_key_;
+  const int32_t first_row_;
+  const int32_t size_;
+  Row rows_[slots];
+  Range all_;
+};
+
+// A wave owns a task: as many consecutive rows of one table as fit its seats. A Sink has a name, a
+// number of elements a seat (`pack`), and:
+//
+//   bool serves(const TableLayout&)       other tables are left to another launch
+//   void take(const TableLayout&, const Rule&, const RowTask<pack>&)
+template <class Sink>
+struct ReduceRows {
+  static constexpr const char* name = Sink::name;
+  static constexpr int threads = 128;
+  using Shared = Stage<threads>;
+
+  Reducer reducer;
+  Sink sink;
+
+  ROWGRAD_DEVICE void operator()(Shared& stage) const {
+    const Array<Quad> own_stage = stage.of_wave(wave_in_block());
+    for_each_table(reducer, threads, [&](int32_t index, const Tasks& tasks) {
+      const TableLayout table = read_constant(reducer.layout.tables + index);
+      if (!sink.serves(table)) return;
+      const Rule rule = Sink::optimizes ? reducer.workspace.rules.constant(index) : plain_rule();
+      const TermSum<Sink::pack> terms(reducer, own_stage, table.width);
+      const int32_t rows = terms.seating.rows();
+      for (uint32_t task = tasks.first; task < tasks.end; task += tasks.stride) {
+        const int32_t first = tasks.first_row + static_cast<int32_t>(task) * rows;
+        sink.take(table, rule,
+                  RowTask<Sink::pack>(reducer, terms, table.first_key, first,
+                                      lesser(rows, tasks.end_row - first)));
+      }
+    });
+  }
+};
+
+template <class Sink>
+void reduce_rows(Stream& stream, const PlanData& plan, const Reducer& reducer, const Sink& sink) {
+  stream.launch(row_grid(stream, plan, ReduceRows<Sink>::threads), ReduceRows<Sink>{reducer, sink});
+}
+
+}  // namespace rowgrad::detail::ROWGRAD_GPU
