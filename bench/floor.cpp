@@ -99,7 +99,7 @@ std::array<Region, 3> regions_of(Fixture& fixture, const Table& table) {
   std::array<Region, 3> regions{
       region_of(fixture.weights.data(), table.weights, table.width, size_of(table.dtype))};
   for (size_t slot = 0; slot < table.state.size(); ++slot) {
-    const StateShape shape = state_shape(table.optimizer.value().kind, static_cast<int>(slot));
+    const StateShape shape = state_shape(fixture.tables.optimizer().kind, static_cast<int>(slot));
     if (shape == StateShape::none) continue;
     regions[slot + 1] = region_of(fixture.state[slot].data(), table.state[slot],
                                   shape == StateShape::row ? 1 : table.width, sizeof(float));

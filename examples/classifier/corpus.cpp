@@ -52,7 +52,7 @@ std::vector<Example> read_labelled(const std::string& path, Labels& labels, bool
   if (examples.empty()) throw std::runtime_error(path + " has no examples");
   if (std::all_of(examples.begin(), examples.end(),
                   [](const Example& example) { return example.words.empty(); })) {
-    throw std::runtime_error(path + " has labels but no text; a space or tab must follow a label");
+    throw std::runtime_error(path + " has labels but no words; a space or tab must follow a label");
   }
   return examples;
 }

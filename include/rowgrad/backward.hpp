@@ -16,7 +16,7 @@ namespace rowgrad {
 
 // The lookups of one or more batches, grouped by row. It lives in its workspace and serves any
 // number of calls, one at a time, until another plan takes that workspace. It does not read ids,
-// offsets or sample weights again, but does read Batch::winners and Batch::sizes.
+// offsets or sample weights again, but does read Batch::winners.
 class Plan {
  public:
   // No more distinct rows than this are touched.
@@ -39,10 +39,11 @@ inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batc
   for (int64_t index = 0; index < batches.size(); ++index) {
     plan.batches[static_cast<size_t>(index)] = dispatch.batch(batches[index]);
     plan.shapes[static_cast<size_t>(index)] = dispatch.shape(batches[index]);
+    plan.blocks[static_cast<size_t>(index)] = share_blocks(batches[index].sizes);
   }
   dispatch.array(workspace.data, workspace.size,
-                 dispatch.backend().workspace_size(dispatch.call, plan.size), 1, "the workspace",
-                 " bytes");
+                 dispatch.backend().least_workspace_size(dispatch.call, plan.size), 1,
+                 "the workspace", " bytes");
   plan.workspace = workspace;
   plan.backend = dispatch.choice.kernel->backend;
   plan.fingerprint = dispatch.layout().fingerprint;

@@ -24,6 +24,9 @@ class BatchSizes {
 
  private:
   friend const detail::Blocks& blocks_of(const BatchSizes& sizes) { return *sizes.blocks_; }
+  friend std::shared_ptr<const detail::Blocks> share_blocks(const BatchSizes* sizes) {
+    return sizes != nullptr ? sizes->blocks_ : nullptr;
+  }
 
   std::shared_ptr<const detail::Blocks> blocks_;
 };

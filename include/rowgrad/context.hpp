@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 namespace rowgrad {
@@ -32,6 +33,8 @@ struct Context {
   int threads = 0;             // at most this many CPU workers; 0 means OpenMP's default
   ParallelFor parallel_for{};  // empty means OpenMP
   BadIds bad_ids = BadIds::fail;
+  // Whether "hip" takes the tuned backward kernel. Unset means ROWGRAD_HIP_BACKWARD, or else off.
+  std::optional<bool> hip_backward{};
 };
 
 }  // namespace rowgrad

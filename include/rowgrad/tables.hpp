@@ -66,9 +66,10 @@ class Tables {
   Tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features = {},
          const Optimizer& optimizer = {});
 
-  // As given, with every default filled in.
+  // As given, with placements and table ids filled in.
   const std::vector<Table>& tables() const;
   const std::vector<Feature>& features() const;
+  const Optimizer& optimizer() const;
 
   // The least sizes of the buffers in Storage. weight_size() counts elements, so it needs tables
   // of one dtype; state_size(0) and state_size(1) count floats.

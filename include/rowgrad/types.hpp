@@ -149,6 +149,10 @@ class OneOrMore {
  public:
   template <class U, class = std::enable_if_t<std::is_convertible_v<U&, T>>>
   OneOrMore(U&& one) : one_(one) {}  // NOLINT(bugprone-forwarding-reference-overload)
+  // One T from its parts, such as {pointer, count}.
+  template <class A, class B, class... More,
+            class = decltype(T{std::declval<A>(), std::declval<B>(), std::declval<More>()...})>
+  OneOrMore(A&& first, B&& second, More&&... more) : one_{first, second, more...} {}
   OneOrMore(const T* first, int64_t count) : list_(first), size_(count) {}
   OneOrMore(const std::vector<T>& list) : OneOrMore(list.data(), detail::count_of(list)) {}
   OneOrMore(std::initializer_list<T> list) : OneOrMore(list.begin(), detail::count_of(list)) {}

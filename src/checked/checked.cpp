@@ -59,6 +59,14 @@ class Checked final : public Backend {
     return inner_.workspace_size(call, capacity);
   }
 
+  int64_t least_workspace_size(const Call& call, const Capacity& capacity) const override {
+    return inner_.least_workspace_size(call, capacity);
+  }
+
+  std::string architecture(const Context& context) const override {
+    return inner_.architecture(context);
+  }
+
   void forward(const Call& call, const void* weights, const BatchView& batch,
                const Output& output) const override {
     Twin twin(call, memory());

@@ -19,7 +19,7 @@ Twin::Twin(const Call& real, const Memory& memory)
       queue_(queue_of(real.context)),
       context_(host_context(real.context)),
       tables_(context_, real.layout.given_tables, real.layout.given_features,
-              {real.layout.optimizer}) {}
+              real.layout.given_optimizer) {}
 
 Mirror& Twin::add(const void* real, int64_t bytes, Use use, const char* name) {
   return (use == Use::read ? read_ : written_).emplace_back(memory_, queue_, real, bytes, name);

@@ -13,6 +13,7 @@ class Cpu final : public Backend {
   explicit Cpu(const VectorKernels& kernels) : kernels_(kernels) {}
 
   int64_t workspace_size(const Call& call, const Capacity& capacity) const override;
+  int64_t least_workspace_size(const Call& call, const Capacity& capacity) const override;
   void forward(const Call& call, const void* weights, const BatchView& batch,
                const Output& output) const override;
   void sample_weight_gradient(const Call& call, const void* weights, const BatchView& batch,

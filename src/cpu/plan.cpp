@@ -59,13 +59,27 @@ int32_t lay_out(const Layout& layout, const PlanData& plan, const Workspace& wor
   return slots;
 }
 
+int64_t bytes_for(int workers, const Layout& layout, const Capacity& capacity) {
+  Arena arena = Workspace(nullptr, layout, capacity).arena;
+  const int64_t with_workers = arena.bytes() + WorkerScratch::bytes(layout, capacity) * workers;
+  const SortScratch measured(arena, layout, workers);
+  return greater(arena.bytes(), with_workers);
+}
+
+// OpenMP's default differs by thread, so the workspace may have been sized for fewer.
+int workers_that_fit(const Call& call, const PlanData& plan, int32_t slots) {
+  return first_where(1, workers_for(call.context, slots, worker_grain), [&](int workers) {
+    return bytes_for(workers + 1, call.layout, plan.size) > plan.workspace.size;
+  });
+}
+
 class Sorter {
  public:
   Sorter(const Call& call, const PlanData& plan, Workspace workspace, int32_t slots)
       : call_(call),
         plan_(plan),
         workspace_(workspace),
-        workers_(workers_for(call.context, slots, worker_grain)),
+        workers_(workers_that_fit(call, plan, slots)),
         scratch_(workspace.arena, call.layout, workers_) {
     cut(greater(min_slice, divide_up<int64_t>(slots, workers_)));
   }
@@ -203,12 +217,11 @@ class Sorter {
 }  // namespace
 
 int64_t Cpu::workspace_size(const Call& call, const Capacity& capacity) const {
-  Arena arena = Workspace(nullptr, call.layout, capacity).arena;
-  const int workers = max_workers(call.context);
-  const int64_t with_workers =
-      arena.bytes() + WorkerScratch::bytes(call.layout, capacity) * workers;
-  const SortScratch measured(arena, call.layout, workers);
-  return greater(arena.bytes(), with_workers);
+  return bytes_for(max_workers(call.context), call.layout, capacity);
+}
+
+int64_t Cpu::least_workspace_size(const Call& call, const Capacity& capacity) const {
+  return bytes_for(1, call.layout, capacity);
 }
 
 void Cpu::plan(const Call& call, PlanData& plan) const {

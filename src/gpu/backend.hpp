@@ -11,6 +11,9 @@ class GpuBackend : public Backend {
   explicit GpuBackend(const Runtime& runtime) : runtime_(runtime) {}
 
   const Memory& memory() const override { return runtime_; }
+  std::string architecture(const Context& context) const override {
+    return Stream(runtime_, queue_of(context)).device().architecture;
+  }
   int64_t workspace_size(const Call& call, const Capacity& capacity) const override;
 
   void forward(const Call& call, const void* weights, const BatchView& batch,

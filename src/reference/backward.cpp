@@ -166,6 +166,7 @@ int64_t Reference::workspace_size(const Call& call, const Capacity& capacity) co
 void Reference::plan(const Call& call, PlanData& plan) const {
   const FloatMode mode;
   const Workspace workspace(plan.workspace.data, call.layout, plan.size);
+  workspace.header->serial = 0;
   count_skipped(call.layout.view.status->skipped_by_plan, validate_data(call, batches_of(plan)));
   Lookup* next = workspace.lookups;
   for (int32_t number = 0; number < plan.size.batches; ++number) {

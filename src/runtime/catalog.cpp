@@ -1,8 +1,11 @@
-// The kernels of this build.
+// The kernels and gates of this build, and the environment variables that choose among them.
+#include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "checked/checked.hpp"
@@ -12,6 +15,12 @@
 #ifdef ROWGRAD_WITH_HIGHWAY
 #include "cpu/cpu.hpp"
 #endif
+#ifdef ROWGRAD_WITH_CUDA
+#include "cuda/cuda.hpp"
+#endif
+#ifdef ROWGRAD_WITH_HIP
+#include "hip/hip.hpp"
+#endif
 
 namespace rowgrad {
 
@@ -19,6 +28,46 @@ const char* version() { return ROWGRAD_VERSION; }
 
 namespace detail {
 namespace {
+
+// A GPU's kernels stay experimental until they have passed on hardware.
+Kernel on_gpu(const char* name, const char* backend, const char* summary, const char* missing) {
+  return {name, backend, "experimental", summary, nullptr, missing};
+}
+
+[[maybe_unused]] void build(Kernel& kernel, const Backend& backend, const char* (*probe)()) {
+  kernel.plain = &backend;
+  kernel.missing = "";
+  kernel.probe = probe;
+}
+
+std::array<Kernel, 3> gpu_kernels() {
+  Kernel on_cuda = on_gpu("gpu_generic", "cuda", "the shared GPU kernels, with CUB",
+                          "this build lacks CUDA; configure with -DROWGRAD_CUDA=ON");
+  Kernel on_hip = on_gpu("gpu_generic", "hip", "the shared GPU kernels, with rocPRIM",
+                         "this build lacks HIP; configure with -DROWGRAD_HIP=ON");
+  Kernel tuned = on_gpu("hip_tuned", "hip", "the backward kernel for AMD's 64-lane waves",
+                        "this build lacks the tuned HIP kernel; configure with -DROWGRAD_HIP=ON "
+                        "-DROWGRAD_HIP_BACKWARD=ON");
+#ifdef ROWGRAD_WITH_CUDA
+  build(on_cuda, cuda::backend(), cuda::probe);
+#endif
+#ifdef ROWGRAD_WITH_HIP
+  build(on_hip, hip::backend(), hip::probe);
+#endif
+#ifdef ROWGRAD_WITH_HIP_BACKWARD
+  build(tuned, hip::tuned_backend(), hip::probe);
+#endif
+  return {on_cuda, on_hip, tuned};
+}
+
+// Never destroyed, like the catalog.
+std::string_view read_variable(const char* name) {
+  const char* const value = std::getenv(name);
+  static auto* const kept = new std::list<std::string>;
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  return kept->emplace_back(value != nullptr ? value : "");
+}
 
 struct Catalog {
   std::vector<Kernel> kernels;
@@ -31,6 +80,7 @@ struct Catalog {
     add({"cpu", "cpu", "stable", "vector kernels", nullptr,
          "this build lacks Highway; install it (Debian: libhwy-dev) and build again"});
 #endif
+    for (const Kernel& kernel : gpu_kernels()) add(kernel);
     add({"reference", "reference", "debug", "plain scalar loops that define the results",
          &reference::backend()});
   }
@@ -57,11 +107,38 @@ Span<const Kernel> catalog() { return the_catalog().kernels; }
 void add_kernel(Kernel kernel) { the_catalog().add(kernel); }
 
 std::string_view environment_backend() {
-  static const std::string* const name = [] {
-    const char* const value = std::getenv("ROWGRAD_BACKEND");
-    return new std::string(value != nullptr ? value : "");
-  }();
-  return *name;
+  static const std::string_view name = read_variable("ROWGRAD_BACKEND");
+  return name;
+}
+
+Span<const Gate> known_gates() {
+  const auto gate = [](Gate unread) {
+    unread.environment = read_variable(unread.name);
+    return unread;
+  };
+  static const std::array gates{
+      gate({"ROWGRAD_HIP_BACKWARD", "hip", "hip_tuned", &Context::hip_backward, false, {}})};
+  return gates;
+}
+
+bool logs_choices() {
+  static const std::string_view text = read_variable("ROWGRAD_LOG");
+  return !text.empty() && parse_switch("ROWGRAD_LOG", text);
+}
+
+void log_choice(const Call& call, const Choice& choice) {
+  Query query{choice.backend().architecture(call.context)};
+  if (call.layout.has_max) query.pooling = Pooling::max;
+  for (const TableLayout& table : call.layout.tables) {
+    if (!table.frozen) query.widths.push_back(table.width);
+  }
+  const Explanation explanation = explain_choice(choice, query);
+  const std::string line = join("rowgrad: update on ", query.device, " takes ", explanation.kernel,
+                                ": ", explanation.reason, "\n");
+  static auto* const printed = new std::set<std::string>;
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (printed->insert(line).second) std::fputs(line.c_str(), stderr);
 }
 
 void warn_of_fallback() {

@@ -36,7 +36,6 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
   for (Table& table : layout.given_tables) {
     const std::string owner = table_label(layout, count_of(layout.tables));
     validate_table(table, owner, optimizer.kind);
-    table.optimizer = table.optimizer.value_or(optimizer);
     table.origin.table_id = table.origin.table_id.value_or(layout.tables.size());
 
     TableLayout laid{};
@@ -49,7 +48,7 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
     laid.id = *table.origin.table_id;
     laid.first_column = static_cast<uint32_t>(table.origin.first_column);
     laid.first_row = table.origin.first_row;
-    laid.optimizer = *table.optimizer;
+    laid.optimizer = table.optimizer.value_or(optimizer);
     laid.weights = buffers[0].place(
         {owner, table.rows, table.width, size_of(table.dtype), !table.frozen}, table.weights);
     for (int slot = 0; slot < 2; ++slot) {
@@ -151,6 +150,7 @@ Tables::Tables(const Context& context, std::vector<Table> tables, std::vector<Fe
   auto layout = std::make_shared<detail::Layout>();
   layout->given_tables = std::move(tables);
   layout->given_features = std::move(features);
+  layout->given_optimizer = optimizer;
   layout->optimizer = optimizer.kind;
   detail::lay_out_tables(*layout, optimizer);
   detail::lay_out_features(*layout);
@@ -161,6 +161,7 @@ Tables::Tables(const Context& context, std::vector<Table> tables, std::vector<Fe
 
 const std::vector<Table>& Tables::tables() const { return layout_->given_tables; }
 const std::vector<Feature>& Tables::features() const { return layout_->given_features; }
+const Optimizer& Tables::optimizer() const { return layout_->given_optimizer; }
 int64_t Tables::weight_bytes() const { return layout_->end_bytes[0]; }
 int64_t Tables::max_width() const { return layout_->max_width; }
 int64_t Tables::output_width() const { return layout_->output_width; }

@@ -75,7 +75,7 @@ TEST_P(Argument, ABadContextBatchOrWeightBufferIsRefusedByEveryCall) {
 
 TEST_P(Argument, ABadGradientStateOrStepIsRefused) {
   const std::vector<Mistake> mistakes = {
-      {{"workspace", "needs"}, [](Instance& in) { --in.workspace.size; }},
+      {{"workspace", "needs"}, [](Instance& in) { in.workspace.size = 100; }},
       {{"workspace", "null"}, [](Instance& in) { in.workspace.data = nullptr; }},
       {{"batches", "0"}, [](Instance& in) { in.batches.clear(); }},
       {{"batches", "65"}, [](Instance& in) { in.batches.resize(65, Batch(in.batches[0])); }},

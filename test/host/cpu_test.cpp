@@ -249,5 +249,15 @@ TEST_P(FloatMode, IsRestoredAfterAFault) {
   EXPECT_TRUE(mode.intact());
 }
 
+TEST(CpuWorkspace, SizedForFewerThreadsStillServes) {
+  const Problem problem = random_problem({{5000, 16}}, 4000, 20, OptimizerKind::adagrad);
+  Context context;
+  context.threads = 1;
+  Instance instance(context, problem);
+  instance.context.threads = 7;
+  instance.backward();
+  EXPECT_EQ(instance.weights(), trained(Context{"reference"}, problem));
+}
+
 }  // namespace
 }  // namespace rowgrad::test

@@ -111,8 +111,8 @@ TEST_F(EnvironmentDeathTest, AnUnknownNameGetsTheValidOnes) {
 
 TEST(Explain, NamesEveryListedKernelOrSaysWhyItCannotRun) {
   for (const KernelInfo& kernel : kernels()) {
-    if (kernel.name == "checked") continue;
-    const Context context{kernel.name};
+    if (kernel.name == "checked" || kernel.name == "hip_tuned") continue;
+    const Context context{kernel.name == "gpu_generic" ? kernel.backend : kernel.name};
     if (kernel.missing.empty()) {
       EXPECT_EQ(explain(context).kernel, kernel.name);
       EXPECT_TRUE(contains(explain(context).reason, {"Context", kernel.summary}));

@@ -169,5 +169,33 @@ TEST(Layout, BadBatchSizesAreNamed) {
   }
 }
 
+TEST(Tables, RebuiltOnesTakeTheNewOptimizer) {
+  const Tables old(host, {{1, 1}}, {}, {OptimizerKind::sgd, 1});
+  const Tables tables(host, old.tables(), old.features(), {OptimizerKind::sgd, 0.25f});
+  EXPECT_EQ(tables.optimizer().learning_rate, 0.25f);
+  Floats weights{10};
+  const Floats gradient{1};
+  const Integers ids{0}, offsets{0, 1};
+  Buffer<std::byte> scratch(host, workspace_size(host, tables, Capacity{1, 1}));
+  backward(host, tables, {weights}, {ids, offsets}, {gradient.data(), 1}, scratch);
+  EXPECT_EQ(weights[0], 9.75f);
+}
+
+TEST(BatchSizes, MayEndBeforeTheirPlan) {
+  Problem problem = small_problem({1, 2, 3}, {0, 1, 2, 3}, Pooling::sum, {4, 4});
+  problem.batches[0].sizes = {2, 1};
+  fill_gradients(problem, 1);
+  Instance instance(host, problem);
+  Plan plan;
+  {
+    const BatchSizes sizes(host, instance.tables, {2, 1});
+    instance.batches[0].sizes = &sizes;
+    plan = instance.plan();
+  }
+  const BatchSizes reuses_the_memory(host, instance.tables, {0, 3});
+  instance.update(plan);
+  EXPECT_EQ(instance.weights(), trained(host, problem));
+}
+
 }  // namespace
 }  // namespace rowgrad::test

@@ -30,14 +30,16 @@ test_info() {
 
 test_every_listed_kernel_can_be_picked_or_says_why_not() {
   succeeds "$program" info
-  local list=$output name status
+  local list=$output name backend status
   prints '^cpu.* available: '
-  while read -r name _ _ status; do
-    if [[ $status == available:* && $name != checked ]]; then
-      succeeds "$program" explain --backend "$name"
+  while read -r name backend _ status; do
+    # Two back ends share this kernel.
+    [[ $name == gpu_generic ]] || backend=$name
+    if [[ $status == available:* && $name != checked && $name != hip_tuned ]]; then
+      succeeds "$program" explain --backend "$backend"
       prints "^kernel: $name$"
     elif [[ $status == 'not available:'* ]]; then
-      refuses "'$name' is not available" "$program" explain --backend "$name"
+      refuses "'$backend' is not available" "$program" explain --backend "$backend"
     fi
   done <<<"$list"
 }

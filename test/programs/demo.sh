@@ -111,7 +111,7 @@ test_bad_files_and_arguments() {
   echo >empty.txt
   printf '__label__a,one\n__label__b,two\n' >commas.csv
   refuses 'empty.txt has no examples' "${small[@]}" plain.txt empty.txt
-  refuses 'commas.csv has labels but no text' "${small[@]}" commas.csv plain.txt
+  refuses 'commas.csv has labels but no words' "${small[@]}" commas.csv plain.txt
   refuses 'cannot read absent.txt' "${small[@]}" absent.txt plain.txt
   refuses 'cannot read \.: ' "${small[@]}" . plain.txt
   refuses 'give two files' "${small[@]}" plain.txt

@@ -47,7 +47,10 @@ int info(const Arguments&) {
   column("build:", 17) << ROWGRAD_BUILD << '\n';
   column("vector target:", 17) << vector_target(list) << '\n';
   column("threads:", 17) << default_threads() << '\n';
-  column("gates:", 17) << "none in this build\n";
+  for (const GateInfo& gate : gates()) {
+    column("gates:", 17) << gate.name << (gate.on ? " is on by " : " is off by ") << gate.source
+                         << (gate.compiled ? ", and compiled in\n" : ", and compiled out\n");
+  }
   column("ROWGRAD_BACKEND:", 17) << (environment.empty() ? "not set" : environment) << "\n\n";
   const auto print = [](const KernelInfo& kernel, const std::string& status) {
     column(kernel.name, 17);
@@ -106,7 +109,7 @@ std::vector<Command> commands() {
       {"info", "show the build, its kernels, and which of them can run here", {}, info},
       {"explain",
        "say which kernel an update would take, and why",
-       {{"--device", "NAME", "", "the device to plan for, such as cpu"},
+       {{"--device", "NAME", "", "cpu, or a GPU such as sm_90 or gfx942, which need not be here"},
         choice("--optimizer", query.optimizer),
         choice("--dtype", query.dtype),
         {"--dim", "N[,N...]", "128", "the width of each table"},

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "rowgrad/context.hpp"
 #include "rowgrad/detail/layout.hpp"
@@ -44,6 +45,7 @@ inline Shape output_shape(const Layout& layout, int64_t ids, int64_t samples, in
 struct PlanData {
   std::array<BatchView, limits::batches> batches;
   std::array<Shape, limits::batches> shapes;
+  std::array<std::shared_ptr<const Blocks>, limits::batches> blocks;  // kept alive for `batches`
   Capacity size;
   Span<std::byte> workspace;
   const char* backend = nullptr;  // the back end that can read the workspace
@@ -70,8 +72,14 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const Memory& memory() const { return host_memory(); }
+  // Of the Context's device: "cpu", "sm_90", "gfx942".
+  virtual std::string architecture(const Context&) const { return "cpu"; }
   // Never falls as the capacity grows.
   virtual int64_t workspace_size(const Call& call, const Capacity& capacity) const = 0;
+  // What `plan` insists on, where less than the above only costs speed.
+  virtual int64_t least_workspace_size(const Call& call, const Capacity& capacity) const {
+    return workspace_size(call, capacity);
+  }
 
   virtual void forward(const Call& call, const void* weights, const BatchView& batch,
                        const Output& output) const = 0;

@@ -59,6 +59,7 @@ struct LayoutView {
 struct Layout {
   std::vector<Table> given_tables;
   std::vector<Feature> given_features;
+  Optimizer given_optimizer;
   std::vector<TableLayout> tables;
   std::vector<FeatureLayout> features;
   // The features ordered by table, and where each table's start in that list.

@@ -166,12 +166,14 @@ class Dispatch {
     apart(storage);
     validate_numbers(operation_, given);
     require(given.count.given || !layout().needs_step_count,
-            "Step::count is not set, but Adam, LAMB and stochastic rounding need it");
+            "Step::count is not set, but Adam, LAMB and stochastic rounding need it; give the "
+            "address of a counter, or a number that you advance yourself");
     in_range(given.count.value, 0, INT64_MAX - 1, "Step::count");
     if (given.table_rates.data != nullptr || given.table_rates.size != 0) {
       require(!given.learning_rate.given, "give Step::learning_rate or table_rates, not both");
       array(given.table_rates, layout().view.table_count, "Step::table_rates");
     }
+    if (logs_choices()) log_choice(call, choice);
   }
 
  private:
@@ -213,7 +215,7 @@ class Dispatch {
       for (size_t b = a + 1; b < 3; ++b) {
         const bool unused = begin(a) == end(a) || begin(b) == end(b);
         require(unused || end(a) <= begin(b) || end(b) <= begin(a), what[a], " and ", what[b],
-                " overlap");
+                " overlap; each needs a range of memory to itself, with no interleaving");
       }
     }
   }

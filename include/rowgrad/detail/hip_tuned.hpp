@@ -1,0 +1,17 @@
+// Which updates the tuned HIP kernel serves. It leaves the others to the shared one.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace rowgrad::detail::hip_tuned {
+
+inline constexpr int64_t max_width = 1024;
+
+constexpr bool serves_architecture(std::string_view name) {
+  return name == "gfx908" || name == "gfx90a" || name == "gfx942" || name == "gfx950";
+}
+
+constexpr bool serves_width(int64_t width) { return width % 4 == 0 && width <= max_width; }
+
+}  // namespace rowgrad::detail::hip_tuned
