@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
 project(rowgrad VERSION 0.1.0 DESCRIPTION "Kernels that train embedding tables" LANGUAGES CXX)
 
+option(ROWGRAD_CUDA "Build the CUDA back end (needs nvcc)" OFF)
+option(ROWGRAD_HIP "Build the HIP back end (needs ROCm with rocPRIM)" OFF)
 option(ROWGRAD_BUILD_TOOLS "Build the rowgrad command" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_BUILD_TESTS "Build the tests (needs GoogleTest)" OFF)
@@ -15,6 +17,7 @@ endif()
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)
 include(CompileOptions)
+include(Gpu)
 
 if(ROWGRAD_BUILD_TESTS)
   enable_testing()

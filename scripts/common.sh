@@ -19,6 +19,13 @@ has_package() {
     libgtest-dev) has_header gtest/gtest.h ;;
     libgmock-dev) has_header gmock/gmock.h ;;
     libbenchmark-dev) has_header benchmark/benchmark.h ;;
+    libboost-context-dev) has_header boost/context/fiber.hpp ;;
+    libamdhip64-dev) [[ -r /usr/include/hip/hip_version.h ]] ;;
+    librocprim-dev) [[ -r /usr/include/rocprim/rocprim.hpp ]] ;;
+    rocm-device-libs) compgen -G '/usr/lib/*/amdgcn/bitcode/ocml.bc' >/dev/null ;;
+    lld-22) has_command ld.lld-22 ;;
+    llvm-22) has_command llvm-dis-22 ;;
+    clang-tools-22) has_command clang-offload-bundler-22 ;;
     libomp-dev) compgen -G '/usr/lib*/llvm-*/lib/clang/*/include/omp.h' >/dev/null ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
     wordnet-base) [[ -r ${WNSEARCHDIR:-/usr/share/wordnet}/data.noun ]] ;;
@@ -66,7 +73,7 @@ want() {
 # The packages of a preset.
 need_for() {
   local packages=(g++ cmake ninja-build)
-  [[ $1 != dev ]] || packages+=(libgtest-dev libgmock-dev libbenchmark-dev)
+  [[ $1 == release ]] || packages+=(libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev)
   need "${packages[@]}"
   want libhwy-dev ccache
   # The presets compile the same kernels, which take most of a build.
@@ -75,7 +82,8 @@ need_for() {
   fi
 }
 
-configure() { (cd "$root" && cmake --preset "$1" --log-level=WARNING >/dev/null); }
+# configure PRESET [ARGUMENTS OF cmake]
+configure() { (cd "$root" && cmake --preset "$@" --log-level=WARNING >/dev/null); }
 
 # build PRESET [ARGUMENTS OF cmake --build]
 build() {

@@ -3,6 +3,7 @@ add_library(rowgrad
   checked/mirror.cpp
   checked/twin.cpp
   core/host.cpp
+  gpu/vendor_runtime.cpp
   reference/backward.cpp
   reference/forward.cpp
   runtime/batch_sizes.cpp
@@ -15,6 +16,7 @@ add_library(rowgrad
 add_library(rowgrad::rowgrad ALIAS rowgrad)
 rowgrad_compile_options(rowgrad)
 set_target_properties(rowgrad PROPERTIES
+  LINKER_LANGUAGE CXX
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_include_directories(rowgrad
@@ -62,6 +64,14 @@ if(ROWGRAD_HIGHWAY_FROM)
   elseif(ROWGRAD_OPENMP)
     message(WARNING "No OpenMP: the CPU back end has one thread, unless a Context brings its own.")
   endif()
+endif()
+
+include(gpu/Sources.cmake)
+if(ROWGRAD_CUDA)
+  add_subdirectory(cuda)
+endif()
+if(ROWGRAD_HIP)
+  add_subdirectory(hip)
 endif()
 
 set(ROWGRAD_FIND_DEPENDENCIES "${dependencies}" CACHE INTERNAL "")

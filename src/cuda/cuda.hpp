@@ -1,0 +1,12 @@
+// The CUDA back end, for code that includes no vendor header.
+#pragma once
+
+#include "rowgrad/detail/backend.hpp"
+
+namespace rowgrad::detail::cuda {
+
+const Backend& backend();
+// Why no device can be used, or "" if one can. The first call starts the driver.
+const char* probe();
+
+}  // namespace rowgrad::detail::cuda

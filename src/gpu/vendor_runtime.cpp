@@ -1,0 +1,194 @@
+#include "gpu/vendor_runtime.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+#include "rowgrad/error.hpp"
+
+namespace rowgrad::detail::gpu {
+namespace {
+
+bool failed(Reply reply) { return reply.outcome != Outcome::success; }
+
+bool has_code_for(const Vendor& vendor, const std::string& architecture) {
+  std::istringstream targets(vendor.facts().targets);
+  for (std::string target; std::getline(targets, target, ',');) {
+    if (vendor.runs(target, architecture)) return true;
+  }
+  return false;
+}
+
+std::string why_no_devices(const VendorFacts& facts, Reply reply) {
+  switch (reply.outcome) {
+    case Outcome::success:
+      return facts.no_device;
+    case Outcome::no_device:
+      return join(facts.no_device, " (", reply.error, ")");
+    case Outcome::no_driver:
+      return join(facts.no_driver, " (", reply.error, ")");
+    default:
+      return join("the ", facts.name, " runtime did not start; check the driver's installation (",
+                  reply.error, ")");
+  }
+}
+
+}  // namespace
+
+const VendorRuntime::Survey& VendorRuntime::survey() const {
+  std::call_once(surveyed_, [this] { survey_ = take_survey(); });
+  return survey_;
+}
+
+VendorRuntime::Survey VendorRuntime::take_survey() const {
+  int count = 0;
+  const Reply reply = vendor_.count_devices(count);
+  if (failed(reply) || count == 0) return {{}, why_no_devices(vendor_.facts(), reply)};
+
+  Survey survey;
+  for (int number = 0; number < count; ++number) survey.devices.push_back(examine(number));
+  if (std::none_of(survey.devices.begin(), survey.devices.end(),
+                   [](const Entry& entry) { return entry.problem.empty(); })) {
+    survey.problem = survey.devices.front().problem;
+  }
+  return survey;
+}
+
+// Missing code is found here, by name, since some HIP runtimes abort when they find it themselves.
+VendorRuntime::Entry VendorRuntime::examine(int number) const {
+  Entry entry{};
+  const Reply reply = vendor_.describe(number, entry.device);
+  if (failed(reply)) {
+    entry.problem = join(name(), " device ", number, " does not answer (", reply.error, ")");
+  } else if (!has_code_for(vendor_, entry.device.architecture)) {
+    entry.problem = lacks_code(number, entry.device);
+  }
+  return entry;
+}
+
+std::string VendorRuntime::lacks_code(int number, const Device& device) const {
+  return join("this build has no code for ", name(), " device ", number, ", which is ",
+              device.architecture, "; it was built for ", vendor_.facts().targets,
+              ". Build again with ROWGRAD_GPU_TARGETS=native");
+}
+
+const Device& VendorRuntime::usable_device(int number) const {
+  const std::vector<Entry>& devices = survey().devices;
+  if (devices.empty()) throw Error(ErrorKind::unavailable, survey().problem);
+  if (number < 0 || number >= count_of(devices)) {
+    throw Error(ErrorKind::unavailable,
+                join("there is no ", name(), " device ", number,
+                     ": Context::device must be from 0 to ", devices.size() - 1));
+  }
+  const Entry& entry = devices[number];
+  if (!entry.problem.empty()) throw Error(ErrorKind::unavailable, entry.problem);
+  return entry.device;
+}
+
+template <class... Parts>
+void VendorStream::check(Reply reply, const Parts&... what) const {
+  if (!failed(reply)) return;
+  std::string message = join("cannot ", what..., " on ", runtime_.name(), " device ", queue_.device,
+                             ": ", reply.error);
+  if (reply.outcome == Outcome::no_code) {
+    message += "; " + runtime_.lacks_code(queue_.device, device_);
+  }
+  throw Error(reply.outcome == Outcome::other ? ErrorKind::device : ErrorKind::unavailable,
+              message);
+}
+
+// Waits, so that the zeros are there for every stream.
+void* VendorRuntime::allocate(Queue queue, int64_t bytes) const {
+  const VendorStream stream(*this, queue);
+  void* data = nullptr;
+  stream.check(vendor_.allocate(data, bytes), "allocate ", bytes, " bytes");
+  try {
+    stream.zero(data, bytes);
+    stream.check(vendor_.wait(queue.stream), "wait for the stream");
+  } catch (...) {
+    vendor_.release(data);
+    throw;
+  }
+  return data;
+}
+
+void VendorRuntime::release(Queue queue, void* data, int64_t) const noexcept {
+  try {
+    const VendorStream stream(*this, queue);
+    vendor_.release(data);
+  } catch (const std::exception&) {
+    // The vendor's runtime has shut down or lost the device, and the memory went with it.
+  }
+}
+
+void VendorRuntime::write(Queue queue, void* target, const void* host, int64_t bytes) const {
+  const VendorStream stream(*this, queue);
+  stream.check(vendor_.upload(target, host, bytes, queue.stream), "write ", bytes, " bytes");
+  stream.check(vendor_.wait(queue.stream), "wait for the stream");
+}
+
+void VendorRuntime::read(Queue queue, const void* source, void* host, int64_t bytes) const {
+  const VendorStream stream(*this, queue);
+  stream.check(vendor_.download(host, source, bytes, queue.stream), "read ", bytes, " bytes");
+  stream.check(vendor_.wait(queue.stream), "wait for the stream");
+}
+
+VendorStream::VendorStream(const VendorRuntime& runtime, Queue queue)
+    : runtime_(runtime),
+      vendor_(runtime.vendor_),
+      queue_(queue),
+      device_(runtime.usable_device(queue.device)) {
+  check(vendor_.get_device(callers_device_), "start work");
+  if (callers_device_ != queue_.device) check(vendor_.set_device(queue_.device), "start work");
+}
+
+// A destructor cannot throw. If the device is lost, the caller's next call says so.
+VendorStream::~VendorStream() {
+  if (callers_device_ != queue_.device) vendor_.set_device(callers_device_);
+}
+
+void VendorStream::zero(void* data, int64_t bytes) const {
+  if (bytes > 0) check(vendor_.zero(data, bytes, queue_.stream), "zero ", bytes, " bytes");
+}
+
+void VendorStream::launch(const char* name, const void* entry, int64_t blocks, int threads,
+                          const void* kernel) const {
+  require_range(blocks, 1, max_blocks, "the number of blocks of ", name);
+  void* arguments[] = {const_cast<void*>(kernel)};
+  check(vendor_.launch(entry, static_cast<unsigned>(blocks), threads, arguments, queue_.stream),
+        "launch ", name);
+}
+
+// Asks first, because some of the vendors' routines overrun a small scratch without a word.
+template <class Job>
+void VendorStream::with_scratch(const char* what, Span<std::byte> scratch, const Job& job) const {
+  size_t bytes = 0;
+  check(job(nullptr, bytes), what);
+  if (scratch.data == nullptr || static_cast<int64_t>(bytes) > scratch.size) {
+    throw Error(ErrorKind::device,
+                join("the ", runtime_.name(), " library needs ", bytes, " bytes of scratch to ",
+                     what, ", but rowgrad set aside ", scratch.size,
+                     "; please report this, with the toolkit's version"));
+  }
+  check(job(scratch.data, bytes), what);
+}
+
+void VendorStream::sort(const SortJob<uint32_t>& job, Span<std::byte> scratch) const {
+  with_scratch("sort", scratch, [&](void* data, size_t& bytes) {
+    return vendor_.sort(job, data, bytes, queue_.stream);
+  });
+}
+
+void VendorStream::sort(const SortJob<uint64_t>& job, Span<std::byte> scratch) const {
+  with_scratch("sort", scratch, [&](void* data, size_t& bytes) {
+    return vendor_.sort(job, data, bytes, queue_.stream);
+  });
+}
+
+void VendorStream::scan(const uint64_t* values, uint64_t* sums, int32_t count,
+                        Span<std::byte> scratch) const {
+  with_scratch("scan", scratch, [&](void* data, size_t& bytes) {
+    return vendor_.scan(values, sums, count, data, bytes, queue_.stream);
+  });
+}
+
+}  // namespace rowgrad::detail::gpu

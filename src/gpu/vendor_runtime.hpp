@@ -1,0 +1,93 @@
+// The Runtime and Stream of platform.hpp, for any vendor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "gpu/vendor.hpp"
+#include "rowgrad/detail/memory.hpp"
+#include "rowgrad/types.hpp"
+
+namespace rowgrad::detail::gpu {
+
+// Leaves the driver alone until its first use.
+class VendorRuntime final : public Memory {
+ public:
+  explicit VendorRuntime(const Vendor& vendor) : vendor_(vendor) {}
+
+  const char* name() const override { return vendor_.facts().name; }
+  void* allocate(Queue queue, int64_t bytes) const override;
+  void release(Queue queue, void* data, int64_t bytes) const noexcept override;
+  void write(Queue queue, void* target, const void* host, int64_t bytes) const override;
+  void read(Queue queue, const void* source, void* host, int64_t bytes) const override;
+
+  // Why no device can be used, or "" if one can.
+  const char* probe() const { return survey().problem.c_str(); }
+
+ private:
+  friend class VendorStream;
+
+  struct Entry {
+    Device device;
+    std::string problem;
+  };
+  struct Survey {
+    std::vector<Entry> devices;
+    std::string problem;
+  };
+
+  const Survey& survey() const;
+  Survey take_survey() const;
+  Entry examine(int number) const;
+  const Device& usable_device(int number) const;
+  std::string lacks_code(int number, const Device& device) const;
+
+  const Vendor& vendor_;
+  mutable std::once_flag surveyed_;
+  mutable Survey survey_;
+};
+
+class VendorStream {
+ public:
+  VendorStream(const VendorRuntime& runtime, Queue queue);
+  VendorStream(const VendorStream&) = delete;
+  VendorStream& operator=(const VendorStream&) = delete;
+  ~VendorStream();
+
+  const Device& device() const { return device_; }
+  void zero(void* data, int64_t bytes) const;
+  void sort(const SortJob<uint32_t>& job, Span<std::byte> scratch) const;
+  void sort(const SortJob<uint64_t>& job, Span<std::byte> scratch) const;
+  void scan(const uint64_t* values, uint64_t* sums, int32_t count, Span<std::byte> scratch) const;
+  void forget(Span<std::byte>) const {}
+
+  // `entry` is the __global__ function that takes a Kernel.
+  template <class Kernel>
+  void launch_entry(void (*entry)(Kernel), int64_t blocks, const Kernel& kernel) const {
+    static_assert(sizeof(Kernel) <= 4096 && std::is_trivially_copyable_v<Kernel>);
+    static_assert(Kernel::threads % 64 == 0 && Kernel::threads <= 1024);
+    launch(Kernel::name, reinterpret_cast<const void*>(entry), blocks, Kernel::threads, &kernel);
+  }
+
+ private:
+  friend class VendorRuntime;
+
+  void launch(const char* name, const void* entry, int64_t blocks, int threads,
+              const void* kernel) const;
+  template <class Job>
+  void with_scratch(const char* what, Span<std::byte> scratch, const Job& job) const;
+  template <class... Parts>
+  void check(Reply reply, const Parts&... what) const;
+
+  const VendorRuntime& runtime_;
+  const Vendor& vendor_;
+  Queue queue_;
+  const Device& device_;
+  int callers_device_ = 0;
+};
+
+}  // namespace rowgrad::detail::gpu

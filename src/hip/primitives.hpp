@@ -1,0 +1,180 @@
+// AMD's side of gpu/platform.hpp, which says what each of these does. It keeps to what HIP 5.2 and
+// ROCm 6 and 7 have in common.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/scalar.hpp"
+#include "gpu/device.hpp"
+#include "gpu/vendor_runtime.hpp"
+
+#define ROWGRAD_GPU hip
+#define ROWGRAD_DEVICE __device__ inline __attribute__((always_inline))
+#define ROWGRAD_UNROLL _Pragma("unroll")
+
+namespace rowgrad::detail::hip {
+
+template <class T>
+using InConstant = const __attribute__((address_space(4))) T*;
+
+// Each target is compiled on its own. The host's pass must not depend on this: it asks the device.
+ROWGRAD_DEVICE constexpr int wave_size() {
+#ifdef __GFX9__
+  return 64;
+#else
+  return 32;
+#endif
+}
+
+ROWGRAD_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+ROWGRAD_DEVICE int block_index() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+ROWGRAD_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+
+ROWGRAD_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+ROWGRAD_DEVICE float shuffle(float value, int lane) {
+  return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(value), lane));
+}
+
+// Moves values within each row of 16 lanes, as an operand of the next instruction.
+template <int Control>
+ROWGRAD_DEVICE int permute_in_row(int bits) {
+  return __builtin_amdgcn_update_dpp(0, bits, Control, 0xf, 0xf, true);
+}
+
+template <int Mask>
+ROWGRAD_DEVICE int swizzle_xor(int bits) {
+  return __builtin_amdgcn_ds_swizzle(bits, Mask << 10 | 0x1f);
+}
+
+// A mask known at compile time needs no lane addresses, and most need no trip through the LDS unit.
+ROWGRAD_DEVICE int exchange_xor(int bits, int mask) {
+  if (__builtin_constant_p(mask)) {
+    if (mask == 1) return permute_in_row<0xb1>(bits);   // quad_perm:[1,0,3,2]
+    if (mask == 2) return permute_in_row<0x4e>(bits);   // quad_perm:[2,3,0,1]
+    if (mask == 8) return permute_in_row<0x128>(bits);  // row_ror:8
+    if (mask == 4) return swizzle_xor<4>(bits);
+    if (mask == 16) return swizzle_xor<16>(bits);
+  }
+  return __builtin_amdgcn_ds_bpermute(((thread_index() ^ mask) & (wave_size() - 1)) * 4, bits);
+}
+
+ROWGRAD_DEVICE float shuffle_xor(float value, int mask) {
+  return bit_cast<float>(exchange_xor(bit_cast<int>(value), mask));
+}
+
+ROWGRAD_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
+
+// A wave runs in step, so this only keeps the compiler from moving accesses across it.
+ROWGRAD_DEVICE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
+
+ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t term) { return atomicAdd(sum, term); }
+
+ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t term) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), term);
+}
+
+ROWGRAD_DEVICE uint32_t atomic_exchange(uint32_t* place, uint32_t value) {
+  return atomicExch(place, value);
+}
+
+template <class T>
+ROWGRAD_DEVICE T read(const T* place) {
+  return *place;
+}
+
+template <class T>
+ROWGRAD_DEVICE void write(T* place, const T& value) {
+  *place = value;
+}
+
+// The scalar unit loads only whole words, from an address that the compiler knows to be uniform.
+template <class T>
+ROWGRAD_DEVICE T read_constant(const T* place) {
+  if constexpr (alignof(T) < 4) {
+    return *place;
+  } else {
+    const auto address = reinterpret_cast<uint64_t>(place);
+    const uint64_t low = static_cast<uint32_t>(uniform(static_cast<int>(address)));
+    const uint64_t high = static_cast<uint32_t>(uniform(static_cast<int>(address >> 32)));
+    const auto source = reinterpret_cast<InConstant<uint32_t>>(high << 32 | low);
+    uint32_t words[sizeof(T) / 4];
+    ROWGRAD_UNROLL
+    for (size_t i = 0; i < sizeof(T) / 4; ++i) words[i] = source[i];
+    return bit_cast<T>(words);
+  }
+}
+
+// A built-in type, which the compiler moves in one instruction. Rows are also read as floats.
+template <int Bytes>
+struct Access {
+  using Type __attribute__((ext_vector_type(Bytes / 4), may_alias)) = uint32_t;
+};
+template <>
+struct Access<2> {
+  using Type __attribute__((may_alias)) = uint16_t;
+};
+
+template <int Bytes>
+ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
+  using Type = typename Access<Bytes>::Type;
+  Type bits = 0;
+  if (active) bits = *(const __attribute__((address_space(1))) Type*)place;
+  if constexpr (Bytes == 2) {
+    return {{bits}};
+  } else {
+    return bit_cast<gpu::Chunk<Bytes>>(bits);
+  }
+}
+
+template <int Bytes>
+ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& chunk) {
+  using Type = typename Access<Bytes>::Type;
+  Type bits;
+  __builtin_memcpy(&bits, &chunk, Bytes);
+  if (active) *(__attribute__((address_space(1))) Type*)place = bits;
+}
+
+ROWGRAD_DEVICE float half_to_float(uint32_t bits) {
+  return bit_cast<_Float16>(static_cast<uint16_t>(bits));
+}
+
+ROWGRAD_DEVICE uint32_t float_to_half(float value) {
+  // Even with contraction off, clang would fuse a multiply into the narrowing, and round once.
+  asm("" : "+v"(value));
+  return bit_cast<uint16_t>(static_cast<_Float16>(value));
+}
+
+ROWGRAD_DEVICE void expect(bool, const char*) {}
+ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+
+// The kernel is read where the launch put it. As a parameter it would be a copy, which stays on
+// the stack if an array in it is indexed.
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::threads) entry(Kernel) {
+  __shared__ typename Kernel::Shared shared;
+  (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())(shared);
+}
+
+using Runtime = gpu::VendorRuntime;
+
+class Stream : public gpu::VendorStream {
+ public:
+  using VendorStream::VendorStream;
+
+  template <class Kernel>
+  void launch(int64_t blocks, const Kernel& kernel) const {
+    launch_entry<Kernel>(entry<Kernel>, blocks, kernel);
+  }
+};
+
+}  // namespace rowgrad::detail::hip
