@@ -74,13 +74,13 @@ class Seating {
   ROWGRAD_DEVICE void fold(float (&values)[Slots]) const {
     ROWGRAD_UNROLL
     for (int distance = 1; distance < wave_size(); distance *= 2) {
-      if (distance >= row_seats()) break;
+      if (distance >= row_seats()) continue;
       ROWGRAD_UNROLL
       for (int slot = 0; slot < Slots; ++slot) values[slot] += shuffle_xor(values[slot], distance);
     }
     ROWGRAD_UNROLL
     for (int distance = 1; distance < Slots; distance *= 2) {
-      if (distance * wave_size() >= row_seats()) break;
+      if (distance * wave_size() >= row_seats()) continue;
       ROWGRAD_UNROLL
       for (int slot = 0; slot < Slots; ++slot) {
         if ((slot & distance) != 0) continue;
