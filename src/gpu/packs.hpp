@@ -71,26 +71,6 @@ ROWGRAD_DEVICE uint32_t to_bits(float value) {
   }
 }
 
-// Updated weights from `column` on, rounded as the rule says.
-template <class T, int N>
-ROWGRAD_DEVICE Pack<T, N> round_pack(const float (&values)[N], const Rule& rule,
-                                     const TableLayout& table, int64_t id, int column) {
-  Pack<T, N> pack;
-  if constexpr (sizeof(T) == 2) {
-    if (rule.rounding == Rounding::stochastic) {
-      const uint32_t key = row_noise_key(rule, table, id) + column;
-      ROWGRAD_UNROLL
-      for (int e = 0; e < N; ++e) {
-        pack.set_bits(e, round_stochastic(Tag<T>{}, values[e], noise(key + e)));
-      }
-      return pack;
-    }
-  }
-  ROWGRAD_UNROLL
-  for (int e = 0; e < N; ++e) pack.set_bits(e, to_bits<T>(values[e]));
-  return pack;
-}
-
 // Calls visit(integral_constant) with the most bytes that one access can move at all the places.
 template <class T, int N, int S, class Visit>
 ROWGRAD_DEVICE void with_widest(const Place (&places)[S], const Visit& visit) {
@@ -169,18 +149,25 @@ ROWGRAD_DEVICE void store_floats(const Place (&places)[S], const float (&values)
   store(places, packs);
 }
 
-// The same for a dtype known only at run time, where the 16-bit formats share their accesses.
+// For a 16-bit dtype known only at run time.
 template <int N, int S>
-ROWGRAD_DEVICE void load_floats(DType dtype, const Place (&places)[S], float (&values)[S][N]) {
-  if (dtype == DType::fp32) return load_floats<float>(places, values);
-  Pack<uint16_t, N> packs[S];
-  load(places, packs);
+ROWGRAD_DEVICE void widen_packs(DType dtype, const Pack<uint16_t, N> (&packs)[S],
+                                float (&values)[S][N]) {
   if (dtype == DType::fp16) {
     for_each_element<S, N>([&](int s, int e) { values[s][e] = half_to_float(packs[s].bits(e)); });
   } else {
     for_each_element<S, N>(
         [&](int s, int e) { values[s][e] = from_bits<BFloat16>(packs[s].bits(e)); });
   }
+}
+
+// The 16-bit formats share their accesses.
+template <int N, int S>
+ROWGRAD_DEVICE void load_floats(DType dtype, const Place (&places)[S], float (&values)[S][N]) {
+  if (dtype == DType::fp32) return load_floats<float>(places, values);
+  Pack<uint16_t, N> packs[S];
+  load(places, packs);
+  widen_packs(dtype, packs, values);
 }
 
 template <int N, int S>

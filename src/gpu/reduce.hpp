@@ -35,6 +35,31 @@ struct Reducer {
   }
 };
 
+// What a kernel reads once, and then needs for every term.
+class Gradients {
+ public:
+  ROWGRAD_DEVICE explicit Gradients(const Reducer& reducer)
+      : all_(reducer.gradients), first_(reducer.gradients[0]), unscale_(reducer.scaling) {}
+
+  // Most plans have one batch, and are spared a dependent load.
+  ROWGRAD_DEVICE GradientView of(const Term& term) const {
+    GradientView view = first_;
+    if (term.batch != 0) view = all_[term.batch];
+    return view;
+  }
+
+  template <int S, int N>
+  ROWGRAD_DEVICE void unscale(float (&values)[S][N]) const {
+    if (unscale_.changes_nothing()) return;
+    for_each_element<S, N>([&](int s, int e) { values[s][e] = unscaled(values[s][e], unscale_); });
+  }
+
+ private:
+  const GradientView* all_;
+  GradientView first_;
+  Unscale unscale_;
+};
+
 // What the last kernel of a reduction needs done beforehand.
 struct Preparation {
   // A task is the rows that a wave takes at once: as many as fit in its tile, if each takes a

@@ -11,6 +11,7 @@ class RowTask {
  public:
   static constexpr int pack = N;
   static constexpr int slots = TermSum<N>::slots;
+  static constexpr int keeps = slots;  // each seat keeps what its row has one of
   using Tile = float[slots][N];
 
   ROWGRAD_DEVICE RowTask(const Reducer& reducer, const TermSum<N>& terms, int64_t first_key,
@@ -41,6 +42,27 @@ class RowTask {
   ROWGRAD_DEVICE int column(int slot, int tile) const { return seating().column(slot, tile); }
   ROWGRAD_DEVICE int count(int slot, int tile) const {
     return is_active(slot) ? seating().count(slot, tile) : 0;
+  }
+
+  template <class Value>
+  ROWGRAD_DEVICE Value for_slot(const Value (&kept)[keeps], int slot) const {
+    return kept[slot];
+  }
+
+  template <class T>
+  ROWGRAD_DEVICE void load_rows(const void* base, const RowLayout& layout, int tile, bool needed,
+                                Pack<T, N> (&packs)[slots]) const {
+    Place places[slots];
+    find(base, layout, tile, needed, places);
+    load(places, packs);
+  }
+
+  template <class T>
+  ROWGRAD_DEVICE void store_rows(void* base, const RowLayout& layout, int tile,
+                                 const Pack<T, N> (&packs)[slots]) const {
+    Place places[slots];
+    find(base, layout, tile, true, places);
+    store(places, packs);
   }
 
   ROWGRAD_DEVICE void gradient(int tile, Tile& sums) const {
@@ -94,6 +116,14 @@ class RowTask {
 
  private:
   ROWGRAD_DEVICE int row(int slot) const { return seating().row(slot); }
+
+  ROWGRAD_DEVICE void find(const void* base, const RowLayout& layout, int tile, bool needed,
+                           Place (&places)[slots]) const {
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) {
+      places[s] = {base, start_of(layout, id(s)) + column(s, tile), needed ? count(s, tile) : 0};
+    }
+  }
 
   const Reducer& reducer_;
   const TermSum<N>& terms_;

@@ -35,11 +35,7 @@ class TermSum {
   const Seating<N, slots> seating;
 
   ROWGRAD_DEVICE TermSum(const Reducer& reducer, Array<Quad> stage, int32_t width)
-      : seating(width),
-        reducer_(reducer),
-        first_gradient_(reducer.gradients[0]),
-        unscale_(reducer.scaling),
-        stage_(stage) {}
+      : seating(width), reducer_(reducer), gradients_(reducer), stage_(stage) {}
 
   // `owned` is the part of `all` that belongs to each seat's row. With `one_each`, every row that
   // the caller uses owns one term, which then lands in the right seats already.
@@ -101,17 +97,9 @@ class TermSum {
     }
   }
 
-  // Most plans have one batch, and are spared a dependent load.
-  ROWGRAD_DEVICE GradientView gradient_of(const Term& term) const {
-    GradientView view = first_gradient_;
-    if (term.batch != 0) view = reducer_.gradients[term.batch];
-    return view;
-  }
-
   ROWGRAD_DEVICE Place place_of(const Term& term, const void* base, uint32_t stride, int slot,
                                 int tile, bool active) const {
-    const uint64_t start = uint64_t{term.row} * stride + term.column;
-    return {base, static_cast<int64_t>(start) + seating.column(slot, tile),
+    return {base, term.start(stride) + seating.column(slot, tile),
             active ? seating.count(slot, tile) : 0};
   }
 
@@ -120,15 +108,12 @@ class TermSum {
     Place places[slots];
     ROWGRAD_UNROLL
     for (int s = 0; s < slots; ++s) {
-      const GradientView view = gradient_of(terms[s]);
+      const GradientView view = gradients_.of(terms[s]);
       places[s] = place_of(terms[s], view.data, view.stride, s, tile,
                            static_cast<uint32_t>(seating.row(s)) < count);
     }
     load_floats(reducer_.dtype, places, values);
-    if (!unscale_.changes_nothing()) {
-      for_each_element<slots, N>(
-          [&](int s, int e) { values[s][e] = unscaled(values[s][e], unscale_); });
-    }
+    gradients_.unscale(values);
     for_each_element<slots, N>([&](int s, int e) {
       values[s][e] *= terms[s].is_max != 0 ? 1.0f : as_float(terms[s].factor);
     });
@@ -137,7 +122,7 @@ class TermSum {
     ROWGRAD_UNROLL
     for (int s = 0; s < slots; ++s) {
       const Term& term = terms[s];
-      const GradientView view = gradient_of(term);
+      const GradientView view = gradients_.of(term);
       const Place place[] = {place_of(term, view.winners, view.winner_stride, s, tile,
                                       term.is_max != 0 && places[s].count > 0)};
       Pack<int32_t, N> winners[1];
@@ -150,8 +135,7 @@ class TermSum {
   }
 
   const Reducer& reducer_;
-  const GradientView first_gradient_;
-  const Unscale unscale_;
+  const Gradients gradients_;
   const Array<Quad> stage_;
 };
 

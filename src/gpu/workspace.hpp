@@ -23,6 +23,10 @@ struct alignas(16) Term {
   uint32_t factor;  // the bits of its scale; under max pooling, its position in the ids
   uint16_t batch;
   uint16_t is_max;
+
+  ROWGRAD_DEVICE int64_t start(uint32_t stride) const {
+    return static_cast<int64_t>(uint64_t{row} * stride + column);
+  }
 };
 
 // A distinct row. One with more than run_length terms is long: it is summed beforehand, in pieces
