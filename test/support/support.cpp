@@ -6,23 +6,36 @@
 namespace rowgrad::test {
 namespace {
 
+std::string only_backend;
+
+// Not from `kernels()`, which would start the GPUs' drivers in every test's process.
 std::vector<Target> targets_of(const std::string& backend) {
+  std::vector<detail::Kernel> listed;
+  for (const detail::Kernel& kernel : detail::catalog()) {
+    if (backend.empty() || kernel.backend == backend) listed.push_back(kernel);
+  }
+  if (backend.empty()) listed.push_back({"checked", "checked", "debug", ""});
   std::vector<Target> targets;
-  for (const KernelInfo& kernel : kernels()) {
-    if (backend.empty() || kernel.backend == backend) {
-      targets.push_back({kernel.name, Context{kernel.name}, kernel.missing});
-    }
+  for (const detail::Kernel& kernel : listed) {
+    const auto namesakes = std::count_if(listed.begin(), listed.end(), [&](const auto& other) {
+      return std::string_view(other.name) == kernel.name;
+    });
+    const std::string name = namesakes > 1 ? kernel.backend : kernel.name;
+    targets.push_back({name, Context{name}, kernel.missing, kernel.probe});
   }
   return targets;
 }
 
 }  // namespace
 
-std::vector<Target> all_targets() { return targets_of(""); }
+void restrict_targets(const std::string& backend) { only_backend = backend; }
+std::vector<Target> all_targets() { return targets_of(only_backend); }
 std::vector<Target> cpu_targets() { return targets_of("cpu"); }
 
 void TargetTest::SetUp() {
-  if (!GetParam().missing.empty()) GTEST_SKIP() << GetParam().name << ": " << GetParam().missing;
+  const Target& target = GetParam();
+  const std::string missing = target.probe != nullptr ? target.probe() : target.missing;
+  if (!missing.empty()) GTEST_SKIP() << target.name << ": " << missing;
 }
 
 Problem small_problem(const Integers& ids, const Integers& offsets, Pooling pooling,

@@ -22,12 +22,15 @@ using detail::name_of;
 struct Target {
   std::string name;
   Context context;
-  std::string missing;  // why it cannot run here
+  std::string missing;     // why it cannot run here
+  const char* (*probe)();  // for a GPU, tells that instead
 };
 inline void PrintTo(const Target& target, std::ostream* out) { *out << target.name; }
 
-// Every kernel in the catalog.
+// Every kernel in the catalog. One whose name several back ends share goes by its back end's.
 std::vector<Target> all_targets();
+// Leaves only this back end's in all_targets(). Call it before InitGoogleTest.
+void restrict_targets(const std::string& backend);
 // The tuned CPU kernels, one for each vector target.
 std::vector<Target> cpu_targets();
 
