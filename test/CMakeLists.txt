@@ -29,9 +29,9 @@ rowgrad_test_options(rowgrad_test_support)
 # link the same objects.
 add_library(
   rowgrad_behaviour_objects OBJECT
-  behaviour/argument_test.cpp behaviour/data_error_test.cpp behaviour/lookup_test.cpp
-  behaviour/oracle_test.cpp behaviour/order_test.cpp behaviour/rounding_test.cpp
-  behaviour/training_test.cpp)
+  behaviour/argument_test.cpp behaviour/data_error_test.cpp behaviour/edge_test.cpp
+  behaviour/lookup_test.cpp behaviour/oracle_test.cpp behaviour/order_test.cpp
+  behaviour/rounding_test.cpp behaviour/training_test.cpp)
 target_link_libraries(rowgrad_behaviour_objects PUBLIC rowgrad_test_support)
 rowgrad_test_options(rowgrad_behaviour_objects)
 
@@ -44,3 +44,5 @@ rowgrad_add_tests(host_tests host/checked_test.cpp host/cpu_test.cpp host/main.c
 # A program of its own, since it replaces malloc.
 rowgrad_add_tests(allocation_tests host/allocation_test.cpp)
 target_link_libraries(allocation_tests PRIVATE GTest::gtest_main)
+
+add_subdirectory(simulator)

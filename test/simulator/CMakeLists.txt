@@ -1,0 +1,22 @@
+# The shared GPU kernels, compiled for the lane simulator.
+find_package(Boost CONFIG REQUIRED COMPONENTS context)
+include(${PROJECT_SOURCE_DIR}/src/gpu/Sources.cmake)
+if(NOT TARGET rowgrad_workloads)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/bench/workloads workloads)
+endif()
+
+add_library(
+  rowgrad_simulator STATIC
+  access.cpp devices.cpp fiber.cpp heap.cpp meter.cpp runtime.cpp scheduler.cpp traffic.cpp
+  ${ROWGRAD_GPU_SOURCES})
+target_include_directories(rowgrad_simulator PUBLIC . .. ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(rowgrad_simulator PUBLIC rowgrad_workloads Boost::context)
+rowgrad_compile_options(rowgrad_simulator)
+target_compile_options(rowgrad_simulator PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2>)
+
+rowgrad_add_tests(simulator_tests checks_test.cpp main.cpp step_test.cpp traffic_test.cpp)
+target_link_libraries(simulator_tests PRIVATE rowgrad_behaviour_objects rowgrad_simulator)
+
+add_executable(simulator_counts traffic_main.cpp)
+target_link_libraries(simulator_counts PRIVATE rowgrad_simulator)
+rowgrad_compile_options(simulator_counts)

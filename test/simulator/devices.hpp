@@ -1,0 +1,10 @@
+#pragma once
+
+#include "gpu/device.hpp"
+
+namespace rowgrad::simulator {
+
+// Adds a simulated device to the catalog, as a kernel of this name and back end.
+void add_device(const char* name, const char* backend, const detail::gpu::Device& device);
+
+}  // namespace rowgrad::simulator

@@ -1,0 +1,115 @@
+// The lane simulator as a platform for the shared kernels: see gpu/platform.hpp.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "core/scalar_lanes.hpp"
+#include "gpu/device.hpp"
+#include "rowgrad/error.hpp"
+#include "simulator/access.hpp"
+#include "simulator/runtime.hpp"
+#include "simulator/scheduler.hpp"
+
+#define ROWGRAD_GPU sim
+// Forced inlining would only lengthen the build.
+#define ROWGRAD_DEVICE inline
+#define ROWGRAD_UNROLL
+
+namespace rowgrad::detail::sim {
+
+using simulator::Runtime;
+using simulator::Stream;
+using CallSite = simulator::Site;
+
+inline int wave_size() { return simulator::position.wave_size; }
+inline int thread_index() { return simulator::position.thread; }
+inline int block_index() { return simulator::position.block; }
+inline int block_count() { return simulator::position.blocks; }
+
+inline void expect(bool condition, const char* what, CallSite site = CallSite::here()) {
+  if (!condition) simulator::fail(join("expected at ", site.text(), ": ", what));
+}
+
+inline float shuffle(float value, int lane, CallSite site = CallSite::here()) {
+  expect(lane >= 0 && lane < wave_size(), "a shuffle's lane is in the wave", site);
+  return simulator::meet({"shuffle", site, lane}, value).of<float>(lane);
+}
+
+inline float shuffle_xor(float value, int mask, CallSite site = CallSite::here()) {
+  expect(mask >= 0 && mask < wave_size(), "a shuffle's lane is in the wave", site);
+  const int partner = simulator::position.lane() ^ mask;
+  return simulator::meet({"shuffle_xor", site, mask}, value).of<float>(partner);
+}
+
+inline uint64_t ballot(bool vote, CallSite site = CallSite::here()) {
+  return simulator::meet({"ballot", site}, vote).nonzero;
+}
+
+inline int uniform(int value, CallSite site = CallSite::here()) {
+  simulator::meet({"uniform", site, value}, 0);
+  return value;
+}
+
+inline void sync_wave(CallSite site = CallSite::here()) {
+  simulator::meet({"sync_wave", site, 0, simulator::Meeting::wave_sync}, 0);
+}
+
+inline void sync_block(CallSite site = CallSite::here()) {
+  simulator::meet({"sync_block", site, 0, simulator::Meeting::block_sync}, 0);
+}
+
+template <class T>
+T* watched(simulator::Access access, T* address, CallSite site) {
+  simulator::watch(access, true, address, sizeof(T), alignof(T), site);
+  return address;
+}
+
+template <class T>
+T atomic_add(T* address, T value, CallSite site = CallSite::here()) {
+  static_assert(std::is_same_v<T, uint32_t> || std::is_same_v<T, uint64_t>);
+  T& target = *watched(simulator::Access::atomic, address, site);
+  return std::exchange(target, target + value);
+}
+
+inline uint32_t atomic_exchange(uint32_t* address, uint32_t value,
+                                CallSite site = CallSite::here()) {
+  return std::exchange(*watched(simulator::Access::atomic, address, site), value);
+}
+
+template <class T>
+T read(const T* address, CallSite site = CallSite::here()) {
+  return *watched(simulator::Access::read, address, site);
+}
+
+template <class T>
+void write(T* address, const T& value, CallSite site = CallSite::here()) {
+  *watched(simulator::Access::write, address, site) = value;
+}
+
+template <class T>
+T read_constant(const T* address, CallSite site = CallSite::here()) {
+  return *watched(simulator::Access::constant, address, site);
+}
+
+template <int Bytes>
+gpu::Chunk<Bytes> load_if(bool active, const void* address, CallSite site = CallSite::here()) {
+  simulator::watch(simulator::Access::load, active, address, Bytes, Bytes, site);
+  gpu::Chunk<Bytes> chunk{};
+  if (active) std::memcpy(&chunk, address, Bytes);
+  return chunk;
+}
+
+template <int Bytes>
+void store_if(bool active, void* address, const gpu::Chunk<Bytes>& chunk,
+              CallSite site = CallSite::here()) {
+  simulator::watch(simulator::Access::store, active, address, Bytes, Bytes, site);
+  if (active) std::memcpy(address, &chunk, Bytes);
+}
+
+inline float half_to_float(uint32_t bits) { return scalar::widen(Tag<Half>{}, bits); }
+inline uint32_t float_to_half(float value) { return scalar::round_nearest(Tag<Half>{}, value); }
+inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+
+}  // namespace rowgrad::detail::sim

@@ -1,0 +1,199 @@
+#include "simulator/runtime.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <numeric>
+
+#include "core/rule.hpp"
+#include "rowgrad/error.hpp"
+#include "simulator/heap.hpp"
+
+namespace rowgrad::simulator {
+namespace {
+
+using detail::join;
+using detail::Queue;
+
+// There is one scheduler and one heap, so calls from several threads take turns.
+std::mutex turn;
+
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (!condition) throw Error(ErrorKind::device, join(message...));
+}
+
+// An argument of a call on the host.
+struct Array {
+  const char* name;
+  const void* data;
+  int64_t bytes;
+
+  template <class T>
+  Array(const char* what, const T* first, int64_t count)
+      : name(what), data(first), bytes(count * int64_t{sizeof(T)}) {}
+
+  Region& region() const {
+    Region* const found = bytes >= 0 ? find_region(data, bytes) : nullptr;
+    require(found != nullptr, name, ": ", bytes, " bytes are out of bounds of all device memory");
+    return *found;
+  }
+  void read() const { require(region().is_written(data, bytes), name, " holds unwritten scratch"); }
+  void write() const { region().mark_written(data, bytes); }
+  void forget() const { region().forget(const_cast<void*>(data), bytes); }
+};
+
+Array bytes_at(const char* name, const void* data, int64_t bytes) {
+  return {name, static_cast<const std::byte*>(data), bytes};
+}
+
+void require_apart(std::vector<Array> arrays) {
+  std::sort(arrays.begin(), arrays.end(),
+            [](const Array& a, const Array& b) { return std::less<>()(a.data, b.data); });
+  for (size_t index = 1; index < arrays.size(); ++index) {
+    const Array& before = arrays[index - 1];
+    require(static_cast<const std::byte*>(before.data) + before.bytes <= arrays[index].data,
+            before.name, " and ", arrays[index].name, " overlap");
+  }
+}
+
+void require_within(const Launch& launch, int64_t value, int64_t most, const char* what) {
+  require(value >= 1 && value <= most, "kernel '", launch.name, "' is launched with ", value, " ",
+          what, ", but the device takes from 1 to ", most);
+}
+
+}  // namespace
+
+void Graph::replay() const {
+  const std::lock_guard lock(turn);
+  for (const std::function<void()>& node : nodes_) node();
+}
+
+void Runtime::block(Queue queue, const char* call) const {
+  require(queue.stream == nullptr, call, " is not allowed while the stream is capturing");
+  ++blocking_calls_;
+}
+
+void* Runtime::allocate(Queue queue, int64_t bytes) const {
+  const std::lock_guard lock(turn);
+  block(queue, "an allocation");
+  return allocate_region(bytes);
+}
+
+void Runtime::release(Queue, void* data, int64_t bytes) const noexcept {
+  const std::lock_guard lock(turn);
+  ++blocking_calls_;
+  release_region(data, bytes);
+}
+
+void Runtime::write(Queue queue, void* target, const void* host, int64_t bytes) const {
+  const std::lock_guard lock(turn);
+  block(queue, "a copy from the host");
+  if (bytes == 0) return;
+  bytes_at("the target of a copy", target, bytes).write();
+  std::memcpy(target, host, bytes);
+}
+
+void Runtime::read(Queue queue, const void* source, void* host, int64_t bytes) const {
+  const std::lock_guard lock(turn);
+  block(queue, "a copy to the host");
+  if (bytes == 0) return;
+  bytes_at("the source of a copy", source, bytes).region();
+  std::memcpy(host, source, bytes);
+}
+
+void Stream::enqueue(std::function<void()> work) const {
+  if (graph_ != nullptr) {
+    graph_->nodes_.push_back(std::move(work));
+  } else {
+    const std::lock_guard lock(turn);
+    work();
+  }
+}
+
+void Stream::submit(const Launch& launch, const void* kernel) const {
+  require_within(launch, launch.blocks, detail::gpu::max_blocks, "blocks");
+  require_within(launch, launch.threads, max_threads, "threads a block");
+  require_within(launch, launch.blocks * launch.threads, UINT32_MAX, "threads");
+  require_within(launch, launch.argument_bytes, max_argument_bytes, "bytes of arguments");
+  require_within(launch, launch.shared_bytes, max_shared_bytes, "bytes of shared memory");
+  require(launch.threads % max_wave_size == 0, "kernel '", launch.name, "' has ", launch.threads,
+          " threads a block, which is not a multiple of ", max_wave_size);
+  if (graph_ != nullptr) graph_->launches_.push_back(launch);
+  const auto* const first = static_cast<const std::byte*>(kernel);
+  enqueue([launch, &runtime = runtime_,
+           arguments = std::vector<std::byte>(first, first + launch.argument_bytes)] {
+    run_grid(launch, arguments.data(), runtime.device_.wave_size, detail::mix(runtime.seed_++, 0));
+  });
+}
+
+void Stream::zero(void* data, int64_t bytes) const {
+  if (bytes == 0) return;
+  enqueue([=] {
+    bytes_at("the target of a fill", data, bytes).write();
+    std::memset(data, 0, bytes);
+  });
+}
+
+void Stream::forget(Span<std::byte> scratch) const {
+  if (scratch.size == 0) return;
+  enqueue([=] { Array("forgotten scratch", scratch.data, scratch.size).forget(); });
+}
+
+template <class Key>
+void Stream::sort(const detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const {
+  constexpr int key_bits = 8 * sizeof(Key);
+  require(job.count >= 1, "a sort of ", job.count, " keys");
+  require(job.bits >= 1 && job.bits <= key_bits, "a sort by ", job.bits, " of ", key_bits, " bits");
+  const Array keys("the sort's key array", job.keys, job.count);
+  const Array payloads("the sort's payload array", job.payloads, job.count);
+  const Array sorted_keys("the sorted key array", job.sorted_keys, job.count);
+  const Array sorted_payloads("the sorted payload array", job.sorted_payloads, job.count);
+  require(scratch.size >= 1, "a sort without scratch");
+  require_apart({keys, payloads, sorted_keys, sorted_payloads,
+                 Array("the sort's scratch", scratch.data, scratch.size)});
+  enqueue([=] {
+    keys.read();
+    payloads.read();
+    sorted_keys.write();
+    sorted_payloads.write();
+    const Key mask = ~Key{0} >> (key_bits - job.bits);
+    std::vector<int32_t> order(job.count);
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) {
+      return (job.keys[a] & mask) < (job.keys[b] & mask);
+    });
+    for (int32_t index = 0; index < job.count; ++index) {
+      job.sorted_keys[index] = job.keys[order[index]];
+      job.sorted_payloads[index] = job.payloads[order[index]];
+    }
+  });
+  forget(scratch);
+}
+
+template void Stream::sort(const detail::gpu::SortJob<uint32_t>&, Span<std::byte>) const;
+template void Stream::sort(const detail::gpu::SortJob<uint64_t>&, Span<std::byte>) const;
+
+void Stream::scan(const uint64_t* values, uint64_t* sums, int32_t count,
+                  Span<std::byte> scratch) const {
+  require(count >= 1, "a scan of ", count, " values");
+  const Array input("the scan's input", values, count);
+  const Array output("the scan's output", sums, count);
+  const Array spare("the scan's scratch", scratch.data, scratch.size);
+  require(scratch.size >= 1, "a scan without scratch");
+  // Both vendors' scans may work in place.
+  require_apart(values == sums ? std::vector{input, spare} : std::vector{input, output, spare});
+  enqueue([=] {
+    input.read();
+    output.write();
+    uint64_t sum = 0;
+    for (int32_t index = 0; index < count; ++index) {
+      const uint64_t value = values[index];
+      sums[index] = sum;
+      sum += value;
+    }
+  });
+  forget(scratch);
+}
+
+}  // namespace rowgrad::simulator
