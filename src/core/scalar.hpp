@@ -2,6 +2,7 @@
 // arithmetic operators, so a back end can supply the same for its vectors.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "rowgrad/types.hpp"
@@ -24,7 +25,8 @@ ROWGRAD_INLINE To bit_cast(const From& from) {
 
 ROWGRAD_INLINE uint32_t as_bits(float value) { return bit_cast<uint32_t>(value); }
 ROWGRAD_INLINE float as_float(uint32_t bits) { return bit_cast<float>(bits); }
-ROWGRAD_INLINE float square_root(float value) { return __builtin_sqrtf(value); }
+// Not __builtin_sqrtf, which for AMD is approximate before clang 18.
+ROWGRAD_INLINE float square_root(float value) { return sqrtf(value); }
 
 template <class T>
 ROWGRAD_INLINE T choose(bool condition, T yes, T no) {

@@ -25,6 +25,9 @@ class TreeSum {
   ROWGRAD_INLINE void add(float term) {
     sums_[0] += term;
     uint32_t count = ++count_;
+#ifdef __HIP__
+#pragma unroll  // or the sums would live on the stack
+#endif
     for (int level = 0; level + 1 < Levels && count % Radix == 0; ++level, count /= Radix) {
       sums_[level + 1] += sums_[level];
       sums_[level] = identity();
