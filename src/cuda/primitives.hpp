@@ -137,12 +137,14 @@ ROWGRAD_DEVICE uint32_t float_to_half(float value) {
   return bits;
 }
 
+ROWGRAD_DEVICE uint32_t opaque(uint32_t value) { return value; }
 ROWGRAD_DEVICE void expect(bool, const char*) {}
 ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 
 // Without __grid_constant__, indexing an array in the arguments would copy them to the stack.
+// Without the least number of blocks, ptxas spills a few registers where that fits one more.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads) entry(const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(Kernel::threads, 1) entry(const __grid_constant__ Kernel kernel) {
   __shared__ typename Kernel::Shared shared;
   kernel(shared);
 }

@@ -124,11 +124,13 @@ struct Access<2> {
   using Type __attribute__((may_alias)) = uint16_t;
 };
 
+// What idle lanes read. With a branch around each load, the compiler waits for one before the next.
+alignas(16) static __device__ const uint32_t zeros[4] = {};
+
 template <int Bytes>
 ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
   using Type = typename Access<Bytes>::Type;
-  Type bits = 0;
-  if (active) bits = *(const __attribute__((address_space(1))) Type*)place;
+  const Type bits = *(const __attribute__((address_space(1))) Type*)(active ? place : zeros);
   if constexpr (Bytes == 2) {
     return {{bits}};
   } else {
@@ -152,6 +154,11 @@ ROWGRAD_DEVICE uint32_t float_to_half(float value) {
   // Even with contraction off, clang would fuse a multiply into the narrowing, and round once.
   asm("" : "+v"(value));
   return bit_cast<uint16_t>(static_cast<_Float16>(value));
+}
+
+ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+v"(value));
+  return value;
 }
 
 ROWGRAD_DEVICE void expect(bool, const char*) {}
