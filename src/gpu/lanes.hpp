@@ -18,6 +18,25 @@ namespace rowgrad::detail::ROWGRAD_GPU {
 ROWGRAD_DEVICE int lane() { return thread_index() & (wave_size() - 1); }
 ROWGRAD_DEVICE int wave_in_block() { return uniform(thread_index() / wave_size()); }
 
+// Passes each 32-bit word of a value through `change`. The compiler drops those that go unused.
+template <class T, class Change>
+ROWGRAD_DEVICE T map_words(const T& value, const Change& change) {
+  struct Words {
+    uint32_t of[sizeof(T) / 4];
+  };
+  auto words = bit_cast<Words>(value);
+  ROWGRAD_UNROLL
+  for (uint32_t& word : words.of) word = change(word);
+  return bit_cast<T>(words);
+}
+
+// Waits here for a loaded value. AMD's loads return in order, so a wait that is left for later,
+// where paths have joined, holds up the other paths for loads that they do not need yet.
+template <class T>
+ROWGRAD_DEVICE T awaited(const T& value) {
+  return map_words(value, [](uint32_t word) { return opaque(word); });
+}
+
 // An array in the workspace or in shared memory.
 template <class T>
 struct Array {

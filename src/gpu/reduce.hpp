@@ -44,7 +44,7 @@ class Gradients {
   // Most plans have one batch, and are spared a dependent load.
   ROWGRAD_DEVICE GradientView of(const Term& term) const {
     GradientView view = first_;
-    if (term.batch != 0) view = all_[term.batch];
+    if (term.batch != 0) view = awaited(all_[term.batch]);
     return view;
   }
 

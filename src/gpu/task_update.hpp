@@ -26,7 +26,8 @@ class TaskUpdate {
     if constexpr (row_slot<Method> >= 0) {
       ROWGRAD_UNROLL
       for (int k = 0; k < keeps; ++k) {
-        methods_[k].row_state = as_float(load_if<4>(task_.is_active(k), row_state(k)).words[0]);
+        const bool loads = task_.is_active(k) && !repeats_row(k);
+        methods_[k].row_state = as_float(load_if<4>(loads, row_state(k)).words[0]);
       }
     }
     const bool wide = task_.tiles() > 1;
@@ -37,6 +38,7 @@ class TaskUpdate {
         // Asked for first, so that they arrive while the gradient is summed.
         request(tile, pass > 0 || !Method::opens_with_gradient_alone(rule_));
         task_.gradient(tile, gradient_);
+        share_row_state();
         if (pass == 0 || !wide) measure<0>(tile, earlier);
         if (pass == 1 || !wide) measure<1>(tile, earlier);
         if (pass == 2) apply(tile);
@@ -63,6 +65,20 @@ class TaskUpdate {
     return sums_in<Method, Index> != 0 && Method::runs(Phase<Index>{}, rule_);
   }
 
+  ROWGRAD_DEVICE bool repeats_row(int kept) const {
+    return kept > 0 && task_.id(kept) == task_.id(kept - 1);
+  }
+
+  // Only the first object of a row loads its state. Sharing it any sooner would wait for the load.
+  ROWGRAD_DEVICE void share_row_state() {
+    if constexpr (row_slot<Method> >= 0) {
+      ROWGRAD_UNROLL
+      for (int k = 1; k < keeps; ++k) {
+        if (repeats_row(k)) methods_[k].row_state = methods_[k - 1].row_state;
+      }
+    }
+  }
+
   ROWGRAD_DEVICE float* row_state(int kept) const {
     constexpr int slot = row_slot<Method>;
     return buffers_.state[slot] + start_of(table_.state[slot], task_.id(kept));
@@ -83,19 +99,30 @@ class TaskUpdate {
   }
 
   template <int Index>
+  ROWGRAD_DEVICE void measure_elements(Tile (&terms)[2]) const {
+    ROWGRAD_UNROLL
+    for (int s = 0; s < slots; ++s) {
+      const Method method = task_.for_slot(methods_, s);
+      ROWGRAD_UNROLL
+      for (int e = 0; e < pack; ++e) {
+        const Terms<float> own = method.measure(Phase<Index>{}, rule_, element(s, e));
+        terms[0][s][e] = own.first;
+        terms[1][s][e] = own.second;
+      }
+    }
+  }
+
+  template <int Index>
   ROWGRAD_DEVICE void measure(int tile, TileSum (&earlier)[2]) {
     if constexpr (sums_in<Method, Index> != 0) {
       if (!runs<Index>()) return;
       Tile terms[2];
-      ROWGRAD_UNROLL
-      for (int s = 0; s < slots; ++s) {
-        const Method method = task_.for_slot(methods_, s);
-        ROWGRAD_UNROLL
-        for (int e = 0; e < pack; ++e) {
-          const Terms<float> own = method.measure(Phase<Index>{}, rule_, element(s, e));
-          terms[0][s][e] = own.first;
-          terms[1][s][e] = own.second;
-        }
+      // Two copies, so that the settings are tested once and not for each element.
+      if (Index == 0 &&
+          Method::opens_with_gradient_alone(rule_)) {  // NOLINT(bugprone-branch-clone)
+        measure_elements<Index>(terms);
+      } else {
+        measure_elements<Index>(terms);
       }
       constexpr int last = sums_in<Method, Index> - 1;
       float sums[2][keeps];

@@ -110,6 +110,7 @@ void store_if(bool active, void* address, const gpu::Chunk<Bytes>& chunk,
 
 inline float half_to_float(uint32_t bits) { return scalar::widen(Tag<Half>{}, bits); }
 inline uint32_t float_to_half(float value) { return scalar::round_nearest(Tag<Half>{}, value); }
+inline uint32_t opaque(uint32_t value) { return value; }
 inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
 
 }  // namespace rowgrad::detail::sim
