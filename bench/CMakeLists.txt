@@ -1,8 +1,8 @@
 find_package(benchmark 1.7 REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
-if(NOT TARGET rowgrad_workloads)
-  add_subdirectory(workloads)
+if(NOT TARGET rowgrad_hardware)
+  add_subdirectory(hardware)
 endif()
 
 add_library(rowgrad_floor STATIC floor.cpp)
@@ -19,8 +19,8 @@ if(benchmark_VERSION VERSION_GREATER_EQUAL 1.8)
   set(seconds s)
 endif()
 
-add_executable(rowgrad_bench main.cpp operations.cpp summary.cpp)
-target_link_libraries(rowgrad_bench PRIVATE rowgrad_floor benchmark::benchmark)
+add_executable(rowgrad_bench main.cpp summary.cpp timer.cpp)
+target_link_libraries(rowgrad_bench PRIVATE rowgrad_floor rowgrad_hardware benchmark::benchmark)
 target_compile_definitions(rowgrad_bench PRIVATE ROWGRAD_SECONDS_SUFFIX="${seconds}")
 rowgrad_compile_options(rowgrad_bench)
 
@@ -35,7 +35,12 @@ if(ROWGRAD_BUILD_TESTS)
   # The summary comes last, so it shows that every workload ran and agreed with the reference.
   add_test(NAME bench.smoke
     COMMAND rowgrad_bench --scale=0.002 --rounds=1 --benchmark_min_time=0.0001${seconds})
-  set_tests_properties(bench.smoke PROPERTIES
+  foreach(backend cuda hip)
+    add_test(NAME bench.smoke_${backend}
+      COMMAND rowgrad_bench --backend=${backend} --scale=0.002 --rounds=1
+              --benchmark_min_time=0.0001${seconds})
+  endforeach()
+  set_tests_properties(bench.smoke bench.smoke_cuda bench.smoke_hip PROPERTIES
     PASS_REGULAR_EXPRESSION "\ntokens +[0-9].*hot_row / uniform: [0-9]"
     SKIP_REGULAR_EXPRESSION "rowgrad_bench: skipped")
 endif()

@@ -2,20 +2,21 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
+#include <functional>
 #include <iostream>
+#include <memory>
 #include <optional>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "operations.hpp"
+#include "hardware/memory.hpp"
 #include "summary.hpp"
+#include "timer.hpp"
 
 namespace rowgrad::bench {
 namespace {
-
-// Small tables, but enough ids that a hot row needs every level of the summation tree.
-constexpr Scale comparison_scale{1.0 / 128, 1.0 / 8};
 
 struct Settings {
   Context context;
@@ -28,6 +29,8 @@ void print_help() {
   std::cout
       << R"(Times WORKLOAD/OPERATION for each workload of bench/workloads/workloads.ini, and for
 forward, plan, update, backward (plan and update), step (forward and backward) and floor.
+A GPU gets the workloads' GPU sizes and is timed by its own events. Its floor is not run: it is
+the least traffic of a backward pass at the copy bandwidth that was measured.
 
   --backend=NAME    a back end or kernel from `rowgrad info` (default: ROWGRAD_BACKEND, or cpu)
   --threads=N       CPU threads (default: OpenMP's)
@@ -81,49 +84,74 @@ Settings parse_settings(const std::vector<std::string>& arguments) {
 // Builds a workload when it is first timed, after freeing the one before.
 class Suite {
  public:
-  explicit Suite(const Settings& settings)
-      : settings_(settings),
-        sizes_(sizes_for(settings.context)),
-        workloads_(standard_workloads(sizes_)) {}
+  explicit Suite(Settings settings)
+      : settings_(std::move(settings)),
+        workloads_(standard_workloads(sizes_for(settings_.context))) {
+    if (sizes_for(settings_.context) == Sizes::cpu) return;
+    gpu_ = open_gpu(settings_.context);
+    settings_.context.stream = gpu_->stream();
+    settings_.fixture.copy = copy_on(*gpu_);
+    bandwidth_ = median(copy_bandwidth(*gpu_, settings_.context));
+    benchmark::AddCustomContext("gpu", gpu_->facts().name);
+    benchmark::AddCustomContext("copy_gb_per_s", describe({bandwidth_ / 1e9}));
+  }
 
   // Google Benchmark repeats one benchmark back to back, or shuffles all of them, which would
   // rebuild gigabytes each time. So each round is registered anew, under the same names.
   void register_benchmarks() {
     for (const Workload& full : workloads_) {
-      const Workload timed = scaled(full, {settings_.scale, settings_.scale});
+      if (!fits(full)) continue;
       for (int round = 0; round < settings_.rounds; ++round) {
         for (size_t index = 0; index < operation_names.size(); ++index) {
-          const auto operation = static_cast<Operation>(index);
-          if (operation == Operation::floor && sizes_ == Sizes::gpu) continue;
-          benchmark::RegisterBenchmark((full.name + "/" + operation_names[index]).c_str(),
-                                       [this, &full, timed, operation](benchmark::State& state) {
-                                         runner_for(full, timed).time(operation, state);
-                                       })
-              ->UseRealTime()
-              ->Unit(benchmark::kMillisecond);
+          add(full.name + "/" + operation_names[index],
+              [this, &full, index](benchmark::State& state) {
+                timer_for(full).time(static_cast<Operation>(index), state);
+              });
         }
+        add(full.name + "/floor",
+            [this, &full](benchmark::State& state) { timer_for(full).time_floor(state); });
       }
     }
   }
 
  private:
-  Runner& runner_for(const Workload& full, const Workload& timed) {
+  Workload timed(const Workload& full) const {
+    return scaled(full, {settings_.scale, settings_.scale});
+  }
+
+  bool fits(const Workload& full) const {
+    if (!gpu_) return true;
+    const std::string why_not =
+        why_no_room(*gpu_, bytes_needed(settings_.context, timed(full), settings_.fixture));
+    if (!why_not.empty())
+      std::cerr << "rowgrad_bench: leaving out " << full.name << ": " << why_not << '\n';
+    return why_not.empty();
+  }
+
+  void add(const std::string& name, const std::function<void(benchmark::State&)>& body) const {
+    auto* const entry = benchmark::RegisterBenchmark(name.c_str(), body);
+    (gpu_ ? entry->UseManualTime() : entry->UseRealTime())->Unit(benchmark::kMillisecond);
+  }
+
+  Timer& timer_for(const Workload& full) {
     if (held_ != &full) {
-      runner_.reset();
+      timer_.reset();
       const Scale small{std::min(settings_.scale, comparison_scale.rows),
                         std::min(settings_.scale, comparison_scale.batch)};
       compare_with_reference(settings_.context, scaled(full, small), settings_.fixture);
-      runner_.emplace(settings_.context, timed, settings_.fixture);
+      timer_.emplace(Fixture(settings_.context, timed(full), settings_.fixture), gpu_.get(),
+                     bandwidth_);
       held_ = &full;
     }
-    return *runner_;
+    return *timer_;
   }
 
   Settings settings_;
-  Sizes sizes_;
   std::vector<Workload> workloads_;
+  std::unique_ptr<Gpu> gpu_;  // null on the CPU
+  double bandwidth_ = 0;
   const Workload* held_ = nullptr;
-  std::optional<Runner> runner_;
+  std::optional<Timer> timer_;
 };
 
 void record_settings(const Settings& settings) {

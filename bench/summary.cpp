@@ -3,39 +3,15 @@
 #include <algorithm>
 #include <iomanip>
 #include <iostream>
-#include <sstream>
 
-#include "operations.hpp"
+#include "workloads/runner.hpp"
+#include "workloads/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
 
-using Samples = std::vector<double>;
-
 constexpr int name_width = 15;
 constexpr int cell_width = 14;
-
-// The median, and half the range as a share of it.
-std::string describe(Samples samples) {
-  if (samples.empty()) return "-";
-  std::sort(samples.begin(), samples.end());
-  const double median = (samples[samples.size() / 2] + samples[(samples.size() - 1) / 2]) / 2;
-  std::ostringstream text;
-  text << std::fixed << std::setprecision(median < 1 ? 3 : median < 100 ? 2 : 0) << median;
-  if (samples.size() > 1) {
-    text << " ~" << std::setprecision(0) << 50 * (samples.back() - samples.front()) / median << '%';
-  }
-  return text.str();
-}
-
-// Round by round, so that a drift in the machine's speed cancels.
-Samples ratios(const Samples& above, const Samples& below) {
-  Samples result;
-  for (size_t round = 0; round < std::min(above.size(), below.size()); ++round) {
-    result.push_back(above[round] / below[round]);
-  }
-  return result;
-}
 
 }  // namespace
 
@@ -69,6 +45,7 @@ void SummaryReporter::print(std::ostream& out) {
   out << "\nMilliseconds a call: the median of the rounds ~ half their range";
   label("workload");
   for (const char* operation : operation_names) cell(operation);
+  cell("floor");
   cell("scratch MB");
   out << "  backward / floor";
   for (const std::string& workload : workloads_) {
@@ -76,6 +53,7 @@ void SummaryReporter::print(std::ostream& out) {
     for (const char* operation : operation_names) {
       cell(describe(milliseconds_[workload + "/" + operation]));
     }
+    cell(describe(milliseconds_[workload + "/floor"]));
     cell(describe({scratch_bytes_[workload] / 1e6}));
     out << "    ";
     cell(describe(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <utility>
 
 #include "workloads/generate.hpp"
@@ -34,7 +35,7 @@ void store(float value, DType dtype, void* target) {
 
 template <class T>
 Buffer<T> random_buffer(const Context& context, int64_t size, DType dtype, Range range,
-                        Random& random) {
+                        const FixtureOptions& options, Random& random) {
   const int64_t units = size_of(dtype) / int64_t{sizeof(T)};  // of T, in one value
   const int64_t block_size = std::min(size, block_values * units);
   std::vector<T> block(static_cast<size_t>(block_size));
@@ -43,11 +44,22 @@ Buffer<T> random_buffer(const Context& context, int64_t size, DType dtype, Range
     store(static_cast<float>(value), dtype, block.data() + at);
   }
   Buffer<T> buffer(context, size);
-  for (int64_t at = 0; at < size; at += block_size) {
-    block.resize(static_cast<size_t>(std::min(block_size, size - at)));
-    buffer.write(block, at);
+  for (int64_t at = 0, count = 0; at < size; at += count) {
+    if (at > 0 && options.copy) {
+      count = std::min(at, size - at);
+      options.copy(buffer.data() + at, buffer.data(), count * int64_t{sizeof(T)});
+    } else {
+      count = std::min(block_size, size - at);
+      block.resize(static_cast<size_t>(count));
+      buffer.write(block, at);
+    }
   }
   return buffer;
+}
+
+int64_t output_size(const Tables& tables, const Workload& workload, const Capacity& capacity) {
+  return tables.output_width() *
+         (workload.pooling == Pooling::none ? capacity.ids : workload.batch_size);
 }
 
 Tables make_tables(const Context& context, const Workload& workload,
@@ -62,7 +74,7 @@ Tables make_tables(const Context& context, const Workload& workload,
 }
 
 template <class T>
-void require_same(const Buffer<T>& actual, const Buffer<T>& expected, const Workload& workload,
+void require_same(const Buffer<T>& actual, const Buffer<T>& expected, const std::string& subject,
                   const char* what) {
   const std::vector<T> ours = actual.read();
   const std::vector<T> theirs = expected.read();
@@ -71,9 +83,8 @@ void require_same(const Buffer<T>& actual, const Buffer<T>& expected, const Work
   const auto* differs =
       std::mismatch(first, last, reinterpret_cast<const char*>(theirs.data())).first;
   if (differs == last) return;
-  throw Error(ErrorKind::mismatch,
-              detail::join("workload '", workload.name, "': byte ", differs - first, " of ", what,
-                           " differs from the reference"));
+  throw Error(ErrorKind::mismatch, detail::join(subject, ": byte ", differs - first, " of ", what,
+                                                " differs from the reference"));
 }
 
 }  // namespace
@@ -85,22 +96,24 @@ Fixture::Fixture(Context where, const Workload& workload, const FixtureOptions& 
   detail::require(options.batches > 0, "Fixture: there are ", options.batches, " batches");
   Random random(options.seed);
   Capacity capacity{0, workload.batch_size * detail::count_of(workload.tables)};
-  for (int64_t index = 0; index < options.batches; ++index) {
-    const HostBatch batch = generate_batch(workload, random());
+  std::vector<std::future<HostBatch>> drawn(static_cast<size_t>(options.batches));
+  for (std::future<HostBatch>& pending : drawn) {
+    pending = std::async(std::launch::async, generate_batch, workload, random());
+  }
+  for (std::future<HostBatch>& pending : drawn) {
+    const HostBatch batch = pending.get();
     batches.push_back({{context, batch.ids}, {context, batch.offsets}});
     capacity.ids = std::max(capacity.ids, detail::count_of(batch.ids));
   }
-  weights =
-      random_buffer<std::byte>(context, tables.weight_bytes(), options.dtype, value_range, random);
+  weights = random_buffer<std::byte>(context, tables.weight_bytes(), options.dtype, value_range,
+                                     options, random);
   for (const int slot : {0, 1}) {
-    state[static_cast<size_t>(slot)] =
-        random_buffer<float>(context, tables.state_size(slot), DType::fp32, state_range, random);
+    state[static_cast<size_t>(slot)] = random_buffer<float>(
+        context, tables.state_size(slot), DType::fp32, state_range, options, random);
   }
-  const int64_t output_size =
-      tables.output_width() *
-      (workload.pooling == Pooling::none ? capacity.ids : workload.batch_size);
-  output = Buffer<float>(context, output_size);
-  gradient = random_buffer<float>(context, output_size, DType::fp32, value_range, random);
+  output = Buffer<float>(context, output_size(tables, workload, capacity));
+  gradient =
+      random_buffer<float>(context, output.size(), DType::fp32, value_range, options, random);
   workspace = Buffer<std::byte>(context, workspace_size(context, tables, capacity));
 }
 
@@ -125,10 +138,33 @@ Sizes sizes_for(const Context& context) {
   return &detail::backend_for(context).memory() == &detail::host_memory() ? Sizes::cpu : Sizes::gpu;
 }
 
+int64_t bytes_needed(const Context& context, const Workload& workload,
+                     const FixtureOptions& options) {
+  const Tables tables = make_tables(context, workload, options);
+  Capacity most{0, workload.batch_size * detail::count_of(workload.tables)};
+  for (const TableShape& shape : workload.tables)
+    most.ids += workload.batch_size * shape.longest_bag;
+  const int64_t floats =
+      tables.state_size(0) + tables.state_size(1) + 2 * output_size(tables, workload, most);
+  const int64_t integers = options.batches * (most.ids + most.bags + 1) + 1;
+  return tables.weight_bytes() + floats * int64_t{sizeof(float)} +
+         integers * int64_t{sizeof(int64_t)} +
+         (options.batches + 1) * workspace_size(context, tables, most);
+}
+
+void require_same(const Fixture& actual, const Fixture& expected, const std::string& subject) {
+  require_same(actual.output, expected.output, subject, "the output");
+  require_same(actual.weights, expected.weights, subject, "the weights");
+  require_same(actual.state[0], expected.state[0], subject, "state1");
+  require_same(actual.state[1], expected.state[1], subject, "state2");
+  require_same(actual.step_count, expected.step_count, subject, "the step count");
+}
+
 void compare_with_reference(const Context& context, const Workload& workload,
                             FixtureOptions options) {
   options.batches = 2;
   Fixture actual(context, workload, options);
+  options.copy = nullptr;
   Fixture expected(Context{"reference"}, workload, options);
   for (Fixture* fixture : {&actual, &expected}) {
     fixture->forward(0);
@@ -136,10 +172,7 @@ void compare_with_reference(const Context& context, const Workload& workload,
     fixture->update(fixture->plan(1, fixture->workspace));
     fixture->wait();
   }
-  require_same(actual.output, expected.output, workload, "the output");
-  require_same(actual.weights, expected.weights, workload, "the weights");
-  require_same(actual.state[0], expected.state[0], workload, "state1");
-  require_same(actual.state[1], expected.state[1], workload, "state2");
+  require_same(actual, expected, detail::join("workload '", workload.name, "'"));
 }
 
 }  // namespace rowgrad::bench

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <vector>
 
 #include "rowgrad/rowgrad.hpp"
@@ -16,6 +18,8 @@ struct FixtureOptions {
   DType dtype = DType::fp32;  // of the tables; output and gradient are fp32
   int64_t batches = 8;
   uint64_t seed = 1;
+  // Optional: a copy within the Context's memory, on its stream. It spares most of the upload.
+  std::function<void(void* target, const void* source, int64_t bytes)> copy{};
 };
 
 struct StoredBatch {
@@ -52,6 +56,16 @@ struct Fixture {
 
 // Sizes::gpu if the Context's memory is not the host's.
 Sizes sizes_for(const Context& context);
+
+// At least what a Fixture and its Runner allocate, found without generating anything.
+int64_t bytes_needed(const Context& context, const Workload& workload,
+                     const FixtureOptions& options);
+
+// Throws ErrorKind::mismatch at the first byte that differs. Its message starts with `subject`.
+void require_same(const Fixture& actual, const Fixture& expected, const std::string& subject);
+
+// Small tables, but enough ids that a hot row needs every level of the summation tree.
+inline constexpr Scale comparison_scale{1.0 / 128, 1.0 / 8};
 
 // Runs every operation here and on the reference, and throws ErrorKind::mismatch at the first
 // byte that differs. It reads whole tables back, so give it a scaled-down workload.

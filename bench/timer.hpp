@@ -1,0 +1,37 @@
+// A workload's operations under Google Benchmark.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "floor.hpp"
+#include "hardware/gpu.hpp"
+#include "workloads/runner.hpp"
+
+namespace benchmark {
+class State;
+}
+
+namespace rowgrad::bench {
+
+class Timer {
+ public:
+  // `gpu` is null on the CPU. With one, the benchmarks must use manual time.
+  Timer(Fixture fixture, Gpu* gpu, double copy_bandwidth)
+      : runner_(std::move(fixture)), gpu_(gpu), copy_bandwidth_(copy_bandwidth) {}
+
+  void time(Operation operation, benchmark::State& state);
+  void time_floor(benchmark::State& state);
+
+ private:
+  Runner runner_;
+  Gpu* gpu_;
+  double copy_bandwidth_;
+  std::array<bool, operation_names.size()> warm_{};
+  std::optional<Floor> cpu_floor_;
+  std::optional<double> gpu_floor_seconds_;
+};
+
+}  // namespace rowgrad::bench
