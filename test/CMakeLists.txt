@@ -46,3 +46,4 @@ rowgrad_add_tests(allocation_tests host/allocation_test.cpp)
 target_link_libraries(allocation_tests PRIVATE GTest::gtest_main)
 
 add_subdirectory(simulator)
+add_subdirectory(gpu)

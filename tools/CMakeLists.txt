@@ -1,4 +1,7 @@
 add_subdirectory(selftest)
+if(ROWGRAD_CUDA OR ROWGRAD_HIP OR ROWGRAD_BUILD_TESTS)
+  add_subdirectory(gpu_check)
+endif()
 
 add_executable(rowgrad_command command/arguments.cpp command/main.cpp)
 set_target_properties(rowgrad_command PROPERTIES OUTPUT_NAME rowgrad)

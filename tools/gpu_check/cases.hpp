@@ -1,0 +1,19 @@
+// What generated problems cannot show. Each throws ErrorKind::mismatch, saying what went wrong,
+// and takes a Context on the Gpu's stream.
+#pragma once
+
+#include <cstdint>
+
+#include "hardware/gpu.hpp"
+
+namespace rowgrad::gpu_check {
+
+// A captured step must see new ids, a new rate and a new step count in device memory, and each
+// replay must advance Adam's step and the rounding seed.
+void check_graph_replay(bench::Gpu& gpu, const Context& context);
+
+// Reads and trains the last row of a table of `large_table_bytes`: past 2^31 elements and 4 GiB.
+void check_large_table(const Context& context);
+inline constexpr int64_t large_table_bytes = (int64_t{1} << 32) + 256;
+
+}  // namespace rowgrad::gpu_check

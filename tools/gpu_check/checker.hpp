@@ -1,0 +1,33 @@
+// Checks a back end against the reference and times it, on whatever stands behind a Gpu.
+#pragma once
+
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "hardware/gpu.hpp"
+#include "workloads/fixture.hpp"
+
+namespace rowgrad::gpu_check {
+
+// One setting of a back end's gate, or a back end that has none.
+struct Side {
+  std::string name;
+  Context context;
+  std::string missing{};  // why this side has nothing to check here
+};
+
+// For "cuda" or "hip". It needs no device.
+std::vector<Side> sides_of(const std::string& backend, const std::string& architecture);
+
+struct Options {
+  int cases = 1000;  // of the self-test
+  std::vector<bench::Workload> workloads = bench::standard_workloads(bench::Sizes::gpu);
+  int rounds = 7;
+};
+
+// Writes the report, and returns whether all of it passed. Only sides that pass are timed.
+bool run(bench::Gpu& gpu, const std::vector<Side>& sides, const Options& options,
+         std::ostream& out);
+
+}  // namespace rowgrad::gpu_check

@@ -1,0 +1,142 @@
+#include "gpu_check/timing.hpp"
+
+#include <array>
+#include <cmath>
+#include <string>
+
+#include "hardware/memory.hpp"
+#include "workloads/runner.hpp"
+
+namespace rowgrad::gpu_check {
+namespace {
+
+using bench::describe;
+using bench::Operation;
+using bench::Samples;
+using detail::join;
+
+constexpr std::array operations{Operation::forward, Operation::plan, Operation::update,
+                                Operation::backward};
+// Of device time. A slow GPU gets fewer rounds instead of a longer check.
+constexpr double seconds_per_workload = 4;
+
+// Of one workload under one Context.
+struct Timing {
+  std::string kernel;
+  std::array<Samples, bench::operation_names.size()> milliseconds{};
+
+  Samples& of(Operation operation) { return milliseconds[static_cast<size_t>(operation)]; }
+};
+
+struct Result {
+  std::string workload;
+  double floor_milliseconds = 0;
+  std::vector<Timing> timings{};
+};
+
+std::string kernel_for(const Context& context, const Tables& tables) {
+  Query query{
+      "", tables.optimizer().kind, tables.tables()[0].dtype, {}, tables.features()[0].pooling};
+  for (const Table& table : tables.tables()) query.widths.push_back(table.width);
+  return explain(context, query).kernel;
+}
+
+std::vector<Timing> time_rounds(bench::Gpu& gpu, const std::vector<Context>& contexts,
+                                bench::Runner& runner, int rounds) {
+  bench::Fixture& fixture = runner.fixture();
+  std::vector<Timing> timings;
+  for (const Context& context : contexts) {
+    timings.push_back({kernel_for(context, fixture.tables)});
+    fixture.context = context;
+    for (const Operation operation : operations) runner.warm_up(operation);
+  }
+  const size_t calls = fixture.batches.size();
+  double spent = 0;
+  for (int round = 0; round < rounds && spent < seconds_per_workload; ++round) {
+    for (const Operation operation : operations) {
+      for (size_t side = 0; side < contexts.size(); ++side) {
+        fixture.context = contexts[side];
+        const double seconds = gpu.seconds([&] {
+          for (size_t call = 0; call < calls; ++call) runner.run_next(operation);
+        });
+        timings[side].of(operation).push_back(1e3 * seconds / static_cast<double>(calls));
+        spent += seconds;
+      }
+    }
+  }
+  fixture.wait();
+  return timings;
+}
+
+std::string row(const std::string& workload, const std::string& kernel,
+                const std::vector<std::string>& cells) {
+  std::string text = padded(workload, 21) + padded(kernel, 13);
+  for (const std::string& cell : cells) text += padded(cell, 12);
+  return text.erase(text.find_last_not_of(' ') + 1);
+}
+
+void print(std::vector<Result>& results, bool compares, Report& report) {
+  report.line(
+      "\nMilliseconds a call: the median of the rounds ~ half their range.\n"
+      "floor: the touched rows and their state read and written once, and the ids and gradient\n"
+      "read once, at the copy bandwidth. share: floor / update.");
+  std::vector<std::string> heads{"forward", "plan", "update", "backward", "floor", "share"};
+  if (compares) {
+    report.line("speed-up: the first kernel's update / this one's.");
+    heads.emplace_back("speed-up");
+  }
+  report.line("\n" + row("workload", "kernel", heads));
+  for (Result& result : results) {
+    for (Timing& timing : result.timings) {
+      std::vector<std::string> cells;
+      cells.reserve(heads.size());
+      for (const Operation operation : operations) cells.push_back(describe(timing.of(operation)));
+      const Samples& update = timing.of(Operation::update);
+      cells.push_back(describe({result.floor_milliseconds}));
+      cells.push_back(
+          join(std::lround(100 * result.floor_milliseconds / bench::median(update)), "%"));
+      if (Timing& first = result.timings.front(); &timing != &first) {
+        cells.push_back(describe(bench::ratios(first.of(Operation::update), update)));
+      }
+      report.line(row(result.workload, timing.kernel, cells));
+    }
+  }
+}
+
+}  // namespace
+
+void time_workloads(bench::Gpu& gpu, const std::vector<Context>& contexts,
+                    const std::vector<bench::Workload>& workloads, int rounds, Report& report) {
+  const Context& context = contexts.at(0);
+  report.line("\nTiming, with row-wise Adagrad");
+  Samples bandwidth;
+  if (!report.step("copy bandwidth", [&] { bandwidth = bench::copy_bandwidth(gpu, context); }))
+    return;
+
+  std::vector<Result> results;
+  for (const DType dtype : {DType::fp32, DType::fp16}) {
+    bench::FixtureOptions options;
+    options.dtype = dtype;
+    options.copy = bench::copy_on(gpu);
+    for (const bench::Workload& workload : workloads) {
+      const std::string name = join(workload.name, " ", detail::name_of(dtype));
+      report.step(name, [&] {
+        require_room(gpu, bench::bytes_needed(context, workload, options));
+        bench::Runner runner(bench::Fixture(context, workload, options));
+        const double floor =
+            bench::least_backward_bytes(runner.fixture()) / bench::median(bandwidth);
+        results.push_back({name, 1e3 * floor, time_rounds(gpu, contexts, runner, rounds)});
+      });
+    }
+  }
+  for (double& rate : bandwidth) rate /= 1e9;
+  report.line(join("\nCopy bandwidth: ", describe(bandwidth), " GB/s, read plus written"));
+  if (!results.empty()) print(results, contexts.size() > 1, report);
+}
+
+void require_room(const bench::Gpu& gpu, int64_t bytes) {
+  const std::string why_not = bench::why_no_room(gpu, bytes);
+  if (!why_not.empty()) throw Skip(why_not);
+}
+
+}  // namespace rowgrad::gpu_check
