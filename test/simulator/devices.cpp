@@ -2,16 +2,31 @@
 
 #include <deque>
 
-#include "gpu/backend.hpp"
+#include "hip/tuned.hpp"
 #include "rowgrad/detail/select.hpp"
 
 namespace rowgrad::simulator {
 
-void add_device(const char* name, const char* backend, const detail::gpu::Device& device) {
+namespace {
+
+template <class Backend>
+void add(detail::Kernel kernel, const detail::gpu::Device& device) {
   static std::deque<Runtime> runtimes;
-  static std::deque<detail::sim::GpuBackend> backends;
-  detail::add_kernel({name, backend, "debug", "the shared GPU kernels in the lane simulator",
-                      &backends.emplace_back(runtimes.emplace_back(device))});
+  static std::deque<Backend> backends;
+  kernel.plain = &backends.emplace_back(runtimes.emplace_back(device));
+  detail::add_kernel(kernel);
+}
+
+}  // namespace
+
+void add_device(const char* name, const char* backend, const detail::gpu::Device& device) {
+  add<detail::sim::GpuBackend>(
+      {name, backend, "debug", "the shared GPU kernels in the lane simulator"}, device);
+}
+
+void add_tuned_device(const char* name, const char* backend, const detail::gpu::Device& device) {
+  add<detail::sim::TunedBackend>(
+      {name, backend, "debug", "the tuned HIP kernel in the lane simulator"}, device);
 }
 
 }  // namespace rowgrad::simulator

@@ -6,5 +6,7 @@ namespace rowgrad::simulator {
 
 // Adds a simulated device to the catalog, as a kernel of this name and back end.
 void add_device(const char* name, const char* backend, const detail::gpu::Device& device);
+// The same with the tuned HIP kernel, where that serves the call.
+void add_tuned_device(const char* name, const char* backend, const detail::gpu::Device& device);
 
 }  // namespace rowgrad::simulator

@@ -19,6 +19,7 @@ class Generator {
  public:
   Generator(uint64_t seed, Scope scope) : random_(seed), wild_(scope == Scope::everything) {
     kind_ = static_cast<OptimizerKind>(seed % detail::count_of_names<OptimizerKind>);
+    usual_shapes_ = wild_ && seed / detail::count_of_names<OptimizerKind> % 3 == 0;
     crowded_ = random_.one_in(6);
     odd_numbers_ = wild_ && random_.one_in(3);
     non_finite_ = odd_numbers_ && random_.one_in(2);
@@ -82,6 +83,7 @@ class Generator {
   }
 
   int64_t width() {
+    if (usual_shapes_) return 4 * random_.between(1, crowded_ ? 8 : random_.pick({32, 64, 256}));
     if (crowded_) return random_.pick({1, 3, 4, 8, 17, 32});
     if (random_.one_in(16)) return random_.pick({512, 1024, 1025, 1536, 2051, 4100});
     if (random_.one_in(3)) return random_.between(1, 300);
@@ -153,7 +155,7 @@ class Generator {
     const int64_t tables = count_of(problem_.tables);
     const bool shared = random_.one_in(2);
     const bool unpooled = random_.one_in(6);
-    const bool with_max = random_.one_in(3);
+    const bool with_max = random_.one_in(3) && !usual_shapes_;
     const int64_t count = shared ? random_.between(1, tables + 3) : tables;
     for (int64_t index = 0; index < count; ++index) {
       Pooling pooling = random_.pick({Pooling::sum, Pooling::mean});
@@ -285,8 +287,9 @@ class Generator {
   Random random_;
   bool wild_;
   OptimizerKind kind_;
-  bool crowded_;      // with rows and bags of thousands of ids
-  bool odd_numbers_;  // subnormals, signed zeros and ties
+  bool usual_shapes_ = false;  // those that the tuned HIP kernel serves
+  bool crowded_;               // with rows and bags of thousands of ids
+  bool odd_numbers_;           // subnormals, signed zeros and ties
   bool non_finite_;
   Problem problem_;
 };

@@ -1,0 +1,178 @@
+// The gate of the tuned HIP kernel: the kernel that `explain` names is the one that is launched,
+// and both give the same bits.
+#include <optional>
+
+#include "hip/tuned.hpp"
+#include "support/support.hpp"
+
+namespace rowgrad::test {
+namespace {
+
+using detail::Choice;
+using detail::Gate;
+using detail::Kernel;
+
+// A HIP build on a simulated GPU.
+class Machine {
+ public:
+  Machine(const std::string& architecture, bool compiled, const char* variable)
+      : runtime_({architecture, architecture.rfind("gfx9", 0) == 0 ? 64 : 32, 2, {1, 1}}),
+        kernels_{{{"gpu_generic", "hip", "", "shared", &generic_},
+                  {"hip_tuned", "hip", "", "tuned", compiled ? &tuned_ : nullptr,
+                   compiled ? "" : "it is left out"}}},
+        gates_{*detail::known_gates().begin()} {
+    gates_[0].environment = variable;
+  }
+
+  Choice choose(const Context& context) const {
+    return pass_gates(detail::select(context.backend, "", kernels_), context, gates_, kernels_);
+  }
+
+ private:
+  simulator::Runtime runtime_;
+  detail::sim::GpuBackend generic_{runtime_};
+  detail::sim::TunedBackend tuned_{runtime_};
+  std::array<Kernel, 2> kernels_;
+  std::array<Gate, 1> gates_;
+};
+
+// Records an update without running it.
+std::string last_launch(const detail::Backend& backend, Instance& in, const Plan& plan) {
+  simulator::Graph graph;
+  Context context = in.context;
+  context.stream = &graph;
+  const detail::Dispatch dispatch("update", context, in.tables);
+  backend.update(dispatch.call, dispatch.reduction(data_of(plan), in.gradients, {}), in.storage,
+                 in.step);
+  return graph.launches().back().name;
+}
+
+struct Shape {
+  Integers widths;
+  Pooling pooling;
+  const char* refusal;  // null if the tuned kernel serves it
+};
+
+TEST(Gate, EveryCombinationLaunchesTheKernelThatIsNamed) {
+  const Shape shapes[] = {
+      {{4, 160, 1024}, Pooling::sum, nullptr}, {{64}, Pooling::mean, nullptr},
+      {{768}, Pooling::none, nullptr},         {{64}, Pooling::max, "max pooling"},
+      {{64, 6}, Pooling::sum, "width of 6"},   {{1028}, Pooling::sum, "width of 1028"}};
+  const std::pair<const char*, bool> variables[] = {{"", false},     {"1", true},    {"0", false},
+                                                    {"On", true},    {"OFF", false}, {"tRue", true},
+                                                    {"false", false}};
+  const std::pair<std::string, bool> architectures[] = {
+      {"gfx908", true},  {"gfx90a", true},   {"gfx942", true},   {"gfx950", true},
+      {"gfx906", false}, {"gfx1030", false}, {"gfx1100", false}, {"gfx1201", false}};
+  for (const Shape& shape : shapes) {
+    Integers ids(shape.widths.size(), 1);
+    Instance in(Context{"sim64"},
+                small_problem(ids, up_to(count_of(ids)), shape.pooling, shape.widths));
+    const Plan plan = in.plan();
+    for (const auto& [architecture, is_cdna] : architectures) {
+      for (const auto& [variable, variable_is_on] : variables) {
+        for (const std::optional<bool> given : {std::optional<bool>{}, {true}, {false}}) {
+          for (const bool compiled : {true, false}) {
+            SCOPED_TRACE(join(architecture, ", width ", shape.widths.back(), ", variable '",
+                              variable, "', override ", given ? join(*given) : "none",
+                              ", compiled ", compiled));
+            const Machine machine(architecture, compiled, variable);
+            Context context{"hip"};
+            context.hip_backward = given;
+            const bool on = given.value_or(variable_is_on);
+            const char* const origin =
+                given ? "the Context" : (*variable ? "the environment" : "default");
+            if (on && !compiled) {
+              EXPECT_TRUE(throws(ErrorKind::unavailable,
+                                 {"ROWGRAD_HIP_BACKWARD", origin, "left out"},
+                                 [&] { machine.choose(context); }));
+              continue;
+            }
+            const Choice choice = machine.choose(context);
+            const Explanation named = explain_choice(
+                choice,
+                Query{architecture, OptimizerKind::sgd, DType::fp32, shape.widths, shape.pooling});
+            const bool tuned = on && is_cdna && shape.refusal == nullptr;
+            EXPECT_EQ(named.kernel, tuned ? "hip_tuned" : "gpu_generic");
+            EXPECT_EQ(last_launch(choice.backend(), in, plan),
+                      tuned ? "tuned_rows" : "update_rows");
+            EXPECT_TRUE(contains(named.reason, {join(on ? "on by " : "off by ", origin)}));
+            if (on && !tuned) {
+              EXPECT_TRUE(contains(named.reason, {is_cdna ? shape.refusal : architecture}));
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Gate, AnyOtherValueOfTheVariableIsAnErrorUnlessTheContextDecides) {
+  for (const char* variable : {"2", "yes", "on ", "o"}) {
+    const Machine machine("gfx942", true, variable);
+    Context context{"hip"};
+    EXPECT_TRUE(throws(ErrorKind::argument, {"ROWGRAD_HIP_BACKWARD", join("'", variable, "'")},
+                       [&] { machine.choose(context); }));
+    context.hip_backward = true;
+    EXPECT_STREQ(machine.choose(context).kernel->name, "hip_tuned");
+  }
+}
+
+TEST(Gate, NamingAKernelPassesItBy) {
+  EXPECT_STREQ(Machine("gfx942", true, "1").choose({"gpu_generic"}).kernel->name, "gpu_generic");
+  EXPECT_STREQ(Machine("gfx942", true, "0").choose({"hip_tuned"}).kernel->name, "hip_tuned");
+}
+
+TEST(Gate, TheWidthOfAFrozenTableDoesNotCount) {
+  Problem problem = small_problem({1, 1}, {0, 1, 2}, Pooling::sum, {3, 8});
+  problem.tables[0].frozen = true;
+  Instance in(Context{"sim_tuned"}, problem);
+  EXPECT_EQ(last_launch(detail::backend_for(in.context), in, in.plan()), "tuned_rows");
+}
+
+// Rows seen once, a few times, in several sets of slots, and long and hot ones, in each table.
+Problem skewed_problem(const Integers& widths, OptimizerKind kind, DType dtype) {
+  std::vector<Table> tables;
+  for (const int64_t width : widths) tables.push_back({40, width, dtype});
+  Problem problem = random_problem(tables, 10, 13, kind);
+  Integers& ids = problem.batches[0].ids;
+  for (size_t position = 0; position < ids.size(); ++position) {
+    const auto own = static_cast<int64_t>(position % 130);
+    ids[position] = own < 17 ? own : (own < 64 ? 17 + ids[position] % 9 : 21);
+  }
+  return problem;
+}
+
+void expect_same_bits_on_both_sides(const Problem& problem) {
+  SCOPED_TRACE(describe(problem));
+  Instance on(Context{"sim_tuned"}, problem);
+  Instance off(Context{"sim64"}, problem);
+  ASSERT_EQ(last_launch(detail::backend_for(on.context), on, on.plan()), "tuned_rows");
+  on.backward();
+  off.backward();
+  EXPECT_TRUE(same_results(snapshot(on), snapshot(off)));
+}
+
+TEST(Gate, BothSidesGiveTheSameBitsAtEveryWidth) {
+  for (int64_t width = 4; width <= detail::hip_tuned::max_width; width += 4) {
+    expect_same_bits_on_both_sides(
+        skewed_problem({width}, OptimizerKind::rowwise_adagrad, static_cast<DType>(width / 4 % 3)));
+  }
+}
+
+TEST(Gate, BothSidesGiveTheSameBitsForEveryOptimizerAndDtype) {
+  for (int kind = 0; kind < detail::count_of_names<OptimizerKind>; ++kind) {
+    for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
+      Problem problem =
+          skewed_problem({4, 128, 160, 320, 772}, static_cast<OptimizerKind>(kind), dtype);
+      problem.gradient.dtype = static_cast<DType>(kind % 3);
+      problem.optimizer.weight_decay = 0.125f;
+      problem.optimizer.decay = Decay::l2;
+      problem.optimizer.max_norm = 3;
+      expect_same_bits_on_both_sides(problem);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rowgrad::test
