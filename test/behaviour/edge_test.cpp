@@ -9,7 +9,7 @@ namespace {
 ROWGRAD_SUITE(Edge, all_targets());
 
 // Past three levels of runs of 64.
-constexpr int64_t crowd = 64 * 64 * 64 + 4096 + 65;
+constexpr int64_t crowd = 262144 + 4096 + 65;
 
 void expect_reference_bits(const Context& context, const Problem& problem) {
   EXPECT_TRUE(same_results(run_all(context, problem), run_all(Context{"reference"}, problem)))
@@ -45,7 +45,7 @@ TEST_P(Edge, RowsAroundOneRunAndOneRunOfRuns) {
 }
 
 TEST_P(Edge, ARowWithThreeLevelsOfRuns) {
-  const Integers counts = {3, crowd, 70, 64 * 64 * 64};
+  const Integers counts = {3, crowd, 70, 262144};
   expect_reference_step(context(), rows_seen(counts, {0, 2}, 50, OptimizerKind::adagrad));
 }
 

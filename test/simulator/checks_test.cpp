@@ -75,7 +75,7 @@ TEST_P(Simulator, CollectivesSeeExactlyTheirOwnWave) {
 TEST_P(Simulator, EveryThreadRunsOnceInAnOrderThatOnlyTheSeedDecides) {
   const auto order = [&](uint64_t seed) {
     const Runtime seeded(stream.device(), seed);
-    const auto body = [out = words](Words&) {
+    auto body = [out = words](Words&) {
       out[1 + atomic_add(out, 1u)] = block_index() * 128 + thread_index();
     };
     words[0] = 0;
@@ -285,7 +285,7 @@ TEST_P(Simulator, TheSortIsStableOnTheLowBitsAndChecksItsArrays) {
 
 TEST_P(Simulator, ACapturingStreamRunsNothingAndRefusesToWait) {
   simulator::Graph graph;
-  const auto body = [at = words](Words&) { atomic_add(at, 1u); };
+  auto body = [at = words](Words&) { atomic_add(at, 1u); };
   Stream(runtime, {0, &graph}).launch(2, Probe<decltype(body)>{body});
   EXPECT_EQ(words[0], 0);
   graph.replay();
