@@ -22,8 +22,8 @@ using detail::name_of;
 struct Target {
   std::string name;
   Context context;
-  std::string missing;     // why it cannot run here
-  const char* (*probe)();  // for a GPU, tells that instead
+  std::string missing;               // why it cannot run here
+  const char* (*probe)() = nullptr;  // for a GPU, tells that instead
 };
 inline void PrintTo(const Target& target, std::ostream* out) { *out << target.name; }
 
