@@ -137,7 +137,11 @@ ROWGRAD_DEVICE uint32_t float_to_half(float value) {
   return bits;
 }
 
-ROWGRAD_DEVICE uint32_t opaque(uint32_t value) { return value; }
+ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 ROWGRAD_DEVICE void expect(bool, const char*) {}
 ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 

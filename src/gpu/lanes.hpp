@@ -73,7 +73,12 @@ class Seating {
   }
 
   static ROWGRAD_DEVICE int seats() { return Slots * wave_size(); }
-  static ROWGRAD_DEVICE int seat(int slot) { return slot * wave_size() + lane(); }
+  ROWGRAD_DEVICE int seat(int slot) const { return slot * wave_size() + lane_; }
+  // From here on, columns and addresses are worked out again. The compilers would otherwise keep
+  // them all for the whole kernel, in some fifty registers, and spill.
+  ROWGRAD_DEVICE void forget() const {
+    lane_ = static_cast<int>(opaque(thread_index())) & (wave_size() - 1);
+  }
 
   ROWGRAD_DEVICE int rows() const { return seats() >> shift_; }
   ROWGRAD_DEVICE int tiles() const { return divide_up(width_, N * seats()); }
@@ -111,6 +116,7 @@ class Seating {
  private:
   int32_t width_;
   int shift_ = 0;
+  mutable int lane_ = lane();
 };
 
 // Adds the sums of a wide row's tiles in pairs. It is a binary counter whose digit k lies in

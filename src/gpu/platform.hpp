@@ -31,7 +31,7 @@
 //   void store_if(bool, void*, const Chunk<Bytes>&)   Bytes; an idle lane loads zeros
 //   float half_to_float(uint32_t), uint32_t float_to_half(float)    to nearest even
 //   void expect(bool, const char* what)   checked only in the simulator
-//   uint32_t opaque(uint32_t)             the same value, which AMD's compiler must have ready here
+//   uint32_t opaque(uint32_t)             the same value, which the compiler must have ready here
 //                                         and cannot see through
 //   int count_bits(uint64_t)
 //

@@ -52,6 +52,7 @@ class RowTask {
   template <class T>
   ROWGRAD_DEVICE void load_rows(const void* base, const RowLayout& layout, int tile, bool needed,
                                 Pack<T, N> (&packs)[slots]) const {
+    seating().forget();
     Place places[slots];
     find(base, layout, tile, needed, places);
     load(places, packs);
@@ -78,6 +79,7 @@ class RowTask {
     }
     const bool one_each = ballot(!is_plain) == 0;
     terms_.sum(all_, owned, one_each, tile, sums);
+    seating().forget();
     if (one_each || ballot(is_long) == 0) return;
 
     // A partial sum is padded to whole quads.

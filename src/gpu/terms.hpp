@@ -46,6 +46,7 @@ class TermSum {
     Term next[slots];
     fetch(all, next);
     for (Range left = all; left.begin < left.end; left.begin += seating.rows()) {
+      seating.forget();
       Term terms[slots];
       ROWGRAD_UNROLL
       for (int s = 0; s < slots; ++s) terms[s] = next[s];
@@ -119,6 +120,7 @@ class TermSum {
     });
     if (!reducer_.has_max) return;
 
+    seating.forget();
     ROWGRAD_UNROLL
     for (int s = 0; s < slots; ++s) {
       const Term& term = terms[s];
