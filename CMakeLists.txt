@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
 project(rowgrad VERSION 0.1.0 DESCRIPTION "Kernels that train embedding tables" LANGUAGES CXX)
 
+if(POLICY CMP0131)
+  cmake_policy(SET CMP0131 NEW) # $<LINK_ONLY> brings no compile flags
+endif()
+
 option(ROWGRAD_CUDA "Build the CUDA back end (needs nvcc)" OFF)
 option(ROWGRAD_HIP "Build the HIP back end (needs ROCm with rocPRIM)" OFF)
 option(ROWGRAD_BUILD_TOOLS "Build the rowgrad command" ${PROJECT_IS_TOP_LEVEL})
@@ -35,6 +39,7 @@ if(ROWGRAD_BUILD_BENCHMARKS)
 endif()
 if(ROWGRAD_BUILD_TESTS)
   add_subdirectory(test)
+  add_subdirectory(test/platform)
 endif()
 if(ROWGRAD_INSTALL)
   include(Install)

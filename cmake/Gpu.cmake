@@ -4,7 +4,8 @@ include(GpuTargets)
 
 set(ROWGRAD_GPU_TARGETS native CACHE STRING "GPU architectures such as sm_90;gfx942, native or all")
 option(ROWGRAD_KEEP_DEVICE_CODE "Keep the assembly of the kernels for scripts/device_code" OFF)
-mark_as_advanced(ROWGRAD_KEEP_DEVICE_CODE)
+set(ROWGRAD_CUOBJDUMP cuobjdump CACHE STRING "The disassembler for scripts/device_code")
+mark_as_advanced(ROWGRAD_KEEP_DEVICE_CODE ROWGRAD_CUOBJDUMP)
 
 function(rowgrad_take_targets language prefix)
   rowgrad_resolve_gpu_targets(targets "${ROWGRAD_GPU_TARGETS}")
@@ -52,22 +53,15 @@ if(ROWGRAD_HIP)
   find_package(rocprim REQUIRED CONFIG HINTS ${CMAKE_HIP_COMPILER_ROCM_ROOT})
 endif()
 
-# The flags that the bits depend on come first in each list.
-function(rowgrad_device_flags result language)
-  if(language STREQUAL "CUDA")
-    set(flags --fmad=false --prec-div=true --prec-sqrt=true --ftz=false
-        -Xcompiler=-fno-fast-math,-ffp-contract=off,-Wall,-Wextra)
-    set(strict --Werror=all-warnings -Xcompiler=-Werror)
-  else()
-    set(flags -fno-fast-math -ffp-contract=off -fhip-fp32-correctly-rounded-divide-sqrt
-        -fno-gpu-flush-denormals-to-zero -fno-math-errno -Wall -Wextra -Wshadow)
-    set(strict -Werror)
-  endif()
-  if(ROWGRAD_WERROR)
-    list(APPEND flags ${strict})
-  endif()
-  set(${result} ${flags} PARENT_SCOPE)
-endfunction()
+# The bits depend on the first four of each.
+set(ROWGRAD_CUDA_FLAGS --fmad=false --prec-div=true --prec-sqrt=true --ftz=false
+    -Xcompiler=-fno-fast-math,-ffp-contract=off,-Wall,-Wextra)
+set(ROWGRAD_HIP_FLAGS -fno-fast-math -ffp-contract=off -fhip-fp32-correctly-rounded-divide-sqrt
+    -fno-gpu-flush-denormals-to-zero -fno-math-errno -Wall -Wextra -Wshadow)
+if(ROWGRAD_WERROR)
+  list(APPEND ROWGRAD_CUDA_FLAGS --Werror=all-warnings -Xcompiler=-Werror)
+  list(APPEND ROWGRAD_HIP_FLAGS -Werror)
+endif()
 
 # Leaves the compiler's intermediate files, so that checking them takes no second compilation, and
 # writes device_code/NAME.json, which says where they are.
@@ -85,6 +79,7 @@ function(rowgrad_keep_device_code name language)
   file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/device_code/${name}.json CONTENT "{
   \"language\": \"${language}\",
   \"compiler\": \"${CMAKE_${language}_COMPILER}\",
+  \"cuobjdump\": \"${ROWGRAD_CUOBJDUMP}\",
   \"targets\": \"${targets}\",
   \"folder\": \"${folder}\",
   \"objects\": [\"$<JOIN:$<TARGET_OBJECTS:${name}>,\"$<COMMA> \">\"]
@@ -102,8 +97,8 @@ function(rowgrad_device_library name language)
   set_target_properties(${name} PROPERTIES ${language}_STANDARD 17 ${language}_EXTENSIONS OFF)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include
                              ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/src/${platform})
-  rowgrad_device_flags(flags ${language})
-  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:${language}>:${flags}>")
+  target_compile_options(${name} PRIVATE
+                         "$<$<COMPILE_LANGUAGE:${language}>:${ROWGRAD_${language}_FLAGS}>")
   if(ROWGRAD_KEEP_DEVICE_CODE)
     rowgrad_keep_device_code(${name} ${language})
   endif()

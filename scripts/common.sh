@@ -24,7 +24,6 @@ has_package() {
     librocprim-dev) [[ -r /usr/include/rocprim/rocprim.hpp ]] ;;
     rocm-device-libs) compgen -G '/usr/lib/*/amdgcn/bitcode/ocml.bc' >/dev/null ;;
     lld-22) has_command ld.lld-22 ;;
-    llvm-22) has_command llvm-dis-22 ;;
     clang-tools-22) has_command clang-offload-bundler-22 ;;
     libomp-dev) compgen -G '/usr/lib*/llvm-*/lib/clang/*/include/omp.h' >/dev/null ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
