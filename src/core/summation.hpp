@@ -24,14 +24,7 @@ class TreeSum {
 
   ROWGRAD_INLINE void add(float term) {
     sums_[0] += term;
-    uint32_t count = ++count_;
-#ifdef __HIP__
-#pragma unroll  // or the sums would live on the stack
-#endif
-    for (int level = 0; level + 1 < Levels && count % Radix == 0; ++level, count /= Radix) {
-      sums_[level + 1] += sums_[level];
-      sums_[level] = identity();
-    }
+    carry_from<0>(++count_);
   }
 
   ROWGRAD_INLINE float total() const {
@@ -41,6 +34,17 @@ class TreeSum {
   }
 
  private:
+  // Not a loop, whose index would put the sums on a GPU's stack.
+  template <int Level>
+  ROWGRAD_INLINE void carry_from([[maybe_unused]] uint32_t count) {
+    if constexpr (Level + 1 < Levels) {
+      if (count % Radix != 0) return;
+      sums_[Level + 1] += sums_[Level];
+      sums_[Level] = identity();
+      carry_from<Level + 1>(count / Radix);
+    }
+  }
+
   float sums_[Levels];
   uint32_t count_ = 0;
 };
