@@ -10,7 +10,8 @@ set(compiler "$ENV{HIPCXX}")
 if(CMAKE_HIP_COMPILER)
   set(compiler ${CMAKE_HIP_COMPILER})
 endif()
-if(NOT matches EQUAL 2 OR NOT compiler MATCHES "^$|^(/usr/bin/)?clang\\+\\+-[0-9]+$|^/usr/lib/llvm-")
+if(NOT matches EQUAL 2
+   OR NOT compiler MATCHES "^$|^(/usr/bin/)?clang\\+\\+-[0-9]+$|^/usr/lib/llvm-")
   return()
 endif()
 

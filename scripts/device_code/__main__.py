@@ -1,4 +1,4 @@
-"""Prints each kernel's resources, and fails if one is slow by construction or would change the bits."""
+"""Prints each kernel's resources, and fails if one has a fault (see kernel.py)."""
 
 import argparse
 import json
@@ -34,9 +34,7 @@ def compile_seconds(build: Path, library: Library) -> float:
 
 
 def print_table(kernels: list[Kernel]) -> None:
-    ours = sorted(
-        (kernel for kernel in kernels if kernel.is_ours), key=lambda k: k.name
-    )
+    ours = sorted((kernel for kernel in kernels if kernel.is_ours), key=lambda k: k.name)
     width = max(len(kernel.name) for kernel in ours)
     print(
         f"  {'kernel':{width}}  registers  scratch  shared  occupancy  scalar spills"
@@ -56,9 +54,7 @@ def print_table(kernels: list[Kernel]) -> None:
         )
 
 
-def judge(
-    target: str, modules: list[Module], seconds: float, megabytes: float
-) -> list[str]:
+def judge(target: str, modules: list[Module], seconds: float, megabytes: float) -> list[str]:
     kernels = [kernel for module in modules for kernel in module.kernels]
     if not any(kernel.is_ours for kernel in kernels):
         return [f"{target}: no kernel was found"]
@@ -74,23 +70,15 @@ def judge(
         for fault, evidence in kernel.faults().items()
     ]
     if size > megabytes:
-        faults.append(
-            f"{target}: {size:.2f} MB of device code is over the budget of {megabytes}"
-        )
+        faults.append(f"{target}: {size:.2f} MB of device code is over the budget of {megabytes}")
     return faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="device_code", description=__doc__)
-    parser.add_argument(
-        "build", type=Path, help="made with Ninja and ROWGRAD_KEEP_DEVICE_CODE"
-    )
-    parser.add_argument(
-        "libraries", nargs="+", help="object libraries: rowgrad_hip_objects"
-    )
-    parser.add_argument(
-        "--megabytes", type=float, default=10, help="the budget of each target"
-    )
+    parser.add_argument("build", type=Path, help="made with Ninja and ROWGRAD_KEEP_DEVICE_CODE")
+    parser.add_argument("libraries", nargs="+", help="object libraries: rowgrad_hip_objects")
+    parser.add_argument("--megabytes", type=float, default=10, help="the budget of each target")
     arguments = parser.parse_args()
 
     faults = []
@@ -100,9 +88,7 @@ def main() -> int:
             read = nvidia.read if library.language == "CUDA" else amd.read
             seconds = compile_seconds(arguments.build, library)
             for target in library.targets:
-                jobs = [
-                    pool.submit(read, library, path, target) for path in library.objects
-                ]
+                jobs = [pool.submit(read, library, path, target) for path in library.objects]
                 modules = [job.result() for job in jobs]
                 faults += judge(target, modules, seconds, arguments.megabytes)
     for fault in faults:

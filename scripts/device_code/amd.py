@@ -25,7 +25,8 @@ WIDE_ROW_LOAD = "7load_ifILi16E"  # load_if<16>, mangled
 
 
 def ir_bodies(library: Library, bitcode: Path) -> dict[str, str]:
-    as_text = "-S -emit-llvm -o - -w -nogpulib --target=amdgcn-amd-amdhsa -Xclang -disable-llvm-passes"
+    as_text = "-S -emit-llvm -o - -w -nogpulib --target=amdgcn-amd-amdhsa"
+    as_text += " -Xclang -disable-llvm-passes"
     ir = output_of(library.compiler, *as_text.split(), bitcode)
     functions = re.finditer(r"^define [^@]*@(\w+).*?^}", ir, flags=re.M | re.S)
     # The device library's correctly rounded root refines an approximate one.
@@ -67,13 +68,9 @@ def read(library: Library, source: Path, target: str) -> Module:
     for symbol in symbols:
         start = assembly.index(f"\n{symbol}:")
         code = assembly[start : assembly.index("; WaveLimiterHint", start)]
-        notes = assembly[
-            assembly.index(f" {symbol}\n", assembly.index("amdhsa.kernels:")) :
-        ]
+        notes = assembly[assembly.index(f" {symbol}\n", assembly.index("amdhsa.kernels:")) :]
         ir = with_callees(symbol, bodies) if is_ours(symbol) else ""
-        evidence = (
-            unrefined_root(code) | search(ASSEMBLY_FAULTS, code) | search(IR_FAULTS, ir)
-        )
+        evidence = unrefined_root(code) | search(ASSEMBLY_FAULTS, code) | search(IR_FAULTS, ir)
         if spills := number(r"\.vgpr_spill_count: +(\d+)", notes):
             evidence[Fault.STACK] = f"{spills} vector registers"
         kernels.append(

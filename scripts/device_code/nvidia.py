@@ -60,11 +60,7 @@ def wide_loads_in_loops(instructions: list[str]) -> int:
         return False
 
     wide = re.compile(r"\bLDG\.[\w.]*128")
-    return sum(
-        returns_to(index)
-        for index, text in enumerate(instructions)
-        if wide.search(text)
-    )
+    return sum(returns_to(index) for index, text in enumerate(instructions) if wide.search(text))
 
 
 def kept_file(library: Library, source: str, target: str, suffix: str) -> Path:
@@ -97,9 +93,7 @@ def read(library: Library, source: Path, target: str) -> Module:
     )
     code = {}
     if any(is_ours(symbol) for symbol, _ in usages):
-        for part in output_of(library.cuobjdump, "-sass", cubin).split("Function : ")[
-            1:
-        ]:
+        for part in output_of(library.cuobjdump, "-sass", cubin).split("Function : ")[1:]:
             code[part.split()[0]] = re.findall(r"/\*[0-9a-f]{4,}\*/\s+([^;]*);", part)
 
     kernels = []
@@ -113,14 +107,11 @@ def read(library: Library, source: Path, target: str) -> Module:
                 symbol=symbol,
                 registers=registers,
                 scalar_spills=0,
-                stack_bytes=number(r"STACK:(\d+)", usage)
-                + number(r"LOCAL:(\d+)", usage),
+                stack_bytes=number(r"STACK:(\d+)", usage) + number(r"LOCAL:(\d+)", usage),
                 shared_bytes=shared,
                 code_bytes=16 * len(instructions),
                 occupancy=occupancy(target, threads, registers, shared),
-                wide_loads=wide_loads_in_loops(instructions)
-                if WIDE_ROW_LOAD in text
-                else 0,
+                wide_loads=wide_loads_in_loops(instructions) if WIDE_ROW_LOAD in text else 0,
                 evidence=search(PTX_FAULTS, text),
             )
         )

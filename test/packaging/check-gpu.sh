@@ -26,7 +26,8 @@ check_platform() {
   local platform=$1 advice="no $2 (GPU )?(driver.*; install|is visible; check)" flags
   succeeds "$prefix/bin/rowgrad" info
   prints " $platform .*not available: $advice"
-  refuses "'$platform' is not available: $advice" "$prefix/bin/rowgrad" selftest --backend "$platform"
+  refuses "'$platform' is not available: $advice" \
+    "$prefix/bin/rowgrad" selftest --backend "$platform"
 
   succeeds "$build/test/behaviour_tests" "--gtest_filter=*/*$platform*"
   prints "$advice"

@@ -24,6 +24,6 @@ if(ROWGRAD_CUDA AND ROWGRAD_KEEP_DEVICE_CODE)
   rowgrad_add_wrong_kernels(CUDA wrong_kernels.cu --use_fast_math)
 endif()
 if(ROWGRAD_HIP AND ROWGRAD_KEEP_DEVICE_CODE)
-  rowgrad_add_wrong_kernels(HIP wrong_kernels.hip -ffp-contract=fast
-                            -fno-hip-fp32-correctly-rounded-divide-sqrt -fgpu-flush-denormals-to-zero)
+  rowgrad_add_wrong_kernels(HIP wrong_kernels.hip -ffp-contract=fast -fgpu-flush-denormals-to-zero
+                            -fno-hip-fp32-correctly-rounded-divide-sqrt)
 endif()
