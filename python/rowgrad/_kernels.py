@@ -1,0 +1,348 @@
+"""The library's calls on tensors. Everything that reaches a kernel is validated here."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._devices import FaultWatch, allocate, backend_for, stream_of
+from ._errors import ArgumentError
+from ._layout import Layout, Settings
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_NO_OPTIMIZER = Settings()
+_NOTHING = (0, 0)
+# Schedulers may change a setting at every step.
+_MOST_BOUND = 16
+
+
+class Batch(NamedTuple):
+    ids: Tensor
+    offsets: Tensor
+    sample_weights: Tensor | None = None
+    winners: Tensor | None = None
+    sizes: Sequence[int] | None = None  # a batch size for each feature
+    starts: Sequence[int] | None = None  # and where each feature's block lies in the output
+
+
+class Bound:
+    """A Layout on one device, for one dtype and optimizer."""
+
+    def __init__(
+        self, layout: Layout, device: torch.device, dtype: torch.dtype, settings: Settings
+    ) -> None:
+        if dtype not in DTYPES:
+            raise ArgumentError(
+                f"{layout.label}: the dtype is {dtype}, but must be float32, float16 or bfloat16"
+            )
+        self.label = layout.label
+        self.device = device
+        self.is_cpu = device.type == "cpu"
+        states = zip(*(layout.state_offsets(settings.kind, slot) for slot in (0, 1)), strict=True)
+        tables = [
+            (*table[:5], (offset, table.width), state, table.origin or (index, 0, 0))
+            for index, (table, offset, state) in enumerate(
+                zip(layout.tables, layout.offsets, states, strict=False)
+            )
+        ]
+        self.native = _core.Tables(
+            backend_for(device.type),
+            0 if self.is_cpu else device.index,
+            self.stream(),
+            layout.skip_bad_ids,
+            layout.hip_backward,
+            DTYPES[dtype],
+            tables,
+            layout.features,
+            settings,
+        )
+        self._watch = None if self.is_cpu else FaultWatch(self.native.claimed_address, device)
+        self._sizes = functools.lru_cache(maxsize=8)(self.native.batch_sizes)
+
+    def stream(self) -> int:
+        return 0 if self.is_cpu else stream_of(self.device)
+
+    def check(self) -> int:
+        """Waits, raises what a GPU has met, and returns the ids skipped since the last check."""
+        try:
+            return self.native.check(self.stream())
+        finally:
+            if self._watch is not None:
+                self._watch.clear()
+
+    def poll(self) -> None:
+        """Raises what a GPU is known to have met in earlier calls."""
+        if self._watch is None:
+            return
+        if self._watch.has_seen_fault():
+            self.check()
+        self._watch.request()
+
+    def refuse(self, message: str) -> ArgumentError:
+        return ArgumentError(f"{self.label}: {message}")
+
+    def here(self, tensor: Tensor, what: str) -> Tensor:
+        if not (tensor.is_cpu if self.is_cpu else tensor.device == self.device):
+            raise self.refuse(f"{what} is on {tensor.device}, but the table is on {self.device}")
+        if tensor.layout is not torch.strided:
+            raise self.refuse(f"{what} has the layout {tensor.layout}, but must be strided")
+        return tensor
+
+    def written(self, tensor: Tensor | None, what: str, dtype: torch.dtype) -> tuple[int, int]:
+        if tensor is None:
+            return _NOTHING
+        if self.here(tensor, what).dtype is not dtype or not tensor.is_contiguous():
+            raise self.refuse(f"{what} must be a contiguous {dtype} tensor, but is {tensor.dtype}")
+        return tensor.data_ptr(), tensor.nbytes
+
+    def _indices(self, tensor: Tensor, what: str, keep: list[Tensor]) -> tuple[int, int, bool]:
+        is_int64 = tensor.dtype is torch.int64
+        if not is_int64 and tensor.dtype is not torch.int32:
+            raise self.refuse(f"{what} is {tensor.dtype}, but must be int32 or int64")
+        if tensor.dim() != 1:
+            raise self.refuse(f"{what} has the shape {tuple(tensor.shape)}, but must be 1-D")
+        keep.append(tensor := self.here(tensor, what).contiguous())
+        return tensor.data_ptr(), tensor.numel(), is_int64
+
+    def batch(self, batch: Batch, keep: list[Tensor]) -> "_core._Batch":
+        """Copies that must outlive the call are added to `keep`."""
+        ids = self._indices(batch.ids, "ids", keep)
+        offsets = self._indices(batch.offsets, "offsets", keep)
+        sample_weights = winners = _NOTHING
+        if (given := batch.sample_weights) is not None:
+            if given.shape != batch.ids.shape or not given.is_floating_point():
+                raise self.refuse(
+                    f"per_sample_weights is {given.dtype} of shape {tuple(given.shape)}, but must "
+                    f"be floating point of shape {tuple(batch.ids.shape)}, like the ids"
+                )
+            keep.append(given := self.here(given, "per_sample_weights").float().contiguous())
+            sample_weights = given.data_ptr(), given.nbytes
+        if batch.winners is not None:
+            keep.append(batch.winners.contiguous())
+            winners = self.written(keep[-1], "winners", torch.int32)
+        sizes = None
+        if batch.sizes is not None:
+            sizes = self._sizes(self.stream(), tuple(batch.sizes), tuple(batch.starts or ()))
+        return ids, offsets, sample_weights, winners, sizes
+
+    def rows(self, tensor: Tensor, what: str, keep: list[Tensor]) -> "_core._Rows":
+        if tensor.dtype not in DTYPES:
+            raise self.refuse(f"{what} is {tensor.dtype}, but must be float32, float16 or bfloat16")
+        size, stride = self.here(tensor, what).numel(), 0
+        if not tensor.is_contiguous():
+            if tensor.dim() == 2 and tensor.stride(1) == 1 and tensor.stride(0) > tensor.shape[1]:
+                stride = tensor.stride(0)
+                size = (tensor.shape[0] - 1) * stride + tensor.shape[1]
+            else:
+                tensor = tensor.contiguous()
+        keep.append(tensor)
+        return tensor.data_ptr(), size, DTYPES[tensor.dtype], stride
+
+    def number(self, value: float | Tensor, keep: list[Tensor]) -> "_core._Number":
+        if not isinstance(value, Tensor):
+            return value, 0
+        if value.is_cpu:
+            return value.item(), 0
+        keep.append(value := value.to(self.device, torch.float32).reshape(1))
+        return 0, value.data_ptr()
+
+
+def bind(
+    layout: Layout, device: torch.device, dtype: torch.dtype, settings: Settings = _NO_OPTIMIZER
+) -> Bound:
+    key = (device, dtype, None if settings is _NO_OPTIMIZER else settings)
+    bound: Bound | None = layout.bound.get(key)
+    if bound is None:
+        bound = Bound(layout, device, dtype, settings)
+        if len(layout.bound) >= _MOST_BOUND:
+            layout.bound = {old: kept for old, kept in layout.bound.items() if old[2] is None}
+        layout.bound[key] = bound
+    return bound
+
+
+def output_shape(layout: Layout, batch: Batch) -> tuple[int, ...]:
+    if layout.unpooled:
+        return batch.ids.numel(), layout.output_width
+    if batch.sizes is None:
+        bags = torch.sym_max(batch.offsets.numel() - 1, 0)
+        return bags // len(layout.features), layout.output_width
+    if len(batch.sizes) != len(layout.features):
+        raise ArgumentError(
+            f"{layout.label}: there are {len(batch.sizes)} batch sizes for "
+            f"{len(layout.features)} features"
+        )
+    # Blocks that are placed by `starts` leave no gaps.
+    pairs = zip(batch.sizes, layout.feature_widths, strict=True)
+    return (torch.sym_max(sum(size * width for size, width in pairs), 0),)
+
+
+def _stored(bound: Bound, layout: Layout, weight: Tensor, keep: list[Tensor]) -> tuple[int, int]:
+    if weight.numel() != layout.size:
+        raise bound.refuse(f"the weight has {weight.numel()} elements, but needs {layout.size}")
+    keep.append(weight := bound.here(weight, "the weight").contiguous())
+    return weight.data_ptr(), weight.nbytes
+
+
+def forward(
+    layout: Layout, weight: Tensor, batch: Batch, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the winners of max pooling, which are otherwise empty."""
+    bound = bind(layout, weight.device, weight.dtype)
+    shape = output_shape(layout, batch)
+    output = weight.new_empty(shape, dtype=dtype)
+    if layout.has_max:
+        winners = weight.new_zeros(shape, dtype=torch.int32)
+        batch = batch._replace(winners=winners)
+    else:
+        winners = weight.new_empty(0, dtype=torch.int32)
+    keep: list[Tensor] = []
+    fields = bound.batch(batch, keep)
+    if layout.unpooled and not _covers_its_ids(batch):
+        output.zero_()
+    stored = _stored(bound, layout, weight, keep)
+    bound.native.forward(bound.stream(), stored, fields, bound.rows(output, "the output", keep))
+    bound.poll()
+    return output, winners
+
+
+def _covers_its_ids(batch: Batch) -> bool:
+    """A GPU cannot tell without waiting."""
+    offsets = batch.offsets
+    if not offsets.is_cpu or offsets.numel() == 0:
+        return False
+    ends = offsets.tolist() if offsets.numel() < 64 else offsets[:: offsets.numel() - 1].tolist()
+    return bool(ends[0] == 0 and ends[-1] == batch.ids.numel())
+
+
+def _require_shape(bound: Bound, layout: Layout, batch: Batch, gradient: Tensor) -> None:
+    if gradient.shape != (shape := output_shape(layout, batch)):
+        raise bound.refuse(f"the gradient has the shape {tuple(gradient.shape)}, not {shape}")
+
+
+def sample_weight_gradient(
+    layout: Layout, weight: Tensor, batch: Batch, gradient: Tensor
+) -> Tensor:
+    bound = bind(layout, weight.device, weight.dtype)
+    _require_shape(bound, layout, batch, gradient)
+    result = weight.new_empty(batch.ids.shape, dtype=torch.float32)
+    keep: list[Tensor] = []
+    bound.native.sample_weight_gradient(
+        bound.stream(),
+        _stored(bound, layout, weight, keep),
+        bound.batch(batch, keep),
+        bound.rows(gradient, "the gradient", keep),
+        (result.data_ptr(), result.nbytes),
+    )
+    return result
+
+
+# A fresh workspace on the CPU costs a page fault for every page. A GPU's allocator caches its own.
+_spare_workspaces: list[Tensor] = []
+
+
+def _take_workspace(size: int, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    try:
+        if (spare := _spare_workspaces.pop()).numel() >= size:
+            return spare
+    except IndexError:
+        pass
+    return allocate([size + size // 8], torch.uint8, device)
+
+
+class Reduction:
+    """Batches, planned together, with a gradient for each. It serves any number of calls."""
+
+    _workspace: Tensor | None = None
+
+    def __init__(
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        batches: Sequence[Batch],
+        gradients: Sequence[Tensor],
+    ) -> None:
+        self._layout = layout
+        self._dtype = dtype
+        self._bound = bound = bind(layout, gradients[0].device, dtype)
+        if any(gradient.dtype is not gradients[0].dtype for gradient in gradients):
+            gradients = [gradient.float() for gradient in gradients]
+        self._keep: list[Tensor] = []
+        fields = [bound.batch(batch, self._keep) for batch in batches]
+        for batch, gradient in zip(batches, gradients, strict=True):
+            _require_shape(bound, layout, batch, gradient)
+        self._gradients = [bound.rows(each, "the gradient", self._keep) for each in gradients]
+        ids = sum(batch[0][1] for batch in fields)
+        bags = sum(max(batch[1][1] - 1, 0) for batch in fields)
+        size = bound.native.workspace_size(ids, bags, len(fields))
+        self._workspace = workspace = _take_workspace(size, bound.device)
+        self._plan = bound.native.plan(
+            bound.stream(), fields, (workspace.data_ptr(), workspace.numel())
+        )
+        bound.poll()
+
+    def __del__(self, spares: list[Tensor] = _spare_workspaces) -> None:
+        if self._workspace is not None and self._workspace.is_cpu and len(spares) < 4:
+            spares.append(self._workspace)
+
+    def update(
+        self,
+        settings: Settings,
+        weight: Tensor,
+        states: Sequence[Tensor | None],
+        step: Tensor,
+        rate: float | Tensor,
+        factor: float | Tensor = 1.0,
+        clamp: float = 0.0,
+    ) -> None:
+        bound = bind(self._layout, weight.device, weight.dtype, settings)
+        if bound.device != self._bound.device:
+            raise bound.refuse(f"the gradient is on {self._bound.device}, not {bound.device}")
+        keep: list[Tensor] = []
+        bound.native.update(
+            bound.stream(),
+            self._plan,
+            self._gradients,
+            (bound.number(factor, keep), clamp),
+            bound.written(weight, "the weight", weight.dtype),
+            bound.written(states[0], "the optimizer's state", torch.float32),
+            bound.written(states[1], "the optimizer's state", torch.float32),
+            bound.written(step.view(1), "the optimizer's step", torch.int64)[0],
+            bound.number(rate, keep),
+        )
+        torch.autograd.graph.increment_version(weight)
+
+    def dense_gradient(self, shape: Sequence[int]) -> Tensor:
+        bound = self._bound
+        dense = allocate(shape, self._dtype, bound.device).zero_()
+        target = (dense.data_ptr(), dense.nbytes)
+        bound.native.dense_gradient(bound.stream(), self._plan, self._gradients, target)
+        return dense
+
+    def sparse_gradient(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[int]]:
+        """The distinct rows, their sums, and where each table's start. It waits for a GPU."""
+        bound, most = self._bound, self._plan.max_rows
+        ids = torch.empty(most, dtype=torch.int64, device=bound.device)
+        values = ids.new_empty((most, self._layout.max_width), dtype=dtype)
+        starts = ids.new_empty(len(self._layout.tables) + 1)
+        bound.native.sparse_gradient(
+            bound.stream(),
+            self._plan,
+            self._gradients,
+            ((1, 0), 0),
+            (ids.data_ptr(), ids.nbytes),
+            bound.rows(values, "the gradient", []),
+            (starts.data_ptr(), starts.nbytes),
+        )
+        table_starts = starts.tolist()
+        return ids[: table_starts[-1]], values[: table_starts[-1]], table_starts
+
+    def norm(self) -> Tensor:
+        bound = self._bound
+        squared = torch.empty(1, dtype=torch.float32, device=bound.device)
+        bound.native.gradient_norm(bound.stream(), self._plan, self._gradients, squared.data_ptr())
+        return squared.sqrt_()

@@ -1,0 +1,243 @@
+"""What the optimizers share: their state, its checkpoints, and the step."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from . import _core
+from ._devices import allocate
+from ._errors import ArgumentError
+from ._kernels import DTYPES, Batch, Reduction
+from ._layout import Layout, Settings, TableSpec
+from ._queue import Queue
+
+FORMAT = 1  # of state dicts
+
+State = dict[str, Tensor]
+Group = dict[str, Any]
+
+
+def require_format(version: object, what: str) -> None:
+    if version != FORMAT:
+        raise ArgumentError(
+            f"{what} has the format {version}, but rowgrad {_core.version} reads only {FORMAT}"
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_of_parameter(index: int, shape: torch.Size) -> Layout:
+    """Rows lie along the first dimension. A vector is one row, unless it is too wide."""
+    is_one_row = len(shape) < 2 and shape.numel() <= _core.max_width
+    rows, width = (1, shape.numel()) if is_one_row else (shape[0], math.prod(shape[1:]))
+    table = TableSpec(f"parameter {index}", rows, width, origin=(index, 0, 0))
+    return Layout([table], [(0, "none")])
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Only rows that have a gradient move, and only their state."""
+
+    _kind: ClassVar[str]
+    _state_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        max_gradient: float | None,
+        stochastic_rounding: bool,
+        seed: int,
+        **settings: Any,
+    ) -> None:
+        self._modules: list[Any] = []  # the table-batched ones whose queues this empties
+        common = {"lr": lr, "max_gradient": max_gradient, "seed": seed, "format": FORMAT}
+        super().__init__(params, {**common, "stochastic_rounding": stochastic_rounding, **settings})
+        self._require_norms()
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._validate(self.param_groups[-1])
+        except ArgumentError:
+            self.param_groups.pop()
+            raise
+        self._adopt_modules()
+
+    def _validate(self, group: Group) -> None:
+        name = type(self).__name__
+        for key in ("lr", "max_gradient"):
+            if not isinstance(group[key], Tensor | None) and not 0 <= group[key] < math.inf:
+                raise ArgumentError(f"{name}: {key} is {group[key]}, but must be finite and >= 0")
+        if not 0 <= group["seed"] < 2**63:
+            raise ArgumentError(f"{name}: seed is {group['seed']}, but must be from 0 to 2**63 - 1")
+        for parameter in group["params"]:
+            if parameter.requires_grad and parameter.dtype not in DTYPES:
+                raise ArgumentError(
+                    f"{name}: a parameter is {parameter.dtype}, but must be float32, float16 or "
+                    "bfloat16"
+                )
+        try:
+            _core.validate(self._settings(group))
+        except ArgumentError as error:
+            raise ArgumentError(f"{name}: {str(error).removeprefix('Tables: ')}") from None
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _adopt_modules(self) -> None:
+        held = set(map(id, self._parameters()))
+        for module in Queue.owners():
+            if id(module.weight) in held and module.optimizer is None:
+                if module not in self._modules:
+                    self._modules.append(module)
+                    module._count_optimizers(1)
+                    weakref.finalize(self, module._count_optimizers, -1)
+
+    def _require_norms(self) -> None:
+        held = set(map(id, self._parameters()))
+        for module in self._modules:
+            if id(module.gradient_norm) not in held:
+                raise ArgumentError(
+                    f"{module._layout.label}: give the optimizer all of the module's parameters; "
+                    "without gradient_norm, it would not see loss scaling"
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy must find its modules whole, whichever of the two was reached first.
+        return {**super().__getstate__(), "_copied_modules": self._modules}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_modules", [])
+        self._adopt_modules()
+        self.__dict__.pop("_copied_modules", None)
+
+    def _own_settings(self, group: Group) -> dict[str, Any]:
+        """Those fields of Settings that this optimizer reads."""
+        return {}
+
+    def _settings(self, group: Group) -> Settings:
+        rounding = "stochastic" if group["stochastic_rounding"] else "nearest"
+        return Settings(
+            self._kind, rounding=rounding, seed=group["seed"], **self._own_settings(group)
+        )
+
+    def _state_shapes(self, weight: Tensor, layout: Layout) -> dict[str, tuple[int, ...]]:
+        """A table-batched weight is flat, and so is its state."""
+        shapes = {}
+        for slot, name in enumerate(self._state_names):
+            size = layout.state_offsets(self._kind, slot)[-1]
+            by_element = _core.state_shape(self._kind, slot) == "element"
+            shapes[name] = tuple(weight.shape) if by_element and size == weight.numel() else (size,)
+        return shapes
+
+    def _new_state(self, weight: Tensor, layout: Layout) -> State:
+        state = {"step": torch.zeros((), dtype=torch.int64, device=weight.device)}
+        for name, shape in self._state_shapes(weight, layout).items():
+            state[name] = allocate(shape, torch.float32, weight.device).zero_()
+        return state
+
+    def _apply(
+        self,
+        reduction: Reduction,
+        weight: Tensor,
+        state: Mapping[str, Tensor],
+        group: Group,
+        factor: float | Tensor = 1.0,
+    ) -> None:
+        states = [*(state[name] for name in self._state_names), None, None]
+        clamp = group["max_gradient"] or 0.0
+        reduction.update(
+            self._settings(group), weight, states, state["step"], group["lr"], factor, clamp
+        )
+
+    def _state_of(self, weight: Tensor, layout: Layout) -> State:
+        if not self.state.get(weight):
+            self.state[weight] = self._new_state(weight, layout)
+        state: State = self.state[weight]
+        return state
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies the gradients. Those of a TableBatchedEmbedding are then gone."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        modules = {id(module.weight): module for module in self._modules}
+        index = 0
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if id(parameter) in modules:
+                        self._step_queue(modules[id(parameter)], group)
+                    elif not hasattr(parameter, "queue") and parameter.grad is not None:
+                        self._step_parameter(parameter, index, group)
+                    index += 1
+        return loss
+
+    def _step_queue(self, module: Any, group: Group) -> None:
+        weight, queue = module.weight, module._queue
+        if weight.grad is not None:
+            raise ArgumentError(
+                f"{module._layout.label}: the weight has a gradient of its own, from outside the "
+                "module or from before this optimizer was made; clear it, or use torch.optim"
+            )
+        if queue:
+            state = self._state_of(weight, module._layout)
+            self._apply(queue.reduction(), weight, state, group, queue.factor())
+            queue.clear()
+
+    def _step_parameter(self, parameter: Tensor, index: int, group: Group) -> None:
+        gradient = parameter.grad
+        if gradient is None or parameter.numel() == 0:
+            return
+        layout = _layout_of_parameter(index, parameter.shape)
+        rows, width = layout.tables[0][1:3]
+        if gradient.is_sparse and gradient.sparse_dim() == 1 and rows == len(parameter):
+            ids, values = gradient._indices()[0], gradient._values()
+        else:
+            ids, values = torch.arange(rows, device=parameter.device), gradient.to_dense()
+        offsets = torch.arange(2, device=ids.device) * len(ids)
+        batch = Batch(ids, offsets)
+        reduction = Reduction(layout, parameter.dtype, [batch], [values.reshape(len(ids), width)])
+        weight = parameter.contiguous()
+        self._apply(reduction, weight, self._state_of(parameter, layout), group)
+        if weight is not parameter:
+            parameter.copy_(weight)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Like torch's, but the state stays float32 whatever the parameters are."""
+        name = type(self).__name__
+        for group in state_dict["param_groups"]:
+            require_format(group.get("format"), f"{name}: the state dict")
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        loaded = [
+            (parameter, self._fitted(saved, parameter, index))
+            for index, (key, parameter) in enumerate(zip(keys, self._parameters(), strict=False))
+            if (saved := state_dict["state"].get(key))
+        ]
+        old = self.state
+        super().load_state_dict({**state_dict, "state": {}})
+        for parameter, saved in loaded:
+            # In place, since a module with its own optimizer holds these as buffers.
+            state = old.get(parameter) or self._new_state(parameter, saved[1])
+            for key, value in state.items():
+                value.copy_(saved[0][key])
+            self.state[parameter] = state
+
+    def _fitted(self, saved: State, parameter: Tensor, index: int) -> tuple[State, Layout]:
+        owners = [module for module in Queue.owners() if module.weight is parameter]
+        layout = owners[0]._layout if owners else _layout_of_parameter(index, parameter.shape)
+        needed = {"step": (), **self._state_shapes(parameter, layout)}
+        found = {key: tuple(value.shape) for key, value in saved.items()}
+        if found != needed:
+            raise ArgumentError(
+                f"{type(self).__name__}: the saved state of {layout.label} is {found}, not {needed}"
+            )
+        return saved, layout

@@ -1,0 +1,193 @@
+"""The gradients that backward leaves for a later step, kept as they came: ids and output rows."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._errors import ArgumentError
+from ._kernels import Batch, Reduction
+from ._layout import Layout
+
+
+class Entry(NamedTuple):
+    layout: Layout
+    batch: Batch
+    gradient: Tensor
+
+    def copied(self, gradient: Tensor) -> "Entry":
+        """A caller may fill the same buffers with its next batch before the step."""
+        tensors = (None if each is None else each.detach().clone() for each in self.batch[:3])
+        return Entry(self.layout, Batch(*tensors, *self.batch[3:]), gradient)  # type: ignore[arg-type]
+
+
+class _Arrivals(list[Entry]):
+    """Those of one backward pass, which alone keeps them alive. So they go with a pass that fails,
+    or that wanted other gradients only."""
+
+
+class Queue:
+    """One module's. A lookup that is given `anchor` and `token` sends its gradient here.
+
+    `token` names the queue by value, so that it survives a compiled graph's copies. `anchor` is a
+    leaf on which those lookups depend, so autograd reaches it once, after the last of them.
+    """
+
+    _by_token: "weakref.WeakValueDictionary[int, Queue]" = weakref.WeakValueDictionary()
+    _tokens = itertools.count()
+
+    def __init__(self) -> None:
+        number = next(self._tokens)
+        self._by_token[number] = self
+        with torch.inference_mode(False):
+            self.token = torch.tensor(number, device="cpu")
+            self.anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        self.anchor.register_post_accumulate_grad_hook(_end_backward)
+        self.anchor.__dict__["queue"] = number
+        self.owner: Callable[[], Any] = lambda: None  # a weak reference to the module
+        self.steps_at_once = False
+        self._arriving: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
+        self.clear()
+
+    @classmethod
+    def find(cls, token: int) -> "Queue | None":
+        return cls._by_token.get(token)
+
+    @classmethod
+    def owners(cls) -> list[Any]:
+        return [owner for queue in cls._by_token.values() if (owner := queue.owner()) is not None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a module has no gradient, and a queue of its own.
+        return Queue, ()
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def clear(self) -> None:
+        self._entries: list[Entry] = []
+        self._reduction: Reduction | None = None
+        self._measured: Tensor | None = None
+        self._shown: Tensor | None = None
+
+    def add(self, entry: Entry, is_borrowed: bool) -> None:
+        """A borrowed gradient lies in a compiled graph's buffer, which will be used again."""
+        if is_borrowed:
+            entry = entry.copied(entry.gradient.clone())
+        elif not self.steps_at_once:
+            entry = entry.copied(entry.gradient)
+        task = torch._C._current_graph_task_id()
+        if (arrivals := self._arriving.get(task)) is None:
+            arrivals = self._arriving[task] = _Arrivals()
+            if task >= 0:
+                torch.autograd.Variable._execution_engine.queue_callback(arrivals.clear)
+        arrivals.append(entry)
+
+    def _end_backward(self) -> None:
+        arrived = self._arriving.pop(torch._C._current_graph_task_id(), _Arrivals())
+        if self._shown is not None:
+            self._fold_in_factor()
+        # Backward met them last first.
+        for entry in reversed(arrived):
+            if self._entries and entry.layout is not self._entries[0].layout:
+                raise ArgumentError(f"{entry.layout.label}: one step got batches of two layouts")
+            if len(self._entries) == _core.max_batches:
+                self._entries = [_merged(self._entries)]
+            self._entries.append(entry)
+        self._reduction = None
+        if self.steps_at_once and self._entries and (owner := self.owner()) is not None:
+            owner._step()
+
+    def _fold_in_factor(self) -> None:
+        """For a backward pass that follows scaling, clipping or zeroing."""
+        factor = self.factor()
+        if isinstance(factor, Tensor) and (value := factor.item()) != 1:
+            scaled = [entry._replace(gradient=entry.gradient * value) for entry in self._entries]
+            self._entries = scaled if value != 0 else []
+        self._measured = self._shown = None
+
+    def reduction(self) -> Reduction:
+        if self._reduction is None:
+            self._reduction = _planned(self._entries)
+        return self._reduction
+
+    def norm(self) -> Tensor | None:
+        """Measured when first asked for. Whatever is then done to it, the step does to the rows."""
+        if self._shown is None and self._entries:
+            self._measured = self.reduction().norm()
+            self._shown = self._measured.clone()
+        return self._shown
+
+    def set_norm(self, value: Tensor | None) -> None:
+        if value is None:
+            self.clear()
+        elif self.norm() is not None:
+            self._shown = value
+
+    def factor(self) -> float | Tensor:
+        if self._shown is None or self._measured is None:
+            return 1.0
+        shown, measured = self._shown.to(self._measured), self._measured
+        is_untouched = (shown == measured) | (shown.isnan() & measured.isnan())
+        return torch.where(is_untouched, 1.0, torch.where(shown == 0, 0.0, shown / measured))
+
+
+class NormParameter(torch.nn.Parameter):
+    """One element, whose gradient is the norm of a queue's row gradients.
+
+    GradScaler and clip_grad_norm_ see that, and scale it as they would have scaled the rows.
+    """
+
+    queue: Queue | None = None
+
+    @property
+    def grad(self) -> Tensor | None:
+        return None if self.queue is None else self.queue.norm()
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.queue is not None:
+            self.queue.set_norm(value)
+
+
+def _end_backward(anchor: Tensor) -> None:
+    anchor.grad = None
+    if (queue := Queue.find(anchor.__dict__["queue"])) is not None:
+        queue._end_backward()
+
+
+def _planned(entries: list[Entry]) -> Reduction:
+    # A plan serves tables of any dtype.
+    batches = [entry.batch for entry in entries]
+    return Reduction(entries[0].layout, torch.float32, batches, [e.gradient for e in entries])
+
+
+def _merged(entries: list[Entry]) -> Entry:
+    """The same gradient as one batch, in which each distinct row is a bag of its own."""
+    layout = entries[0].layout
+    ids, values, starts = _planned(entries).sparse_gradient(torch.float32)
+    first_features = {table: index for index, (table, _) in reversed([*enumerate(layout.features)])}
+    parts = [
+        slice(starts[table], starts[table + 1] if first_features[table] == index else starts[table])
+        for index, (table, _) in enumerate(layout.features)
+    ]
+    sizes = [part.stop - part.start for part in parts]
+    ids = torch.cat([ids[part] for part in parts])
+    offsets = torch.arange(len(ids) + 1, device=ids.device)
+    if layout.unpooled:
+        gradient = torch.cat([values[part] for part in parts])
+        return Entry(layout, Batch(ids, offsets, sizes=sizes), gradient)
+    pairs = list(zip(parts, layout.feature_widths, strict=True))
+    gradient = torch.cat([values[part, :width].flatten() for part, width in pairs])
+    winners = None
+    if layout.has_max:
+        positions = offsets[:-1].int().split(sizes)
+        widths = layout.feature_widths
+        winners = torch.cat(
+            [p.repeat_interleave(w) for p, w in zip(positions, widths, strict=True)]
+        )
+    return Entry(layout, Batch(ids, offsets, None, winners, sizes), gradient)

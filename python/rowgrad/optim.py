@@ -1,0 +1,205 @@
+"""Optimizers that run on rowgrad's kernels. docs/numerics.md has their formulas.
+
+They take any float32, float16 or bfloat16 parameter, with a sparse gradient or a dense one, and
+the parameters of a TableBatchedEmbedding, whose gradient is then never built. All of them take:
+
+max_gradient
+    Clamps each element of the incoming gradient to this magnitude.
+stochastic_rounding, seed
+    How 16-bit parameters are rounded. State is always float32.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ._optimizer import Group, Optimizer
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "PartialRowwiseAdam",
+    "PartialRowwiseLAMB",
+    "RowwiseAdagrad",
+]
+
+
+class SGD(Optimizer):
+    """Plain gradient descent, with no momentum or decay."""
+
+    _kind = "sgd"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, lr, max_gradient, stochastic_rounding, seed)
+
+
+class Adagrad(Optimizer):
+    """Adagrad, with a sum of squares for each element."""
+
+    _kind = "adagrad"
+    _state_names = ("sum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        eps: float = 1e-10,
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(params, lr, max_gradient, stochastic_rounding, seed, eps=eps)
+
+    def _own_settings(self, group: Group) -> dict[str, Any]:
+        return {"eps": group["eps"]}
+
+
+class RowwiseAdagrad(Optimizer):
+    """Adagrad with one sum for each row.
+
+    `decay` is "l2" or "decoupled". `max_norm` scales an updated row down to that length.
+    """
+
+    _kind = "rowwise_adagrad"
+    _state_names = ("sum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        decay: str = "l2",
+        max_norm: float | None = None,
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            max_gradient,
+            stochastic_rounding,
+            seed,
+            eps=eps,
+            weight_decay=weight_decay,
+            decay=decay,
+            max_norm=max_norm,
+        )
+
+    def _own_settings(self, group: Group) -> dict[str, Any]:
+        # With no decay, the kernels need not read the weights to measure the gradient.
+        is_idle = group["weight_decay"] == 0 and group["decay"] == "l2"
+        return {
+            "eps": group["eps"],
+            "weight_decay": group["weight_decay"],
+            "decay": "none" if is_idle else group["decay"],
+            "max_norm": group["max_norm"] or 0.0,
+        }
+
+
+class _WithMoments(Optimizer):
+    _state_names = ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            max_gradient,
+            stochastic_rounding,
+            seed,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+        )
+
+    def _own_settings(self, group: Group) -> dict[str, Any]:
+        beta1, beta2 = group["betas"]
+        return {
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": group["eps"],
+            "weight_decay": group["weight_decay"],
+        }
+
+
+class Adam(_WithMoments):
+    """Adam. Its weight decay is decoupled, as in torch's AdamW."""
+
+    _kind = "adam"
+
+
+class PartialRowwiseAdam(_WithMoments):
+    """Adam with one second moment for each row."""
+
+    _kind = "partial_rowwise_adam"
+
+
+class LAMB(_WithMoments):
+    """Adam, with each row's step scaled to that row's length."""
+
+    _kind = "lamb"
+
+
+class PartialRowwiseLAMB(_WithMoments):
+    """LAMB with one second moment for each row."""
+
+    _kind = "partial_rowwise_lamb"
+
+
+class LARS(Optimizer):
+    """Momentum, with each row's rate scaled by `trust` and the ratio of weight to gradient."""
+
+    _kind = "lars"
+    _state_names = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        momentum: float = 0.9,
+        *,
+        trust: float = 1e-3,
+        weight_decay: float = 0.0,
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            max_gradient,
+            stochastic_rounding,
+            seed,
+            momentum=momentum,
+            trust=trust,
+            weight_decay=weight_decay,
+        )
+
+    def _own_settings(self, group: Group) -> dict[str, Any]:
+        return {key: group[key] for key in ("momentum", "trust", "weight_decay")}
