@@ -125,7 +125,10 @@ class Bound:
             winners = self.written(keep[-1], "winners", torch.int32)
         sizes = None
         if batch.sizes is not None:
-            sizes = self._sizes(self.stream(), tuple(batch.sizes), tuple(batch.starts or ()))
+            try:
+                sizes = self._sizes(self.stream(), tuple(batch.sizes), tuple(batch.starts or ()))
+            except ArgumentError as error:
+                raise self.refuse(str(error)) from None
         return ids, offsets, sample_weights, winners, sizes
 
     def rows(self, tensor: Tensor, what: str, keep: list[Tensor]) -> "_core._Rows":
@@ -163,12 +166,16 @@ def bind(
     return bound
 
 
+def _at_least_0(size: int) -> int:
+    """A negative size is left for the library to name. A symbolic one gets no guard."""
+    return 0 if type(size) is int and size < 0 else size
+
+
 def output_shape(layout: Layout, batch: Batch) -> tuple[int, ...]:
     if layout.unpooled:
         return batch.ids.numel(), layout.output_width
     if batch.sizes is None:
-        bags = torch.sym_max(batch.offsets.numel() - 1, 0)
-        return bags // len(layout.features), layout.output_width
+        return _at_least_0(batch.offsets.numel() - 1) // len(layout.features), layout.output_width
     if len(batch.sizes) != len(layout.features):
         raise ArgumentError(
             f"{layout.label}: there are {len(batch.sizes)} batch sizes for "
@@ -176,7 +183,7 @@ def output_shape(layout: Layout, batch: Batch) -> tuple[int, ...]:
         )
     # Blocks that are placed by `starts` leave no gaps.
     pairs = zip(batch.sizes, layout.feature_widths, strict=True)
-    return (torch.sym_max(sum(size * width for size, width in pairs), 0),)
+    return (_at_least_0(sum(size * width for size, width in pairs)),)
 
 
 def _stored(bound: Bound, layout: Layout, weight: Tensor, keep: list[Tensor]) -> tuple[int, int]:
@@ -192,18 +199,22 @@ def forward(
     """Returns the output, and the winners of max pooling, which are otherwise empty."""
     bound = bind(layout, weight.device, weight.dtype)
     shape = output_shape(layout, batch)
-    output = weight.new_empty(shape, dtype=dtype)
+    output = torch.empty(*shape, dtype=dtype, device=bound.device)
     if layout.has_max:
-        winners = weight.new_zeros(shape, dtype=torch.int32)
+        winners = torch.zeros(*shape, dtype=torch.int32, device=bound.device)
         batch = batch._replace(winners=winners)
     else:
-        winners = weight.new_empty(0, dtype=torch.int32)
+        winners = torch.empty(0, dtype=torch.int32, device=bound.device)
     keep: list[Tensor] = []
     fields = bound.batch(batch, keep)
     if layout.unpooled and not _covers_its_ids(batch):
         output.zero_()
     stored = _stored(bound, layout, weight, keep)
-    bound.native.forward(bound.stream(), stored, fields, bound.rows(output, "the output", keep))
+    rows = bound.rows(output, "the output", keep)
+    try:
+        bound.native.forward(bound.stream(), stored, fields, rows)
+    except ArgumentError as error:
+        raise bound.refuse(str(error).removeprefix("forward: ")) from None
     bound.poll()
     return output, winners
 

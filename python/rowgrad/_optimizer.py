@@ -162,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
         state: State = self.state[weight]
         return state
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients. Those of a TableBatchedEmbedding are then gone."""
         loss = None

@@ -18,11 +18,22 @@ class Entry(NamedTuple):
     layout: Layout
     batch: Batch
     gradient: Tensor
+    version: int = 0  # the gradient's when it came; it is too large to copy just in case
 
     def copied(self, gradient: Tensor) -> "Entry":
         """A caller may fill the same buffers with its next batch before the step."""
-        tensors = (None if each is None else each.detach().clone() for each in self.batch[:3])
-        return Entry(self.layout, Batch(*tensors, *self.batch[3:]), gradient)  # type: ignore[arg-type]
+        ids, offsets, weights, winners, sizes, starts = self.batch
+        weights = None if weights is None else weights.detach().clone()
+        batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes, starts)
+        return Entry(self.layout, batch, gradient, gradient._version)
+
+    def checked_gradient(self) -> Tensor:
+        if self.gradient._version != self.version:
+            raise ArgumentError(
+                f"{self.layout.label}: the gradient that backward was given has been changed in "
+                "place, but is needed until the optimizer's step; pass a clone of it"
+            )
+        return self.gradient
 
 
 class _Arrivals(list[Entry]):
@@ -78,8 +89,12 @@ class Queue:
         """A borrowed gradient lies in a compiled graph's buffer, which will be used again."""
         if is_borrowed:
             entry = entry.copied(entry.gradient.clone())
+            if (winners := entry.batch.winners) is not None:
+                entry = entry._replace(batch=entry.batch._replace(winners=winners.clone()))
         elif not self.steps_at_once:
             entry = entry.copied(entry.gradient)
+        else:
+            entry = entry._replace(version=entry.gradient._version)
         task = torch._C._current_graph_task_id()
         if (arrivals := self._arriving.get(task)) is None:
             arrivals = self._arriving[task] = _Arrivals()
@@ -106,7 +121,9 @@ class Queue:
         """For a backward pass that follows scaling, clipping or zeroing."""
         factor = self.factor()
         if isinstance(factor, Tensor) and (value := factor.item()) != 1:
-            scaled = [entry._replace(gradient=entry.gradient * value) for entry in self._entries]
+            scaled = [
+                Entry(*entry[:2], entry.checked_gradient() * value) for entry in self._entries
+            ]
             self._entries = scaled if value != 0 else []
         self._measured = self._shown = None
 
@@ -163,7 +180,8 @@ def _end_backward(anchor: Tensor) -> None:
 def _planned(entries: list[Entry]) -> Reduction:
     # A plan serves tables of any dtype.
     batches = [entry.batch for entry in entries]
-    return Reduction(entries[0].layout, torch.float32, batches, [e.gradient for e in entries])
+    gradients = [entry.checked_gradient() for entry in entries]
+    return Reduction(entries[0].layout, torch.float32, batches, gradients)
 
 
 def _merged(entries: list[Entry]) -> Entry:

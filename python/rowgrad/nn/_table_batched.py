@@ -59,7 +59,7 @@ class FlatTables(torch.nn.Module):
 
     def _new_norm(self) -> torch.nn.Parameter:
         data = torch.zeros(1, dtype=torch.float32, device=self.weight.device)
-        return NormParameter(data, requires_grad=False)
+        return NormParameter(data, self.weight.requires_grad)
 
     def _state(self) -> State:
         names = () if self.optimizer is None else ("step", *self.optimizer._state_names)
@@ -241,7 +241,7 @@ class TableBatchedEmbedding(FlatTables):
         return entries
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + key: value for key, value in self._extra_entries().items()})
 
     def _load_from_state_dict(
@@ -264,7 +264,7 @@ class TableBatchedEmbedding(FlatTables):
                     "the checkpoint's tables differ in name, order or shape from this module's: "
                     + self.extra_repr()
                 )
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, *more
         )
         if self.optimizer is not None:

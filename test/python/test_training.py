@@ -1,0 +1,345 @@
+"""The optimizers, and the training loops that people write around them."""
+
+import gc
+import inspect
+
+import pytest
+import torch
+from plain_torch import (
+    OPTIMIZERS,
+    TABLES,
+    PlainTables,
+    assert_same_tables,
+    formula,
+    make_batch,
+    make_module,
+    touched_rows,
+)
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from rowgrad import optim
+from rowgrad.nn import TableBatchedEmbedding
+
+
+def loss_of(module, seed):
+    return (module(*make_batch(seed)) - 1).square().sum()
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_each_optimizer_follows_its_formula_with_the_same_bits_on_every_route(kind):
+    decay = {"weight_decay": 0.1} if "weight_decay" in inspect.signature(kind).parameters else {}
+    fused, deferred = make_module(optimizer=kind, lr=0.1, **decay), make_module()
+    optimizer = kind(deferred.parameters(), lr=0.1, **decay)
+    plain = PlainTables(fused).double()
+    states = dict.fromkeys(TABLES, (0, 0))
+    for step in range(1, 4):
+        for module in (fused, deferred, plain):
+            loss_of(module, step).backward()
+        optimizer.step()
+        for name, weight in plain.weights.items():
+            old = (weight.detach(), *states[name])
+            new = formula(
+                kind.__name__, old[0], weight.grad, *old[1:], step, 0.1, sum(decay.values())
+            )
+            rows = touched_rows(name, *make_batch(step))
+            weight.data, *states[name] = (
+                torch.where(rows, *pair) for pair in zip(new, old, strict=True)
+            )
+        plain.zero_grad()
+    assert_same_tables(fused, plain.float(), atol=1e-4, rtol=1e-4)
+    assert torch.equal(fused.weight, deferred.weight)
+    assert fused.step == 3
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sparse_gradient_gives_the_bits_of_the_fused_step(kind, dtype):
+    fused = TableBatchedEmbedding({"t": (9, 5)}, pooling="none", optimizer=kind, dtype=dtype)
+    plain = torch.nn.Embedding.from_pretrained(fused.table("t").clone(), freeze=False, sparse=True)
+    optimizer = kind(plain.parameters())
+    for _ in range(3):
+        ids, gradient = torch.randint(7, (12,)), torch.randn(12, 5, dtype=dtype)
+        fused(ids, torch.tensor([0, 12])).backward(gradient)
+        plain(ids).backward(gradient)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.equal(fused.table("t"), plain.weight)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "settings"),
+    [
+        (optim.SGD, torch.optim.SGD, {}),
+        (optim.Adagrad, torch.optim.Adagrad, {}),
+        (optim.Adam, torch.optim.AdamW, {"weight_decay": 0.1}),
+    ],
+)
+def test_dense_gradients_of_any_shape_follow_torch(ours, theirs, settings):
+    results = []
+    for kind in (ours, theirs):
+        torch.manual_seed(0)
+        values = [torch.randn(shape) for shape in [(), (3,), (70000,), (4, 2, 3), (0, 2)]]
+        parameters = [value.requires_grad_() for value in [*values, torch.randn(3, 4).T]]
+        optimizer = kind(parameters, lr=0.1, **settings)
+
+        def closure(parameters=parameters, optimizer=optimizer):
+            optimizer.zero_grad()
+            loss = sum(parameter.exp().sum() for parameter in parameters)
+            loss.backward()
+            return loss
+
+        losses = [optimizer.step(closure) for _ in range(3)]
+        results.append([*parameters, *losses])
+    assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        torch.manual_seed(1)
+        self.tables, self.head = tables, torch.nn.Linear(17, 1)
+
+    def forward(self, ids, offsets):
+        return (self.head(self.tables(ids, offsets)).float() - 1).square().mean()
+
+
+def train(model, kind, accumulate=1, clip=None, scale=False, schedule=False, zero="optimizer"):
+    """Step 2 overflows if the loss is scaled. Returns what the loop saw."""
+    optimizers = [
+        kind(model.tables.parameters(), lr=0.2),
+        torch.optim.SGD(model.head.parameters(), 0.05),
+    ]
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2, enabled=scale)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizers[0], 2, 0.5 if schedule else 1)
+    seen = []
+    for step in range(6):
+        for part in range(accumulate):
+            loss = model(*make_batch(10 * step + part)) / accumulate
+            overflows = scale and step == 2 and part == 0
+            scaler.scale(loss * torch.inf if overflows else loss).backward()
+        if clip is not None:
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            seen.append(norm.nan_to_num(-1, -1).item())
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        for owner in [model] if zero == "model" else optimizers:
+            owner.zero_grad(set_to_none=zero != "in place")
+        seen.append(scaler.get_scale())
+    return seen
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        {"accumulate": 3},
+        {"accumulate": 70},
+        {"clip": 0.5},
+        {"clip": 1e6},
+        {"scale": True},
+        {"scale": True, "zero": "model"},
+        {"scale": True, "zero": "in place"},
+        {"schedule": True},
+        {"accumulate": 2, "clip": 0.5, "scale": True, "schedule": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_a_deferred_loop_matches_the_same_loop_in_torch(name, loop):
+    module = make_module()
+    ours, theirs = Model(module), Model(PlainTables(module))
+    seen = train(ours, getattr(optim, name), **loop)
+    assert seen == pytest.approx(train(theirs, getattr(torch.optim, name), **loop), rel=1e-4)
+    assert_same_tables(module, theirs.tables, atol=1e-4, rtol=1e-4)
+    assert_close(ours.head.weight, theirs.head.weight, atol=1e-4, rtol=1e-4)
+    assert module.weight.grad is None
+
+
+def ten(**options):
+    module = TableBatchedEmbedding({"t": (1, 1)}, **options)
+    module.table("t").fill_(10)
+    return module
+
+
+def look_up(module):
+    return module(torch.tensor([0]), torch.tensor([0, 1])).sum()
+
+
+def test_accumulated_gradients_make_one_step():
+    module = ten()
+    optimizer = optim.Adagrad(module.parameters(), lr=1, eps=0)
+    for gradient in (3, 1):
+        (gradient * look_up(module)).backward()
+    optimizer.step()
+    optimizer.step()  # the first took the gradient
+    state = optimizer.state[module.weight]
+    assert [module.weight.item(), state["sum"].item(), state["step"].item()] == [9, 16, 1]
+
+
+def test_an_overflow_changes_no_weight_state_or_count():
+    module = ten()
+    optimizer = optim.Adam(module.parameters(), lr=2)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    for gradient in (2, torch.inf):
+        scaler.scale(gradient * look_up(module)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        state = optimizer.state[module.weight]
+        seen = [module.weight.item(), state["exp_avg"].item(), state["step"].item()]
+        assert seen == pytest.approx([8, 0.2, 1], rel=1e-4)
+    assert scaler.get_scale() == 512
+
+
+def test_clipping_between_backward_passes_scales_only_what_came_before():
+    module = ten()
+    optimizer = optim.SGD(module.parameters(), lr=1)
+    (8 * look_up(module)).backward()
+    torch.nn.utils.clip_grad_norm_(module.parameters(), 2)
+    look_up(module).backward()
+    optimizer.step()
+    assert module.weight.item() == pytest.approx(7)
+
+
+def test_max_gradient_clamps_each_element_before_the_sum():
+    module = ten(optimizer=optim.SGD, lr=1, max_gradient=2)
+    (5 * look_up(module) + look_up(module)).backward()
+    assert module.weight.item() == 7
+
+
+def test_ids_may_be_overwritten_before_the_step_but_a_gradient_may_not():
+    module = TableBatchedEmbedding({"t": (3, 1)})
+    module.table("t").zero_()
+    optimizer = optim.SGD(module.parameters(), lr=1)
+    ids, offsets = torch.zeros(1, dtype=torch.long), torch.tensor([0, 1])
+    for row in (1, 2):
+        module(ids.fill_(row), offsets).backward(torch.full((1, 1), float(row)))
+    optimizer.step()
+    module(ids, offsets).backward(gradient := torch.ones(1, 1))
+    gradient.zero_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        optimizer.step()
+    assert module.table("t").flatten().tolist() == [0, -1, -2]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rate", [1.0, torch.tensor(1.0)])
+def test_a_scheduler_drives_the_modules_own_optimizer(rate):
+    module = ten(optimizer=optim.SGD, lr=rate)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(module.optimizer, 0.5)
+    for _ in range(3):
+        look_up(module).backward()
+        scheduler.step()
+    assert module.weight.item() == 10 - 1.75
+
+
+def test_a_scheduler_may_change_the_betas_at_every_step():
+    module = ten()
+    plain = torch.full((1,), 10.0, requires_grad=True)
+    for optimizer, loss in [
+        (optim.Adam(module.parameters()), lambda: look_up(module) ** 2),
+        (torch.optim.Adam([plain]), lambda: plain.square().sum()),
+    ]:
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=40)
+        for _ in range(40):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+            scheduler.step()
+    assert_close(module.weight, plain, atol=1e-4, rtol=0)
+
+
+def test_only_a_whole_backward_pass_updates():
+    module = ten(optimizer=optim.SGD, lr=1)
+    ids, offsets, weights = (
+        torch.tensor([0]),
+        torch.tensor([0, 1]),
+        torch.ones(1, requires_grad=True),
+    )
+    assert torch.autograd.grad(module(ids, offsets, weights).sum(), weights)[0] == 10
+    with torch.no_grad():
+        assert not look_up(module).requires_grad
+    with torch.inference_mode():
+        assert look_up(module) == 10
+
+    failing = look_up(module)
+    failing.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (failing + look_up(module)).backward()
+    assert module.weight == 10
+    look_up(module).backward()
+    assert [module.weight, module.step] == [9, 1]
+    assert not look_up(module.requires_grad_(False)).requires_grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("own", [False, True])
+def test_activation_checkpointing_changes_nothing(reentrant, own):
+    results = []
+    for recompute in (False, True):
+        module = make_module(**({"optimizer": optim.Adam} if own else {}))
+        optimizer = optim.Adam(module.parameters())
+        scale = torch.ones((), requires_grad=True)
+
+        def part(scale, module=module):
+            return scale * loss_of(module, 0)
+
+        loss = checkpoint(part, scale, use_reentrant=reentrant) if recompute else part(scale)
+        # A reentrant checkpoint is a backward pass of its own, so a fused update would run twice.
+        (loss if own and reentrant else loss + loss_of(module, 1)).backward()
+        optimizer.step()
+        results.append([module.weight, scale.grad])
+    assert_close(*results)
+
+
+def test_autocast_leaves_the_tables_in_their_dtype():
+    module = make_module()
+    ours, theirs = Model(module), Model(PlainTables(module))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert module(*make_batch(0)).dtype == torch.float32
+        train(ours, optim.SGD)
+        train(theirs, torch.optim.SGD)
+    assert_same_tables(module, theirs.tables, atol=1e-2, rtol=1e-2)
+
+
+def test_the_gradient_is_dense_again_once_the_optimizer_is_gone():
+    module = ten()
+    optimizer = optim.SGD(module.parameters())
+    del optimizer
+    gc.collect()
+    look_up(module).backward()
+    assert module.weight.grad == 1
+    with pytest.raises(ValueError, match="gradient of its own"):
+        optim.SGD(module.parameters()).step()
+
+
+def test_an_optimizer_that_could_miss_loss_scaling_is_refused():
+    with pytest.raises(ValueError, match="gradient_norm"):
+        optim.SGD([(_module := ten()).weight])
+
+
+def test_an_optimizer_takes_just_the_parameters_that_require_gradients():
+    module = ten()
+    optimizer = optim.SGD((p for p in module.parameters() if p.requires_grad), lr=1)
+    look_up(module).backward()
+    optimizer.step()
+    assert module.weight == 9
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "words"),
+    [
+        (optim.SGD, {"lr": -1}, "lr is -1"),
+        (optim.SGD, {"seed": -1}, "seed is -1"),
+        (optim.Adagrad, {"eps": float("nan")}, "eps is nan"),
+        (optim.RowwiseAdagrad, {"decay": "l1"}, "'l1'"),
+        (optim.LARS, {"max_gradient": -2}, "max_gradient is -2"),
+    ],
+)
+def test_a_bad_setting_is_refused_at_once(kind, settings, words):
+    with pytest.raises(ValueError, match=words):
+        kind([torch.ones(1, requires_grad=True)], **settings)
