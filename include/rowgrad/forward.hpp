@@ -48,6 +48,7 @@ struct Skipped {
 
 // Waits for the stream, then throws the first bad id or offset that a GPU has met in these tables
 // since the last check. The CPU throws at once instead. Returns and clears the skipped counts.
+// Order it after the work of any other stream that uses the tables.
 Skipped check(const Context& context, const Tables& tables);
 
 }  // namespace rowgrad

@@ -25,8 +25,8 @@ ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView
   if (ballot(lane() == 0 && claim(layout.status)) == 0) return;
   const auto record = [&](ErrorKind kind, const Fault& fault) {
     if (lane() != 0) return;
-    layout.status->kind = kind;
     layout.status->fault = fault;
+    layout.status->kind = kind;
   };
   for (int32_t number = 0; number < count; ++number) {
     const BatchView& batch = batches[number];

@@ -47,9 +47,7 @@ struct SumPieces {
   static ROWGRAD_DEVICE void sum_run(const Sum& terms, const Stretch& piece, int run, int tile) {
     const uint32_t begin = piece.first + run * run_length;
     const Range all{begin, lesser(begin + run_length, piece.first + piece.count)};
-    Range owned[Sum::slots];
-    ROWGRAD_UNROLL
-    for (int s = 0; s < Sum::slots; ++s) owned[s] = terms.seating.row(s) == 0 ? all : Range{0, 0};
+    const auto owned = [&](int slot) { return terms.seating.row(slot) == 0 ? all : Range{0, 0}; };
     Sum::Tile sums;
     terms.sum(all, owned, false, tile, sums);
     terms.put(sums);
@@ -70,8 +68,7 @@ struct FinishPieces {
 
   ROWGRAD_DEVICE void operator()(Shared& shared) const {
     if (!reducer.is_current()) {
-      Status* const status = reducer.layout.status;
-      if (thread_index() == 0 && claim(status)) status->kind = ErrorKind::argument;
+      if (block_index() == 0 && thread_index() == 0) reducer.layout.status->is_stale = 1;
     } else if (block_index() == 0) {
       ready_tables({shared.tasks, threads});
     } else {

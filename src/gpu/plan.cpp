@@ -30,7 +30,8 @@ struct Cursor {
 };
 
 // A block owns `span` positions of one batch, and the bags with the same numbers. It validates
-// both, so its work does not depend on the bags' lengths.
+// both, so a long bag spreads over many; only a mean that may leave ids out is counted by one
+// thread.
 struct MakeKeys {
   static constexpr const char* name = "make_keys";
   static constexpr int threads = 256;

@@ -120,7 +120,7 @@ struct Workspace {
 
     take(rules, tables);
     take(task_starts, tables + 1);
-    partial_pitch = static_cast<int32_t>(round_up<int64_t>(layout.max_width, 4));
+    partial_pitch = static_cast<int32_t>(round_up<int64_t>(layout.max_trained_width, 4));
     take(partials, pieces.size * partial_pitch);
     bytes = arena.bytes();
   }

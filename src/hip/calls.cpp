@@ -60,6 +60,9 @@ Reply Calls::describe(int number, gpu::Device& device) const {
   const std::string name = with_features.substr(0, with_features.find(':'));
   device = {name, properties.warpSize, properties.multiProcessorCount,
             gpu::tuning_for(name, tuning_table)};
+  // The kernels take their wave size from the architecture: see primitives.hpp.
+  if (properties.warpSize == 64 && name.rfind("gfx9", 0) != 0)
+    return reply_to(hipErrorNotSupported);
   return reply;
 }
 

@@ -58,12 +58,15 @@ Skipped check(const Context& context, const Tables& tables) {
   } else {
     const detail::Status clear{};
     memory.read(detail::queue_of(context), status, &seen, sizeof seen);
-    memory.write(detail::queue_of(context), status, &clear, sizeof clear);
+    // A kernel on another stream is still looking for the fault, so a later check must have it.
+    if (seen.claimed != 0 && seen.kind == ErrorKind{}) return {};
+    if (seen.claimed != 0 || seen.is_stale != 0 || seen.skipped_by_forward != 0 ||
+        seen.skipped_by_plan != 0) {
+      memory.write(detail::queue_of(context), status, &clear, sizeof clear);
+    }
   }
-  if (seen.claimed != 0) {
-    if (seen.kind == ErrorKind::argument) detail::throw_stale_plan();
-    detail::throw_fault(dispatch.layout(), seen.kind, seen.fault);
-  }
+  if (seen.is_stale != 0) detail::throw_stale_plan();
+  if (seen.claimed != 0) detail::throw_fault(dispatch.layout(), seen.kind, seen.fault);
   return {static_cast<int64_t>(seen.skipped_by_forward),
           static_cast<int64_t>(seen.skipped_by_plan)};
 }

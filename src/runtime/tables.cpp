@@ -65,6 +65,7 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
     layout.max_width = std::max(layout.max_width, table.width);
     if (table.frozen) continue;
     layout.trained_rows += table.rows;
+    layout.max_trained_width = std::max(layout.max_trained_width, table.width);
     layout.needs_step_count |=
         counts_steps(optimizer.kind) ||
         (table.dtype != DType::fp32 && laid.optimizer.rounding == Rounding::stochastic);

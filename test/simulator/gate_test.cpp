@@ -24,8 +24,9 @@ class Machine {
     gates_[0].environment = variable;
   }
 
-  Choice choose(const Context& context) const {
-    return pass_gates(detail::select(context.backend, "", kernels_), context, gates_, kernels_);
+  Choice choose(const Context& context, const char* environment = "") const {
+    return pass_gates(detail::select(context.backend, environment, kernels_), context, gates_,
+                      kernels_);
   }
 
  private:
@@ -121,6 +122,16 @@ TEST(Gate, AnyOtherValueOfTheVariableIsAnErrorUnlessTheContextDecides) {
 TEST(Gate, NamingAKernelPassesItBy) {
   EXPECT_STREQ(Machine("gfx942", true, "1").choose({"gpu_generic"}).kernel->name, "gpu_generic");
   EXPECT_STREQ(Machine("gfx942", true, "0").choose({"hip_tuned"}).kernel->name, "hip_tuned");
+}
+
+TEST(Gate, TheOverrideWinsOverAKernelThatTheEnvironmentNames) {
+  const Machine machine("gfx942", true, "");
+  Context context;
+  EXPECT_STREQ(machine.choose(context, "hip_tuned").kernel->name, "hip_tuned");
+  context.hip_backward = false;
+  EXPECT_STREQ(machine.choose(context, "hip_tuned").kernel->name, "gpu_generic");
+  context.hip_backward = true;
+  EXPECT_STREQ(machine.choose(context, "gpu_generic").kernel->name, "hip_tuned");
 }
 
 TEST(Gate, TheWidthOfAFrozenTableDoesNotCount) {

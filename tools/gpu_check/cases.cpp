@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "selftest/generate.hpp"
 #include "selftest/records.hpp"
 #include "workloads/fixture.hpp"
 
@@ -81,6 +82,30 @@ void replay_beside_reference(bench::Gpu& gpu, const Context& context, OptimizerK
   bench::require_same(actual, expected, subject);
 }
 
+// The sparse gradient of a table of width 1, which needs no weights. `run` makes the calls.
+template <class Run>
+selftest::Record sparse_sums(const Context& context, int64_t rows, int64_t count, const Run& run) {
+  selftest::Random random(1);
+  selftest::Integers values(count);
+  for (int64_t& id : values) id = random.below(rows) >> random.below(34);
+  const Tables tables(context, {{rows, 1}}, {{0, Pooling::none}});
+  const Buffer<int64_t> ids(context, values);
+  const Buffer<int64_t> offsets(context, {0, count});
+  const Buffer<float> gradient(context, random.reals(count));
+  const Batch batch{ids, offsets};
+  Buffer<std::byte> workspace(context, workspace_size(context, tables, batch));
+  Buffer<int64_t> distinct(context, count), starts(context, 2);
+  Buffer<float> sums(context, count);
+  run([&](void* stream) {
+    const Context queued = on_stream(context, stream);
+    sparse_gradient(queued, tables, plan(queued, tables, batch, workspace), gradient,
+                    {distinct, sums, starts});
+  });
+  check(context, tables);
+  return {detail::join("a replayed sort of ", count, " ids over ", rows, " rows"), sums.read(),
+          distinct.read()};
+}
+
 Floats widened(const std::vector<Half>& values) {
   Floats floats(values.size());
   std::transform(values.begin(), values.end(), floats.begin(),
@@ -96,6 +121,18 @@ void check_graph_replay(bench::Gpu& gpu, const Context& context) {
   replay_beside_reference(gpu, context, OptimizerKind::adam, DType::fp32, "replays of Adam");
   replay_beside_reference(gpu, context, OptimizerKind::sgd, DType::fp16,
                           "replays with stochastic rounding");
+}
+
+void check_replayed_sort(bench::Gpu& gpu, const Context& context, int64_t ids) {
+  const auto replay_twice = [&](const auto& calls) {
+    const bench::Gpu::Replay replay = gpu.capture(calls);
+    replay();
+    replay();
+  };
+  for (const int64_t rows : {int64_t{1} << 27, limits::rows}) {
+    expect(sparse_sums(context, rows, ids, replay_twice),
+           sparse_sums(Context{"reference"}, rows, ids, [](const auto& calls) { calls(nullptr); }));
+  }
 }
 
 void check_large_table(const Context& context) {

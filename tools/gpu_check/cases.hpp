@@ -12,6 +12,10 @@ namespace rowgrad::gpu_check {
 // replay must advance Adam's step and the rounding seed.
 void check_graph_replay(bench::Gpu& gpu, const Context& context);
 
+// The vendors' sorts and scans change method with the count, and are separate code for keys of 32
+// and of 64 bits.
+void check_replayed_sort(bench::Gpu& gpu, const Context& context, int64_t ids);
+
 // Reads and trains the last row of a table of `large_table_bytes`: past 2^31 elements and 4 GiB.
 void check_large_table(const Context& context);
 inline constexpr int64_t large_table_bytes = (int64_t{1} << 32) + 256;

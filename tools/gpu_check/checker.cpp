@@ -59,7 +59,10 @@ bool check_side(bench::Gpu& gpu, const Context& context, const Options& options,
     require_room(gpu, large_table_bytes);
     check_large_table(context);
   });
-  passed &= report.step("graph replay", [&] { check_graph_replay(gpu, context); });
+  passed &= report.step("graph replay", [&] {
+    check_graph_replay(gpu, context);
+    check_replayed_sort(gpu, context, int64_t{2000} * options.cases);
+  });
   return passed;
 }
 

@@ -42,7 +42,8 @@ struct FeatureLayout {
 struct Status {
   uint64_t skipped_by_forward;
   uint64_t skipped_by_plan;
-  uint32_t claimed;  // `kind` and `fault` are filled in
+  uint32_t claimed;   // by a kernel that met a fault; it then fills in `fault`, and `kind` last
+  uint32_t is_stale;  // a call was given a plan whose workspace has been planned again
   ErrorKind kind;
   Fault fault;
 };
@@ -74,6 +75,7 @@ struct Layout {
   std::array<int64_t, 3> end_bytes{};
   int64_t trained_rows = 0;
   int64_t max_width = 0;
+  int64_t max_trained_width = 0;
   int64_t output_width = 0;
   bool unpooled = false;
   bool has_max = false;

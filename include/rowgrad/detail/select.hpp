@@ -115,13 +115,19 @@ inline const Kernel* gated_kernel(const Gate& gate, Span<const Kernel> kernels) 
   return found;
 }
 
-// Pure. A gate has a say where a back end was named, and not one of its kernels.
+// Pure. A gate has a say where a back end was named, and not one of its kernels; but an override
+// in the Context wins over a kernel that the environment named.
 inline Choice pass_gates(Choice choice, const Context& context, Span<const Gate> gates,
                          Span<const Kernel> kernels) {
   for (const Gate& gate : gates) {
-    if (choice.name != gate.backend) continue;
+    const bool overrides = choice.source == Source::environment && context.*gate.override &&
+                           std::string_view(choice.kernel->backend) == gate.backend;
+    if (choice.name != gate.backend && !overrides) continue;
     choice.gate = state_of(gate, context);
-    if (!choice.gate.on) continue;
+    if (!choice.gate.on) {
+      if (overrides) choice.kernel = find_kernel(gate.backend, kernels);
+      continue;
+    }
     const Kernel* const kernel = gated_kernel(gate, kernels);
     if (kernel->plain != nullptr) {
       choice.kernel = kernel;
