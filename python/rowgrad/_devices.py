@@ -40,11 +40,20 @@ def backend_for(device_type: str) -> str:
             f"rowgrad's {vendor} back end cannot be loaded ({error}); install rowgrad again with "
             f"the environment variable ROWGRAD_{vendor.upper()}=ON"
         ) from error
-    return named if named.startswith((vendor, "gpu")) else vendor
+    return "" if named.startswith((vendor, "gpu")) else vendor
 
 
 def stream_of(device: torch.device) -> int:
     return 0 if device.type == "cpu" else torch.cuda.current_stream(device).cuda_stream
+
+
+def take_over(tensors: Sequence[torch.Tensor], stream: torch.Stream) -> None:
+    """Lets the current stream use what another has made. Autograd does this only for its leaves."""
+    current = torch.accelerator.current_stream(stream.device)
+    if current != stream:
+        current.wait_stream(stream)
+        for tensor in tensors:
+            tensor.record_stream(current)
 
 
 def allocate(
@@ -61,15 +70,12 @@ class FaultWatch:
     """Tells whether a GPU has met bad data, without waiting for it."""
 
     def __init__(self, address: int, device: torch.device) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (1,),
-            "typestr": "<i4",
-            "data": (address, False),
-            "version": 2,
-        }
+        storage = torch._C._construct_storage_from_data_pointer(address, device, 4)
         with torch.inference_mode(False):
-            self._on_device = torch.as_tensor(self, device=device)
-            self._on_host = torch.zeros(1, dtype=torch.int32, device="cpu").pin_memory()
+            self._on_device = torch.empty(0, dtype=torch.int32, device=device).set_(storage)
+            self._on_host = torch.zeros(
+                1, dtype=torch.int32, device="cpu", pin_memory=device.type != "cpu"
+            )
 
     def request(self) -> None:
         self._on_host.copy_(self._on_device, non_blocking=True)

@@ -17,6 +17,8 @@ _NO_OPTIMIZER = Settings()
 _NOTHING = (0, 0)
 # Schedulers may change a setting at every step.
 _MOST_BOUND = 16
+# A captured graph points into these for as long as it lives, which nothing tells us.
+_in_graphs: set[object] = set()
 
 
 class Batch(NamedTuple):
@@ -63,7 +65,14 @@ class Bound:
         self._sizes = functools.lru_cache(maxsize=8)(self.native.batch_sizes)
 
     def stream(self) -> int:
-        return 0 if self.is_cpu else stream_of(self.device)
+        if self.is_cpu:
+            return 0
+        self._keep_for_graphs(self)
+        return stream_of(self.device)
+
+    def _keep_for_graphs(self, descriptors: object) -> None:
+        if not self.is_cpu and torch.cuda.is_current_stream_capturing():
+            _in_graphs.add(descriptors)
 
     def check(self) -> int:
         """Waits, raises what a GPU has met, and returns the ids skipped since the last check."""
@@ -129,6 +138,7 @@ class Bound:
                 sizes = self._sizes(self.stream(), tuple(batch.sizes), tuple(batch.starts or ()))
             except ArgumentError as error:
                 raise self.refuse(str(error)) from None
+            self._keep_for_graphs(sizes)
         return ids, offsets, sample_weights, winners, sizes
 
     def rows(self, tensor: Tensor, what: str, keep: list[Tensor]) -> "_core._Rows":
@@ -350,6 +360,7 @@ class Reduction:
             (starts.data_ptr(), starts.nbytes),
         )
         table_starts = starts.tolist()
+        bound.poll()
         return ids[: table_starts[-1]], values[: table_starts[-1]], table_starts
 
     def norm(self) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _core
+from ._devices import take_over
 from ._errors import ArgumentError
 from ._kernels import Batch, Reduction
 from ._layout import Layout
@@ -19,6 +20,7 @@ class Entry(NamedTuple):
     batch: Batch
     gradient: Tensor
     version: int = 0  # the gradient's when it came; it is too large to copy just in case
+    stream: torch.Stream | None = None  # on a GPU, the one that backward ran on
 
     def copied(self, gradient: Tensor) -> "Entry":
         """A caller may fill the same buffers with its next batch before the step."""
@@ -27,12 +29,15 @@ class Entry(NamedTuple):
         batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes, starts)
         return Entry(self.layout, batch, gradient, gradient._version)
 
-    def checked_gradient(self) -> Tensor:
+    def ready_gradient(self) -> Tensor:
         if self.gradient._version != self.version:
             raise ArgumentError(
                 f"{self.layout.label}: the gradient that backward was given has been changed in "
                 "place, but is needed until the optimizer's step; pass a clone of it"
             )
+        if self.stream is not None:
+            tensors = [each for each in (*self.batch, self.gradient) if isinstance(each, Tensor)]
+            take_over(tensors, self.stream)
         return self.gradient
 
 
@@ -95,6 +100,8 @@ class Queue:
             entry = entry.copied(entry.gradient)
         else:
             entry = entry._replace(version=entry.gradient._version)
+        if entry.gradient.is_cuda:
+            entry = entry._replace(stream=torch.accelerator.current_stream(entry.gradient.device))
         task = torch._C._current_graph_task_id()
         if (arrivals := self._arriving.get(task)) is None:
             arrivals = self._arriving[task] = _Arrivals()
@@ -111,7 +118,7 @@ class Queue:
             if self._entries and entry.layout is not self._entries[0].layout:
                 raise ArgumentError(f"{entry.layout.label}: one step got batches of two layouts")
             if len(self._entries) == _core.max_batches:
-                self._entries = [_merged(self._entries)]
+                self._entries = [_merged(self._entries[0].layout, self._planned())]
             self._entries.append(entry)
         self._reduction = None
         if self.steps_at_once and self._entries and (owner := self.owner()) is not None:
@@ -121,20 +128,25 @@ class Queue:
         """For a backward pass that follows scaling, clipping or zeroing."""
         factor = self.factor()
         if isinstance(factor, Tensor) and (value := factor.item()) != 1:
-            scaled = [
-                Entry(*entry[:2], entry.checked_gradient() * value) for entry in self._entries
-            ]
+            scaled = [Entry(*entry[:2], entry.ready_gradient() * value) for entry in self._entries]
             self._entries = scaled if value != 0 else []
         self._measured = self._shown = None
 
+    def _planned(self) -> Reduction:
+        # With the lookup's dtype, so that a GPU records the faults of both in one place.
+        dtype = self.owner().weight.dtype
+        gradients = [entry.ready_gradient() for entry in self._entries]
+        batches = [entry.batch for entry in self._entries]
+        return Reduction(self._entries[0].layout, dtype, batches, gradients)
+
     def reduction(self) -> Reduction:
         if self._reduction is None:
-            self._reduction = _planned(self._entries)
+            self._reduction = self._planned()
         return self._reduction
 
     def norm(self) -> Tensor | None:
         """Measured when first asked for. Whatever is then done to it, the step does to the rows."""
-        if self._shown is None and self._entries:
+        if self._shown is None and self._entries and self.owner() is not None:
             self._measured = self.reduction().norm()
             self._shown = self._measured.clone()
         return self._shown
@@ -173,21 +185,13 @@ class NormParameter(torch.nn.Parameter):
 
 def _end_backward(anchor: Tensor) -> None:
     anchor.grad = None
-    if (queue := Queue.find(anchor.__dict__["queue"])) is not None:
+    if (queue := Queue.find(anchor.__dict__["queue"])) is not None and queue.owner() is not None:
         queue._end_backward()
 
 
-def _planned(entries: list[Entry]) -> Reduction:
-    # A plan serves tables of any dtype.
-    batches = [entry.batch for entry in entries]
-    gradients = [entry.checked_gradient() for entry in entries]
-    return Reduction(entries[0].layout, torch.float32, batches, gradients)
-
-
-def _merged(entries: list[Entry]) -> Entry:
+def _merged(layout: Layout, reduction: Reduction) -> Entry:
     """The same gradient as one batch, in which each distinct row is a bag of its own."""
-    layout = entries[0].layout
-    ids, values, starts = _planned(entries).sparse_gradient(torch.float32)
+    ids, values, starts = reduction.sparse_gradient(torch.float32)
     first_features = {table: index for index, (table, _) in reversed([*enumerate(layout.features)])}
     parts = [
         slice(starts[table], starts[table + 1] if first_features[table] == index else starts[table])
