@@ -1,0 +1,27 @@
+"""FBGEMM's table-batched training module, on rowgrad's kernels. See docs/fbgemm.md."""
+
+from ._enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    ComputeDevice,
+    EmbeddingLocation,
+    EmbOptimType,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+)
+from ._module import SplitTableBatchedEmbeddingBagsCodegen
+
+__all__ = [
+    "BoundsCheckMode",
+    "CacheAlgorithm",
+    "ComputeDevice",
+    "EmbOptimType",
+    "EmbeddingLocation",
+    "OptimType",
+    "PoolingMode",
+    "SparseType",
+    "SplitTableBatchedEmbeddingBagsCodegen",
+    "WeightDecayMode",
+]

@@ -1,0 +1,95 @@
+"""Reads the state dicts of FBGEMM's module."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError
+from .._layout import Layout
+from ._enums import EmbeddingLocation
+
+_BUFFERS = {
+    EmbeddingLocation.HOST: "host",
+    EmbeddingLocation.DEVICE: "dev",
+    EmbeddingLocation.MANAGED: "uvm",
+}
+_BOOKKEEPING = (
+    "placeholder_autograd_tensor",
+    "D_offsets",
+    "bounds_check_warning",
+    "table_wise_cache_miss",
+    "lxu_cache_weights",
+)
+
+Entries = dict[str, Tensor]
+
+
+def is_fbgemms(entries: Entries, prefix: str) -> bool:
+    return any(f"{prefix}weights_{suffix}" in entries for suffix in _BUFFERS.values())
+
+
+def take(entries: Entries, prefix: str, layout: Layout, kind: str, names: Sequence[str]) -> Entries:
+    """Removes FBGEMM's entries, and returns them under our names. `names` are the states'.
+
+    State that this optimizer has no use for is left, for torch to report as unexpected.
+    """
+    _take_shapes(entries, prefix, layout)
+    for key in _BOOKKEEPING:
+        entries.pop(prefix + key, None)
+    found = {"weight": _take_flat(entries, prefix + "weights", layout, layout.offsets)}
+    for slot, name in enumerate(names):
+        starts = layout.state_offsets(kind, slot)
+        state = _take_flat(entries, f"{prefix}momentum{slot + 1}", layout, starts)
+        found[name] = None if state is None else state.float()
+    if prefix + "iter" in entries:
+        found["step"] = entries.pop(prefix + "iter").reshape(())
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def _take_shapes(entries: Entries, prefix: str, layout: Layout) -> None:
+    """Flat buffers of the right size may still be cut into other tables."""
+    tables = [table for table, _ in layout.features]
+    first_rows = [0, *itertools.accumulate(table.rows for table in layout.tables)]
+    shapes = {
+        "rows_per_table": [layout.tables[table].rows for table in tables],
+        "feature_dims": layout.feature_widths,
+        "hash_size_cumsum": [first_rows[table] for table in (*tables, -1)],
+    }
+    for key, own in shapes.items():
+        if (saved := entries.pop(prefix + key, None)) is not None and saved.tolist() != own:
+            raise ArgumentError(
+                f"{layout.label}: the checkpoint's {key} is {saved.tolist()}, not {own}"
+            )
+
+
+def _take_flat(entries: Entries, stem: str, layout: Layout, starts: list[int]) -> Tensor | None:
+    """FBGEMM spreads tables over three buffers, and says for each feature where its table is."""
+    offsets, places = (entries.pop(f"{stem}_{key}", None) for key in ("offsets", "placements"))
+    if places is not None and EmbeddingLocation.MANAGED_CACHING in places.tolist():
+        raise ArgumentError(
+            f"{layout.label}: the checkpoint has MANAGED_CACHING tables, whose newest rows may lie "
+            "in the cache; call flush() on FBGEMM's module and copy its split_embedding_weights()"
+        )
+    buffers = {
+        int(place): entries.pop(key).detach().flatten()
+        for place, suffix in _BUFFERS.items()
+        if (key := f"{stem}_{suffix}") in entries
+    }
+    if not buffers:
+        return None
+    if (size := sum(map(len, buffers.values()))) != starts[-1]:
+        raise ArgumentError(
+            f"{layout.label}: the checkpoint's {stem} has {size} values, not {starts[-1]}"
+        )
+    if len(largest := max(buffers.values(), key=len)) == size:
+        return largest
+    if offsets is None or places is None:
+        raise ArgumentError(f"{layout.label}: the checkpoint lacks {stem}_offsets or _placements")
+    features = {table: feature for feature, (table, _) in enumerate(layout.features)}
+    parts = [
+        buffers[int(places[feature])][int(offsets[feature]) :][: starts[table + 1] - starts[table]]
+        for table, feature in sorted(features.items())
+    ]
+    return torch.cat([part.to(largest.device) for part in parts])

@@ -1,0 +1,162 @@
+"""From FBGEMM's arguments and environment variables to layouts and optimizers."""
+
+import functools
+import os
+import warnings
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _kernels, optim
+from .._errors import ArgumentError, Error
+from .._layout import Layout, TableSpec, make_layout
+from .._optimizer import Optimizer
+from ._enums import (
+    BoundsCheckMode,
+    ComputeDevice,
+    EmbeddingLocation,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+    pick,
+)
+
+Spec = tuple[int, int, Enum, Enum]  # rows, width, EmbeddingLocation, ComputeDevice
+
+DTYPES = {
+    SparseType.FP32: torch.float32,
+    SparseType.FP16: torch.float16,
+    SparseType.BF16: torch.bfloat16,
+}
+_DECAYS = {
+    WeightDecayMode.NONE: "none",
+    WeightDecayMode.L2: "l2",
+    WeightDecayMode.DECOUPLE: "decoupled",
+}
+_MOMENTS = ("betas", "eps", "weight_decay")
+# With the settings that each reads. Like FBGEMM, it ignores the others.
+_OPTIMIZERS: dict[OptimType, tuple[Callable[..., Optimizer], tuple[str, ...]]] = {
+    OptimType.EXACT_SGD: (optim.SGD, ()),
+    OptimType.EXACT_ADAGRAD: (optim.Adagrad, ("eps",)),
+    OptimType.EXACT_ROWWISE_ADAGRAD: (
+        optim.RowwiseAdagrad,
+        ("eps", "weight_decay", "decay", "max_norm"),
+    ),
+    OptimType.ADAM: (optim.Adam, _MOMENTS),
+    OptimType.PARTIAL_ROWWISE_ADAM: (optim.PartialRowwiseAdam, _MOMENTS),
+    OptimType.LAMB: (optim.LAMB, _MOMENTS),
+    OptimType.PARTIAL_ROWWISE_LAMB: (optim.PartialRowwiseLAMB, _MOMENTS),
+    OptimType.LARS_SGD: (optim.LARS, ("momentum", "trust", "weight_decay")),
+}
+_HIP_GATE = "FBGEMM_TBE_ROCM_HIP_BACKWARD_KERNEL"
+_BOUNDS_MODE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
+
+
+def refuse(**options: object) -> None:
+    """Names the first of these that is set."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ArgumentError(f"{name} is set, but rowgrad does not support it")
+
+
+def dtype_of(what: str, precision: object) -> torch.dtype:
+    return DTYPES[pick(what, precision, DTYPES)]
+
+
+def optimizer_maker(
+    kind: object, decay_mode: object, settings: Mapping[str, Any]
+) -> Callable[[list[Tensor]], Optimizer]:
+    make, names = _OPTIMIZERS[pick("optimizer", kind, _OPTIMIZERS)]
+    settings = {**settings, "decay": _DECAYS[pick("weight_decay_mode", decay_mode, _DECAYS)]}
+    if settings["max_gradient"] == 0:
+        raise ArgumentError("max_gradient is 0, but must be positive under gradient_clipping")
+    chosen = {key: settings[key] for key in (*names, "lr", "max_gradient", "stochastic_rounding")}
+    return functools.partial(make, seed=torch.initial_seed() % 2**63, **chosen)
+
+
+def common_location(specs: Sequence[Spec]) -> EmbeddingLocation:
+    homes = {
+        EmbeddingLocation.HOST: ComputeDevice.CPU,
+        EmbeddingLocation.DEVICE: ComputeDevice.CUDA,
+    }
+    if not specs:
+        raise ArgumentError("embedding_specs is empty")
+    found = set()
+    for index, (_, _, location, device) in enumerate(specs):
+        what = f"embedding_specs[{index}]"
+        found.add(home := pick(f"the location in {what}", location, homes))
+        pick(f"the compute device for {home.name} in {what}", device, [homes[home]])
+    if len(found) > 1:
+        raise ArgumentError("embedding_specs mixes HOST and DEVICE, but must keep to one")
+    return found.pop()
+
+
+def default_device(location: EmbeddingLocation) -> torch.device:
+    if torch.get_default_device().type == "meta":
+        return torch.device("meta")
+    return torch.device("cpu" if location is EmbeddingLocation.HOST else "cuda")
+
+
+def bounds_mode(given: object) -> BoundsCheckMode:
+    """One of the first four. As in FBGEMM, the environment wins."""
+    what = "bounds_check_mode"
+    if text := os.environ.get(_BOUNDS_MODE, "").strip():
+        what, given = _BOUNDS_MODE, int(text) if text.isdecimal() else text
+    return BoundsCheckMode[pick(what, given, list(BoundsCheckMode)).name.removeprefix("V2_")]
+
+
+def hip_backward() -> bool | None:
+    """FBGEMM's gate as a Layout's override. None leaves the choice to the library."""
+    text = os.environ.get(_HIP_GATE, "").strip()
+    if not text or os.environ.get("ROWGRAD_HIP_BACKWARD"):
+        return None
+    if not (text.isdecimal() and int(text) == 1):
+        return False
+    # The library throws if the kernel is forced on and missing. A job that set the variable for
+    # FBGEMM's sake should still run, and the results are the same either way.
+    if torch.version.hip and torch.cuda.is_available():
+        probe = Layout([TableSpec("probe", 1, 1)], [(0, "sum")], hip_backward=True)
+        try:
+            _kernels.bind(probe, torch.device("cuda", torch.cuda.current_device()), torch.float32)
+        except Error as error:
+            warnings.warn(f"{_HIP_GATE} has no effect: {error}", RuntimeWarning, stacklevel=2)
+            return None
+    return True
+
+
+def describe(
+    specs: Sequence[Spec],
+    feature_tables: Sequence[int],
+    pooling_mode: object,
+    names: Sequence[str] | None,
+    shards: Sequence[tuple[int, int, int, int]] | None,
+    skip_bad_ids: bool,
+) -> Layout:
+    for what, given in (("table_names", names), ("embedding_shard_info", shards)):
+        if given and len(given) != len(specs):
+            raise ArgumentError(f"{what} has {len(given)} entries for {len(specs)} tables")
+    tables = []
+    for index, (rows, width, _, _) in enumerate(specs):
+        # A name, unlike an index, is the same on every rank that holds a shard of the table.
+        name = names[index] if names else str(index)
+        identity = zlib.crc32(name.encode()) if names else index
+        _, _, row, column = shards[index] if shards else (0, 0, 0, 0)
+        origin = (identity, int(row), int(column))
+        tables.append(TableSpec(name, int(rows), int(width), origin=origin))
+    if not feature_tables or not all(0 <= table < len(specs) for table in feature_tables):
+        raise ArgumentError(
+            f"feature_table_map is {feature_tables}, but must list tables from 0 to {len(specs) - 1}"
+        )
+    pooling = pick("pooling_mode", pooling_mode, list(PoolingMode)).name.lower()
+    if pooling == "none" and len(widths := {table.width for table in tables}) > 1:
+        raise ArgumentError(f"PoolingMode.NONE needs one width, but there are {sorted(widths)}")
+    features = [(table, pooling) for table in feature_tables]
+    layout = make_layout(tables, features, 1, skip_bad_ids, hip_backward())
+    # The library judges the sizes, before any memory is taken for them.
+    _kernels.bind(layout, torch.device("cpu"), torch.float32)
+    return layout
