@@ -26,6 +26,7 @@ has_package() {
     lld-22) has_command ld.lld-22 ;;
     clang-tools-22) has_command clang-offload-bundler-22 ;;
     libomp-dev) compgen -G '/usr/lib*/llvm-*/lib/clang/*/include/omp.h' >/dev/null ;;
+    python3-dev) [[ -r $(python3 -c 'import sysconfig as s; print(s.get_path("include"))')/Python.h ]] ;;
     python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
     wordnet-base) [[ -r ${WNSEARCHDIR:-/usr/share/wordnet}/data.noun ]] ;;
     *) has_command "$1" ;;
@@ -46,6 +47,8 @@ apt_install() {
     has_command sudo || return 1
     apt=(sudo "${apt[@]}")
   fi
+  # apt waits only for some of its locks, and CI runs scripts side by side.
+  apt=(flock "$root/scripts/common.sh" "${apt[@]}")
   say "installing with apt-get: $*"
   # One unreachable source fails the update, and the install may well work without it.
   [[ -n ${apt_updated:-} ]] || "${apt[@]}" update >&2 || true
@@ -78,7 +81,35 @@ need_for() {
   # The presets compile the same kernels, which take most of a build.
   if has_command ccache; then
     export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+    # With relative paths, a copy of the source finds them too if it builds in its own build/NAME.
+    export CCACHE_BASEDIR=${CCACHE_BASEDIR-$root}
   fi
+}
+
+venv=$root/build/python
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# python_for_building FOLDER: a virtual environment with the packages that a wheel's build requires.
+python_for_building() {
+  need python3 python3-venv python3-dev
+  [[ -x $1/bin/pip ]] || python3 -m venv "$1"
+  grep -m 1 '^requires = ' "$root/pyproject.toml" | grep -o '"[^"]*"' |
+    xargs "$1/bin/pip" install --quiet >&2
+}
+
+# python_for GROUP: $venv, with a dependency group of pyproject.toml as well.
+python_for() {
+  python_for_building "$venv"
+  say "checking the Python packages for $1 in build/python (torch takes 5 GB)"
+  "$venv/bin/pip" install --quiet 'pip>=25.1' >&2
+  "$venv/bin/pip" install --quiet --group "$root/pyproject.toml:$1" >&2
+}
+
+# Installs rowgrad in $venv, compiling only what has changed.
+install_package() {
+  say "building the Python package in build/wheel"
+  "$venv/bin/pip" install --quiet --no-deps --no-build-isolation \
+    --config-settings build-dir=build/wheel "$root" >&2
 }
 
 # configure PRESET [ARGUMENTS OF cmake]

@@ -24,8 +24,9 @@ lint() {
 
 # It counts the warnings that it hides in system headers, which says nothing.
 tidy() {
-  run-clang-tidy -quiet -p build/dev -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
-    '^(?!.*/build/dev/)' 2>&1 | sed -E '/warnings? generated\.$|^(.\[0m)?[^ ]*clang-tidy[^ ]* /d'
+  run-clang-tidy -quiet -p build/tidy -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
+    '^(?!.*/build/(tidy|python)/)' 2>&1 |
+    sed -E '/warnings? generated\.$|^(.\[0m)?[^ ]*clang-tidy[^ ]* /d'
 }
 
 need_for dev
@@ -38,17 +39,15 @@ lint clang-format clang-format --dry-run --Werror "${files[@]}"
 find_files '\.sh$|/run$'
 lint shellcheck shellcheck "${files[@]}"
 
+python_for lint
 find_files '\.pyi?$'
-if ((${#files[@]} > 0)); then
-  need python3-venv
-  [[ -x build/lint/bin/pip ]] || python3 -m venv build/lint
-  build/lint/bin/pip install --quiet --disable-pip-version-check 'ruff==0.14.*' 'mypy==1.18.*'
-  lint 'ruff format' build/lint/bin/ruff format --no-cache --check "${files[@]}"
-  lint 'ruff check' build/lint/bin/ruff check --no-cache "${files[@]}"
-  lint mypy build/lint/bin/mypy --cache-dir build/lint/mypy "${files[@]}"
-fi
+lint 'ruff format' "$venv/bin/ruff" format --no-cache --check "${files[@]}"
+lint 'ruff check' "$venv/bin/ruff" check --no-cache "${files[@]}"
 
-configure dev
+find_files '^\./(python|scripts|examples)/.*\.pyi?$'
+lint mypy "$venv/bin/python" -m mypy --strict --cache-dir build/mypy "${files[@]}"
+
+configure dev -B build/tidy -DROWGRAD_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"
 lint clang-tidy tidy
 
 if ((${#failed[@]} > 0)); then

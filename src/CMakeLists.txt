@@ -1,4 +1,5 @@
-add_library(rowgrad
+# What is the same in every library. Python's takes these too, without OpenMP or a GPU's runtime.
+add_library(rowgrad_host_objects OBJECT
   checked/checked.cpp
   checked/mirror.cpp
   checked/twin.cpp
@@ -7,12 +8,16 @@ add_library(rowgrad
   reference/backward.cpp
   reference/forward.cpp
   runtime/batch_sizes.cpp
-  runtime/catalog.cpp
   runtime/faults.cpp
   runtime/host_memory.cpp
   runtime/numbers.cpp
   runtime/placement.cpp
   runtime/tables.cpp)
+rowgrad_compile_options(rowgrad_host_objects)
+target_include_directories(rowgrad_host_objects
+  PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_library(rowgrad runtime/catalog.cpp $<TARGET_OBJECTS:rowgrad_host_objects>)
 add_library(rowgrad::rowgrad ALIAS rowgrad)
 rowgrad_compile_options(rowgrad)
 set_target_properties(rowgrad PROPERTIES
@@ -33,8 +38,9 @@ set(dependencies Threads)
 set(link_flags -pthread)
 
 include(Highway)
+set(ROWGRAD_HIGHWAY_FROM "${ROWGRAD_HIGHWAY_FROM}" PARENT_SCOPE)
 if(ROWGRAD_HIGHWAY_FROM)
-  target_sources(rowgrad PRIVATE
+  target_sources(rowgrad_host_objects PRIVATE
     cpu/forward.cpp
     cpu/gather.cpp
     cpu/gradient_rows.cpp
@@ -42,11 +48,12 @@ if(ROWGRAD_HIGHWAY_FROM)
     cpu/reduce.cpp
     cpu/screen.cpp
     cpu/sinks.cpp
-    cpu/threads.cpp
     cpu/vector_kernels.cpp)
+  target_sources(rowgrad PRIVATE cpu/threads.cpp)
   set_property(SOURCE runtime/catalog.cpp APPEND PROPERTY COMPILE_DEFINITIONS ROWGRAD_WITH_HIGHWAY)
-  rowgrad_use_highway(rowgrad)
+  rowgrad_use_highway(rowgrad_host_objects)
   if(ROWGRAD_HIGHWAY_FROM STREQUAL "system")
+    target_link_libraries(rowgrad PRIVATE hwy::hwy)
     list(APPEND dependencies hwy)
     get_target_property(highway_library hwy::hwy LOCATION)
     cmake_path(GET highway_library PARENT_PATH highway_folder)

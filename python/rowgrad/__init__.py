@@ -5,12 +5,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import _core
+from ._build_flags import get_include
 from ._errors import ArgumentError, Error, IdError
 
 if TYPE_CHECKING:
     from . import fbgemm, nn, optim
 
-__all__ = ["ArgumentError", "Error", "IdError", "fbgemm", "nn", "optim"]
+__all__ = ["ArgumentError", "Error", "IdError", "fbgemm", "get_include", "nn", "optim"]
 __version__ = _core.version
 
 

@@ -1,5 +1,8 @@
 // The kernels and gates of this build, and the environment variables that choose among them.
+#include "runtime/catalog.hpp"
+
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <list>
@@ -34,7 +37,7 @@ Kernel on_gpu(const char* name, const char* backend, const char* summary, const 
   return {name, backend, "experimental", summary, nullptr, missing};
 }
 
-[[maybe_unused]] void build(Kernel& kernel, const Backend& backend, const char* (*probe)()) {
+void build(Kernel& kernel, const Backend& backend, const char* (*probe)()) {
   kernel.plain = &backend;
   kernel.missing = "";
   kernel.probe = probe;
@@ -69,29 +72,47 @@ std::string_view read_variable(const char* name) {
   return kept->emplace_back(value != nullptr ? value : "");
 }
 
-struct Catalog {
-  std::vector<Kernel> kernels;
-  std::vector<std::unique_ptr<const Backend>> checkers;
-
+// A change publishes a new list and keeps the old ones, which other threads may still be reading.
+class Catalog {
+ public:
   Catalog() {
+    std::vector<Kernel> kernels;
 #ifdef ROWGRAD_WITH_HIGHWAY
-    for (const Kernel& kernel : cpu::kernels()) add(kernel);
+    for (const Kernel& kernel : cpu::kernels()) kernels.push_back(kernel);
 #else
-    add({"cpu", "cpu", "stable", "vector kernels", nullptr,
+    kernels.push_back(
+        {"cpu", "cpu", "stable", "vector kernels", nullptr,
          "this build lacks Highway; install it (Debian: libhwy-dev) and build again"});
 #endif
-    for (const Kernel& kernel : gpu_kernels()) add(kernel);
-    add({"reference", "reference", "debug", "plain scalar loops that define the results",
-         &reference::backend()});
+    for (const Kernel& kernel : gpu_kernels()) kernels.push_back(kernel);
+    kernels.push_back({"reference", "reference", "debug",
+                       "plain scalar loops that define the results", &reference::backend()});
+    publish(std::move(kernels));
   }
 
-  void add(Kernel kernel) {
-    if (kernel.plain != nullptr) {
-      checkers.push_back(make_checked(kernel, reference::backend()));
-      kernel.checked = checkers.back().get();
-    }
-    kernels.push_back(kernel);
+  const std::vector<Kernel>& kernels() const { return *current_.load(std::memory_order_acquire); }
+
+  template <class Edit>
+  void change(const Edit& edit) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    std::vector<Kernel> copy = kernels();
+    edit(copy);
+    publish(std::move(copy));
   }
+
+ private:
+  void publish(std::vector<Kernel> kernels) {
+    for (Kernel& kernel : kernels) {
+      if (kernel.plain == nullptr || kernel.checked != nullptr) continue;
+      kernel.checked = checkers_.emplace_back(make_checked(kernel, reference::backend())).get();
+    }
+    current_.store(&lists_.emplace_back(std::move(kernels)), std::memory_order_release);
+  }
+
+  std::mutex mutex_;
+  std::list<std::vector<Kernel>> lists_;
+  std::vector<std::unique_ptr<const Backend>> checkers_;
+  std::atomic<const std::vector<Kernel>*> current_{};
 };
 
 Catalog& the_catalog() {
@@ -102,9 +123,21 @@ Catalog& the_catalog() {
 
 }  // namespace
 
-Span<const Kernel> catalog() { return the_catalog().kernels; }
+Span<const Kernel> catalog() { return the_catalog().kernels(); }
 
-void add_kernel(Kernel kernel) { the_catalog().add(kernel); }
+void add_kernel(Kernel kernel) {
+  the_catalog().change([&](std::vector<Kernel>& kernels) { kernels.push_back(kernel); });
+}
+
+void supply_kernel(std::string_view backend, std::string_view name, const Backend& plain,
+                   const char* (*probe)()) {
+  the_catalog().change([&](std::vector<Kernel>& kernels) {
+    for (Kernel& kernel : kernels) {
+      const bool is_named = backend == kernel.backend && name == kernel.name;
+      if (is_named && kernel.plain == nullptr) build(kernel, plain, probe);
+    }
+  });
+}
 
 std::string_view environment_backend() {
   static const std::string_view name = read_variable("ROWGRAD_BACKEND");

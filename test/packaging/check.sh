@@ -54,10 +54,10 @@ check_install() {
 
 check_install static "$root/build/release"
 
-succeeds cmake -S "$root" --preset release -B "$scratch/build-shared" -DBUILD_SHARED_LIBS=ON \
+succeeds cmake -S "$root" --preset release -B "$root/build/shared" -DBUILD_SHARED_LIBS=ON \
   -DROWGRAD_BUILD_EXAMPLES=OFF
-succeeds cmake --build build-shared
-check_install shared build-shared
+succeeds cmake --build "$root/build/shared"
+check_install shared "$root/build/shared"
 
 configure_without_highway() {
   succeeds cmake -S "$root/test/packaging/parent" -B parent "$@"

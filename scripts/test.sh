@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Builds and runs the tests of C++, of Python, or both.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+cd "$root"
+
+test_cpp() {
+  need_for dev
+  want wordnet-base
+  build dev
+  CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-$(nproc)} ctest --preset dev "$@"
+}
+
+test_python() {
+  need_for release
+  python_for test
+  install_package
+  # The installed package is under test, whatever else PYTHONPATH offers.
+  env -u PYTHONPATH -u ROWGRAD_BACKEND "$venv/bin/python" -m pytest "$@"
+}
+
+case ${1:-} in
+  '')
+    test_cpp
+    test_python
+    ;;
+  cpp | python) "test_$1" "${@:2}" ;;
+  -k | *test/python* | *.py | *.py::*) test_python "$@" ;;
+  -*) test_cpp "$@" ;;
+  *)
+    say "test takes cpp, python or options, but got '$1'; try ./run help"
+    exit 2
+    ;;
+esac
