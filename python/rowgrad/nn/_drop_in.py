@@ -1,0 +1,310 @@
+"""Torch's Embedding and EmbeddingBag on our kernels.
+
+A call that the kernels do not serve goes to torch, and so does one with a wrong type, dtype or
+shape, for torch to raise its own exception.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from .. import _core, _ops
+from .._devices import allocate
+from .._kernels import DTYPES, Batch
+from .._layout import single_table_key
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_INDEX_DTYPES = (torch.int64, torch.int32)
+_MAX_WIDTH = _core.max_width
+_CPU = torch.device("cpu")
+
+
+class Embedding(torch.nn.Embedding):
+    """torch.nn.Embedding, with sums in float32 and sparse gradients that are coalesced."""
+
+    _table_name = ""  # for errors; `convert` sets it
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = (num_embeddings, embedding_dim)
+        weight = allocate(shape, dtype, device) if _weight is None else _weight
+        super().__init__(
+            *shape, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, weight, _freeze
+        )
+        if _weight is None:
+            self.reset_parameters()
+        keep_gradients_coalesced(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        keep_gradients_coalesced(self)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._torch_forward(self.weight, self.max_norm, input)
+        else:  # TorchScript skips this branch, but not code after the `if`
+            return self._own_forward(input)
+
+    def _torch_forward(self, weight: Tensor, max_norm: float | None, input: Tensor) -> Tensor:
+        return functional.embedding(
+            input,
+            weight,
+            self.padding_idx,
+            max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+        )
+
+    def _own_forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        key = _key(self, weight, "none") if _holds_indices(input) else None
+        if key is None:
+            return _through_torch(self, weight, input)
+        offsets = _even_offsets(1, input.numel(), input.device)
+        if input.dim() == 1:
+            return _look_up(self, key, weight, Batch(input, offsets))
+        rows = _look_up(self, key, weight, Batch(input.flatten(), offsets))
+        return rows.view(*input.shape, weight.shape[1])
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """torch.nn.EmbeddingBag, with sums in float32 and sparse gradients that are coalesced."""
+
+    _table_name = ""  # for errors; `convert` sets it
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = (num_embeddings, embedding_dim)
+        weight = allocate(shape, dtype, device) if _weight is None else _weight
+        options = (*shape, max_norm, norm_type, scale_grad_by_freq, mode, sparse)
+        super().__init__(*options, weight, include_last_offset, padding_idx)
+        if _weight is None:
+            self.reset_parameters()
+        keep_gradients_coalesced(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        keep_gradients_coalesced(self)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._torch_forward(
+                self.weight, self.max_norm, input, offsets, per_sample_weights
+            )
+        else:  # TorchScript skips this branch, but not code after the `if`
+            return self._own_forward(input, offsets, per_sample_weights)
+
+    def _torch_forward(
+        self,
+        weight: Tensor,
+        max_norm: float | None,
+        input: Tensor,
+        offsets: Tensor | None,
+        per_sample_weights: Tensor | None,
+    ) -> Tensor:
+        return functional.embedding_bag(
+            input,
+            weight,
+            offsets,
+            max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )
+
+    def _own_forward(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        weight, mode = self.weight, self.mode
+        is_valid = mode == "sum" or (
+            weights is None
+            and (mode == "mean" or (mode == "max" and not (self.sparse or self.scale_grad_by_freq)))
+        )
+        key = _key(self, weight, mode) if is_valid else None
+        batch = None if key is None else self._batch(key, weight.dtype, input, offsets, weights)
+        if key is None or batch is None:
+            return _through_torch(self, weight, input, offsets, weights)
+        return _look_up(self, key, weight, batch)
+
+    def _batch(
+        self,
+        key: str,
+        dtype: torch.dtype,
+        ids: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+    ) -> Batch | None:
+        is_closed = self.include_last_offset
+        if _is_jagged(ids) and (
+            weights is None or (_is_jagged(weights) and weights.shape == ids.shape)
+        ):
+            ids, offsets, is_closed = ids.values(), ids.offsets(), True  # type: ignore[attr-defined]
+            weights = None if weights is None else weights.values()
+        if not _holds_indices(ids):
+            return None
+        if weights is not None and not (
+            _is_plain(weights) and weights.dtype == dtype and weights.shape == ids.shape
+        ):
+            return None
+        if offsets is None:
+            if ids.dim() != 2:
+                return None
+            offsets = _even_offsets(ids.shape[0], ids.shape[1], ids.device)
+            return Batch(ids.flatten(), offsets, None if weights is None else weights.flatten())
+        if not (_holds_indices(offsets) and offsets.dim() == ids.dim() == 1):
+            return None
+        end = None if is_closed else ids.numel()
+        return Batch(ids, _ops.closed_offsets(key, offsets, end), weights)
+
+
+DropIn = Embedding | EmbeddingBag
+
+
+def _is_jit_tracing() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and not tensor.is_nested
+
+
+def _is_jagged(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is not Tensor
+        and isinstance(tensor, Tensor)
+        and tensor.layout == torch.jagged
+        and tensor.dim() == 2
+    )
+
+
+def _holds_indices(tensor: Tensor) -> bool:
+    return _is_plain(tensor) and tensor.dtype in _INDEX_DTYPES
+
+
+def _name(module: DropIn) -> str:
+    kind = "Embedding" if isinstance(module, Embedding) else "EmbeddingBag"
+    return module._table_name or f"{kind}({module.num_embeddings}, {module.embedding_dim})"
+
+
+def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
+    """The layout's key, or None where the kernels do not serve the table as it is used now."""
+    if not (
+        _is_plain(weight)
+        and weight.dtype in DTYPES
+        and (weight.is_cpu or weight.is_cuda)
+        and weight.dim() == 2
+        and weight.is_contiguous()
+    ):
+        return None
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    if _is_jit_tracing() or (module.sparse and module.scale_grad_by_freq):
+        return None
+    # A size that torch.compile has left symbolic is fixed here.
+    rows, width = map(operator.index, weight.shape)
+    padding = module.padding_idx
+    if not 0 < width <= _MAX_WIDTH or not (padding is None or -rows <= padding < rows):
+        return None
+    padding = None if padding is None else padding % rows
+    return single_table_key(_name(module), rows, width, pooling, padding)
+
+
+def _new_even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(bags + 1, device=device) * length
+
+
+@functools.lru_cache(maxsize=32)
+def _kept_even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return _new_even_offsets(bags, length, device)
+
+
+def _even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+    # On a GPU, a kept tensor would pass between streams and into captured graphs.
+    if _ops.is_traced() or device != _CPU:
+        return _new_even_offsets(bags, length, device)
+    return _kept_even_offsets(bags, length, device)
+
+
+def _look_up(module: DropIn, key: str, weight: Tensor, batch: Batch) -> Tensor:
+    if module.max_norm is not None:
+        _ops.renorm(key, weight, batch, module.max_norm, module.norm_type)
+    form: _ops.Form = "by_frequency" if module.scale_grad_by_freq else "dense"
+    if module.sparse:
+        form = "sparse"
+        keep_gradients_coalesced(module)
+    return _ops.lookup(key, weight, batch, weight.dtype, None, None, form)
+
+
+def _through_torch(module: DropIn, weight: Tensor, *inputs: Tensor | None) -> Tensor:
+    call: Callable[..., Tensor] = module._torch_forward
+    if torch.compiler.is_compiling() or _is_jit_tracing() or not isinstance(weight, Tensor):
+        return call(weight, module.max_norm, *inputs)
+    keep_gradients_coalesced(module)
+    try:
+        if module.max_norm is not None:
+            # Torch rescales rows before it has checked its input.
+            with torch.no_grad():
+                call(weight, None, *inputs)
+        return call(weight, module.max_norm, *inputs)
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        error.args = (f"table '{_name(module)}': {error}",)
+        raise
+
+
+def keep_gradients_coalesced(module: DropIn) -> None:
+    """Autograd drops a sparse gradient's mark when it stores it, so a hook puts that back."""
+    if not module.sparse or torch.compiler.is_compiling():
+        return
+    weight = module._parameters.get("weight")
+    if type(weight) is torch.nn.Parameter and weight.requires_grad:
+        hooks = weight._post_accumulate_grad_hooks
+        if not hooks or _coalesce not in hooks.values():
+            weight.register_post_accumulate_grad_hook(_coalesce)  # type: ignore[no-untyped-call]
+
+
+def _coalesce(weight: Tensor) -> None:
+    gradient = weight.grad
+    if gradient is None or not gradient.is_sparse or gradient.is_meta or gradient.is_coalesced():
+        return
+    ids = gradient._indices()[0]
+    if not gradient.requires_grad and (ids[1:] > ids[:-1]).all():
+        gradient._coalesced_(True)
+    else:
+        weight.grad = gradient.coalesce()

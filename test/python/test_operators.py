@@ -1,0 +1,87 @@
+"""torch.library.opcheck on every operator."""
+
+import pytest
+import torch
+from torch import tensor
+from torch.library import opcheck
+
+from rowgrad import _kernels, _ops
+from rowgrad._layout import TableSpec, find_layout, make_layout, single_table_key
+from rowgrad._queue import Queue
+
+TWO_TABLES = make_layout([TableSpec("a", 5, 4), TableSpec("b", 6, 3)], [(0, "sum"), (1, "mean")])
+KEYS = {mode: single_table_key("t", 5, 4, mode, 0) for mode in ("sum", "max", "none")}
+CASES = ["sum", "weighted", "max", "none", "batch sizes"]
+
+
+def arguments(case):
+    """A layout's key, a weight, a batch as backward sees it, and a gradient."""
+    batch = _kernels.Batch(tensor([1, 0, 4, 4, 2, 3]), tensor([0, 2, 2, 6]))
+    if case in ("weighted", "batch sizes"):
+        batch = batch._replace(sample_weights=torch.rand(6))
+    key, weight = KEYS.get(case, KEYS["sum"]), torch.randn(5, 4)
+    if case == "batch sizes":
+        key, weight = TWO_TABLES.key, torch.randn(TWO_TABLES.size)
+        batch = batch._replace(sizes=[1, 2], starts=[6, 0])
+    output, winners = _kernels.forward(find_layout(key), weight, batch, weight.dtype)
+    batch = batch._replace(winners=winners if case == "max" else None)
+    return key, weight, batch, torch.randn_like(output)
+
+
+@pytest.mark.parametrize(
+    "case, form",
+    [*((case, "dense") for case in CASES), ("none", "by_frequency"), ("sum", "sparse")],
+)
+def test_lookup(case, form):
+    key, weight, batch, _ = arguments(case)
+    if batch.sample_weights is not None:
+        batch.sample_weights.requires_grad_()
+    batch = batch._replace(winners=None)
+    opcheck(_ops.lookup_op, (key, weight.requires_grad_(), weight.dtype, form, None, None, *batch))
+
+
+def test_lookup_into_a_queue():
+    (key, weight, batch, _), queue = arguments("sum"), Queue()
+    opcheck(
+        _ops.lookup_op, (key, weight, torch.float16, "dense", queue.anchor, queue.token, *batch)
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dense_gradient(case):
+    key, weight, batch, gradient = arguments(case)
+    gradient.requires_grad_(case == "none")
+    opcheck(_ops.dense_gradient_op, (key, gradient, weight.shape, weight.dtype, *batch))
+
+
+@pytest.mark.parametrize("case", CASES[:4])
+def test_sparse_gradient(case):
+    key, weight, batch, gradient = arguments(case)
+    opcheck(_ops.sparse_gradient_op, (key, gradient, weight.shape, weight.dtype, *batch))
+
+
+@pytest.mark.parametrize("case", ["weighted", "batch sizes"])
+def test_sample_weight_gradient(case):
+    key, weight, batch, gradient = arguments(case)
+    opcheck(_ops.sample_weight_gradient_op, (key, gradient, weight, *batch))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_enqueue(case):
+    (key, _, batch, gradient), queue = arguments(case), Queue()
+    opcheck(_ops.enqueue_op, (key, gradient, queue.token, *batch))
+
+
+@pytest.mark.parametrize("end", [None, 6])
+def test_closed_offsets(end):
+    opcheck(_ops.closed_offsets_op, (KEYS["sum"], tensor([0, 1, 2, 3])[::2], end))
+
+
+def test_renorm():
+    key, weight, batch, _ = arguments("sum")
+    opcheck(_ops.renorm_op, (key, weight, 1.0, 2.0, *batch))
+
+
+def test_every_operator_has_a_test():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("rowgrad::")]
+    assert names and all(f"test_{name.split('::')[1].rstrip('_')}" in globals() for name in names)
