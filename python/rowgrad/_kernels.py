@@ -205,22 +205,23 @@ def _stored(bound: Bound, layout: Layout, weight: Tensor, keep: list[Tensor]) ->
 
 def forward(
     layout: Layout, weight: Tensor, batch: Batch, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the winners of max pooling, which are otherwise empty."""
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output, and the winners of max pooling."""
     bound = bind(layout, weight.device, weight.dtype)
     shape = output_shape(layout, batch)
     output = torch.empty(*shape, dtype=dtype, device=bound.device)
+    winners = None
     if layout.has_max:
         winners = torch.zeros(*shape, dtype=torch.int32, device=bound.device)
         batch = batch._replace(winners=winners)
-    else:
-        winners = torch.empty(0, dtype=torch.int32, device=bound.device)
     keep: list[Tensor] = []
     fields = bound.batch(batch, keep)
     if layout.unpooled and not _covers_its_ids(batch):
         output.zero_()
     stored = _stored(bound, layout, weight, keep)
-    rows = bound.rows(output, "the output", keep)
+    if dtype not in DTYPES:
+        raise bound.refuse(f"the output is {dtype}, but must be float32, float16 or bfloat16")
+    rows = (output.data_ptr(), output.numel(), DTYPES[dtype], 0)
     try:
         bound.native.forward(bound.stream(), stored, fields, rows)
     except ArgumentError as error:

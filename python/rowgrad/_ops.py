@@ -46,7 +46,8 @@ def _lookup(
     _token: Any,
     *batch: Any,
 ) -> tuple[Tensor, Tensor]:
-    return _kernels.forward(find_layout(layout), weight, Batch(*batch), dtype)
+    output, winners = _kernels.forward(find_layout(layout), weight, Batch(*batch), dtype)
+    return output, output.new_empty(0, dtype=torch.int32) if winners is None else winners
 
 
 def _fake_lookup(
@@ -70,8 +71,8 @@ def _fake_lookup(
     return weight.new_empty(shape, dtype=dtype), winners
 
 
-# With a Queue's anchor and token, the weight's gradient goes to that queue. `winners` is a result
-# here, so the argument is None.
+# With a Queue's anchor and token, the weight's gradient goes to that queue. An anchor alone gets a
+# gradient of zero. `winners` is a result here, so the argument is None.
 lookup_op = define(
     "lookup(str layout, Tensor weight, ScalarType dtype, str form, Tensor? anchor, Tensor? token, "
     f"{_BATCH}) -> (Tensor, Tensor)",
@@ -197,15 +198,24 @@ def renorm(layout: str, weight: Tensor, batch: Batch, max_norm: float, norm_type
         (renorm_op if is_traced() else _renorm)(layout, weight, max_norm, norm_type, *batch)
 
 
-def _differentiable(op: Any, function: Any) -> Callable[..., Any]:
+def _differentiable(op: Any, function: Any, real: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers the derivative, and returns the call that a backward pass should make."""
+
     def call(*arguments: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             return function.apply(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return op(*arguments)
 
+    def call_from_backward(layout: str, gradient: Tensor, *more: Any) -> Any:
+        # A batch of gradients, as for a Jacobian, has no storage.
+        is_direct = not _needs_dispatcher(gradient, gradient, gradient, None)
+        if torch.is_grad_enabled() or not (is_direct and torch._C._has_storage(gradient)):
+            return call(layout, gradient, *more)
+        return real(layout, gradient, *more)
+
     _library.impl(op, call, "Autograd")
-    return call
+    return call_from_backward
 
 
 def _frequencies(batch: Batch, rows: int) -> Tensor:
@@ -219,10 +229,10 @@ class _Lookup(torch.autograd.Function):
     """Gives a finished lookup its derivative. Each argument costs time, so most go in a tuple."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, _anchor: Any, _sample_weights: Any, rest: Any) -> Any:
-        (output, winners), layout, form, token, batch = rest
+    def forward(ctx: Any, _weight: Any, _anchor: Any, _sample_weights: Any, rest: Any) -> Any:
+        # `found` is kept alive until backward.
+        (output, winners), weight, layout, found, form, token, batch = rest
         ctx.set_materialize_grads(False)
-        found = find_layout(layout)  # kept alive until backward
         ctx.details = (layout, found, weight.shape, weight.dtype, form, token, batch[4:])
         ctx.save_for_backward(
             weight if ctx.needs_input_grad[2] else None,
@@ -248,6 +258,8 @@ class _Lookup(torch.autograd.Function):
             else:
                 of_anchor = enqueue_op(layout, gradient, token, *batch)
         elif ctx.needs_input_grad[0]:
+            if ctx.needs_input_grad[1]:
+                of_anchor = gradient.new_zeros(1, dtype=torch.float32)
             if form == "by_frequency" and shape[0]:
                 # In float32, since a sum may overflow where its mean does not.
                 sums = _call_dense_gradient(layout, gradient, shape, torch.float32, *batch)
@@ -263,7 +275,7 @@ def _differentiable_lookup(*arguments: Any) -> tuple[Tensor, Tensor]:
         output, winners = lookup_op(*arguments)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
         layout, weight, _, form, anchor, token, *batch = arguments
-        rest = ((output, winners), layout, form, token, batch)
+        rest = ((output, winners), weight, layout, find_layout(layout), form, token, batch)
         output = _Lookup.apply(weight, anchor, batch[2], rest)
     return output, winners
 
@@ -321,9 +333,11 @@ class _SampleWeightGradient(torch.autograd.Function):
         raise _no_derivative(ctx.details[0])
 
 
-_call_dense_gradient = _differentiable(dense_gradient_op, _DenseGradient)
-_call_sparse_gradient = _differentiable(sparse_gradient_op, _SparseGradient)
-_call_sample_weight_gradient = _differentiable(sample_weight_gradient_op, _SampleWeightGradient)
+_call_dense_gradient = _differentiable(dense_gradient_op, _DenseGradient, _dense_gradient)
+_call_sparse_gradient = _differentiable(sparse_gradient_op, _SparseGradient, _sparse_gradient)
+_call_sample_weight_gradient = _differentiable(
+    sample_weight_gradient_op, _SampleWeightGradient, _sample_weight_gradient
+)
 
 
 def _needs_dispatcher(weight: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> bool:
@@ -349,10 +363,15 @@ def lookup(
 ) -> Tensor:
     output: Tensor
     if _needs_dispatcher(weight, *batch[:3]):
+        weight = weight if token is None else weight.detach()
         output = lookup_op(layout, weight, dtype, form, anchor, token, *batch)[0]
         return output
-    results = _kernels.forward(find_layout(layout), weight, batch, dtype)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(weight, anchor, batch[2]):
-        output = _apply_lookup(weight, anchor, batch[2], (results, layout, form, token, batch))
+    found = find_layout(layout)
+    results = _kernels.forward(found, weight, batch, dtype)
+    if torch.is_grad_enabled() and (
+        weight.requires_grad or torch._C._any_requires_grad(anchor, batch[2])
+    ):
+        rest = (results, weight, layout, found, form, token, batch)
+        output = _apply_lookup(weight if token is None else None, anchor, batch[2], rest)
         return output
     return results[0]

@@ -317,6 +317,21 @@ def test_the_gradient_is_dense_again_once_the_optimizer_is_gone():
         optim.SGD(module.parameters()).step()
 
 
+def test_distributed_data_parallel_takes_a_dense_gradient(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        module = ten()
+        parallel = torch.nn.parallel.DistributedDataParallel(module)
+        for _ in range(2):
+            look_up(parallel).backward()
+        assert module.weight.grad == 2
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_an_optimizer_that_could_miss_loss_scaling_is_refused():
     with pytest.raises(ValueError, match="gradient_norm"):
         optim.SGD([(_module := ten()).weight])

@@ -95,9 +95,12 @@ class FlatTables(torch.nn.Module):
         """`layout` has the tables of this module's own, and any features."""
         weight, queue = self.weight, self._queue
         dtype = weight.dtype if dtype is None else dtype
-        if self._is_queued and weight.requires_grad:
-            return _ops.lookup(layout.key, weight.detach(), batch, dtype, queue.anchor, queue.token)
-        return _ops.lookup(layout.key, weight, batch, dtype)
+        if not weight.requires_grad:
+            return _ops.lookup(layout.key, weight, batch, dtype)
+        if self._is_queued:
+            return _ops.lookup(layout.key, weight, batch, dtype, queue.anchor, queue.token)
+        # The norm goes along, since DistributedDataParallel waits for every parameter's gradient.
+        return _ops.lookup(layout.key, weight, batch, dtype, self.gradient_norm)
 
     def _table_view(self, index: int) -> Tensor:
         table, start = self._layout.tables[index], self._layout.offsets[index]
@@ -125,6 +128,7 @@ class FlatTables(torch.nn.Module):
             if norm is None or self.weight is not weight:
                 norm = self._new_norm()
             elif norm.device != weight.device:
+                Tensor.grad.__set__(norm, None)  # type: ignore[union-attr]
                 norm.data = self._new_norm().data
             self._parameters["gradient_norm"] = norm
             self._connect()
