@@ -36,7 +36,7 @@ class DenseNetwork(nn.Module):
     def forward(self, counts: Tensor, embedded: Tensor) -> Tensor:
         """`embedded` has the columns' vectors side by side. Returns a logit for each example."""
         summary = self.bottom(counts)
-        vectors = torch.cat([summary, embedded], dim=1).unflatten(1, (CATEGORIES + 1, -1))
+        vectors = torch.cat([summary, embedded], dim=1).view(-1, CATEGORIES + 1, summary.shape[1])
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
         logits: Tensor = self.top(torch.cat([summary, products], dim=1))
         return logits.squeeze(1)

@@ -343,9 +343,8 @@ def as_fbgemm_saves(module, places):
     """The entries of FBGEMM's Adam on a GPU, with each table in the given buffer."""
     saved = {"iter": module.step.reshape(1).clone()}
     states = zip(*module.split_optimizer_states(), strict=True)
-    for stem, tables in zip(
-        ("weights", "momentum1", "momentum2"), (module.split_embedding_weights(), *states)
-    ):
+    stems = ("weights", "momentum1", "momentum2")
+    for stem, tables in zip(stems, (module.split_embedding_weights(), *states), strict=True):
         buffers = {suffix: tables[0].new_empty(0) for suffix in ("dev", "uvm", "host")}
         offsets = []
         for table, place in zip(tables, places, strict=True):

@@ -286,7 +286,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatchedEmbedding):
         old, gate = self._layout, _options.hip_backward()
         self._layout = make_layout(old.tables, old.features, 1, old.skip_bad_ids, gate)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *more: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *more: Any) -> None:
         if _checkpoint.is_fbgemms(state_dict, prefix):
             kind, names = self.optimizer._kind, self.optimizer._state_names
             found = _checkpoint.take(state_dict, prefix, self._layout, kind, names)

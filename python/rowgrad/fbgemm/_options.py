@@ -150,7 +150,7 @@ def describe(
         tables.append(TableSpec(name, int(rows), int(width), origin=origin))
     if not feature_tables or not all(0 <= table < len(specs) for table in feature_tables):
         raise ArgumentError(
-            f"feature_table_map is {feature_tables}, but must list tables from 0 to {len(specs) - 1}"
+            f"feature_table_map is {feature_tables}, but the tables are 0 to {len(specs) - 1}"
         )
     pooling = pick("pooling_mode", pooling_mode, list(PoolingMode)).name.lower()
     if pooling == "none" and len(widths := {table.width for table in tables}) > 1:
