@@ -62,7 +62,7 @@ class Queue:
         with torch.inference_mode(False):
             self.token = torch.tensor(number, device="cpu")
             self.anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-        self.anchor.register_post_accumulate_grad_hook(_end_backward)
+        self.anchor.register_post_accumulate_grad_hook(_end_backward)  # type: ignore[no-untyped-call]
         self.anchor.__dict__["queue"] = number
         self.owner: Callable[[], Any] = lambda: None  # a weak reference to the module
         self.steps_at_once = False
@@ -207,7 +207,7 @@ def _merged(layout: Layout, reduction: Reduction) -> Entry:
     gradient = torch.cat([values[part, :width].flatten() for part, width in pairs])
     winners = None
     if layout.has_max:
-        positions = offsets[:-1].int().split(sizes)
+        positions = torch.split(offsets[:-1].int(), sizes)
         widths = layout.feature_widths
         winners = torch.cat(
             [p.repeat_interleave(w) for p, w in zip(positions, widths, strict=True)]

@@ -11,7 +11,7 @@ from .. import _kernels
 from .._errors import ArgumentError
 from .._layout import make_layout
 from .._optimizer import Optimizer
-from ..nn._table_batched import FlatTables, TableBatchedEmbedding
+from ..nn._flat_tables import FlatTables
 from . import _batches, _checkpoint, _options, _skipped
 from ._enums import (
     BoundsCheckMode,
@@ -25,7 +25,7 @@ from ._enums import (
 )
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(TableBatchedEmbedding):
+class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
     """Tables that are updated during backward, described as for FBGEMM's module of this name.
 
     The enums may be FBGEMM's or those of rowgrad.fbgemm. docs/fbgemm.md lists the options that are
@@ -135,7 +135,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatchedEmbedding):
             skip_bad_ids=bounds in (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE),
         )
         device = _options.default_device(location) if device is None else torch.device(device)
-        FlatTables.__init__(self, layout, make_optimizer, device, dtype)
+        super().__init__(layout, make_optimizer, device, dtype)
 
         # These keep the caller's own enums, which it may compare with others of its own.
         self.embedding_specs = list(embedding_specs)
@@ -157,7 +157,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableBatchedEmbedding):
         for tensor in (self.weight, self.gradient_norm, *self._state().values()):
             tensor.detach().zero_()
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         indices: Tensor,
         offsets: Tensor,
