@@ -83,6 +83,8 @@ need_for() {
     export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
     # With relative paths, a copy of the source finds them too if it builds in its own build/NAME.
     export CCACHE_BASEDIR=${CCACHE_BASEDIR-$root}
+    # pip would call it g++, which to ccache is another compiler.
+    export CXX=${CXX:-c++}
   fi
 }
 

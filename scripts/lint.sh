@@ -25,7 +25,7 @@ lint() {
 # It counts the warnings that it hides in system headers, which says nothing.
 tidy() {
   run-clang-tidy -quiet -p build/tidy -j "$(nproc)" -extra-arg=-Wno-unknown-warning-option \
-    '^(?!.*/build/(tidy|python)/)' 2>&1 |
+    '^(?!.*/(build/tidy|site-packages)/)' 2>&1 |
     sed -E '/warnings? generated\.$|^(.\[0m)?[^ ]*clang-tidy[^ ]* /d'
 }
 
