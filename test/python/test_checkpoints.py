@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
-from plain_torch import FEATURES, TABLES, make_batch, make_module
 from torch.testing import assert_close
 
+from plain_torch import FEATURES, TABLES, make_batch, make_module
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
 

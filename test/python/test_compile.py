@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from plain_torch import make_batch, make_module
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
+from plain_torch import make_batch, make_module
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
 

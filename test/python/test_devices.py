@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from plain_torch import make_batch, make_module
 
+from plain_torch import make_batch, make_module
 from rowgrad import optim
 from rowgrad._devices import FaultWatch
 

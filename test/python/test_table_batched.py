@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plain_torch import PlainTables, assert_same_tables, make_batch, make_module
 from torch import tensor
 from torch.testing import assert_close
 
 import rowgrad
+from plain_torch import PlainTables, assert_same_tables, make_batch, make_module
 from rowgrad import optim
 from rowgrad.nn import Table, TableBatchedEmbedding
 

@@ -5,6 +5,9 @@ import inspect
 
 import pytest
 import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
 from plain_torch import (
     OPTIMIZERS,
     TABLES,
@@ -15,9 +18,6 @@ from plain_torch import (
     make_module,
     touched_rows,
 )
-from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
-
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
 
