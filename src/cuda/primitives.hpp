@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "gpu/device.hpp"
 #include "gpu/vendor_runtime.hpp"
@@ -11,6 +12,7 @@
 #define ROWGRAD_GPU cuda
 #define ROWGRAD_DEVICE __device__ __forceinline__
 #define ROWGRAD_UNROLL _Pragma("unroll")
+#define ROWGRAD_NO_UNROLL _Pragma("unroll 1")
 
 namespace rowgrad::detail::cuda {
 
@@ -56,8 +58,10 @@ ROWGRAD_DEVICE void write(T* place, const T& value) {
   *place = value;
 }
 
+// A reference, so that a field is read where it is used. There are no scalar registers to keep it
+// in, and a table's layout and rule would take some thirty of each lane's.
 template <class T>
-ROWGRAD_DEVICE T read_constant(const T* place) {
+ROWGRAD_DEVICE const T& read_constant(const T* place) {
   __builtin_assume(__isGlobal(place));
   return *place;
 }
@@ -145,10 +149,17 @@ ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
 ROWGRAD_DEVICE void expect(bool, const char*) {}
 ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 
+template <class Kernel, class = void>
+inline constexpr int least_blocks = 1;
+template <class Kernel>
+inline constexpr int least_blocks<Kernel, std::void_t<decltype(Kernel::least_blocks)>> =
+    Kernel::least_blocks;
+
 // Without __grid_constant__, indexing an array in the arguments would copy them to the stack.
 // Without the least number of blocks, ptxas spills a few registers where that fits one more.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads, 1) entry(const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(Kernel::threads, least_blocks<Kernel>)
+    entry(const __grid_constant__ Kernel kernel) {
   __shared__ typename Kernel::Shared shared;
   kernel(shared);
 }

@@ -12,8 +12,9 @@ struct Item {
 
   ROWGRAD_DEVICE Item() = default;
   ROWGRAD_DEVICE Item(int64_t index, uint32_t items_per_row, int pack) {
-    // A 64-bit division costs a hundred instructions.
-    row = index >> 32 == 0 ? static_cast<uint32_t>(index) / items_per_row : index / items_per_row;
+    // A 64-bit division costs a hundred instructions, and registers if any of them is hoisted.
+    row = index >> 32 == 0 ? static_cast<uint32_t>(index) / items_per_row
+                           : index / opaque(items_per_row);
     column = static_cast<int>(index - row * items_per_row) * pack;
   }
 };
@@ -32,6 +33,8 @@ template <class T>
 struct PoolBags {
   static constexpr const char* name = "pool_bags";
   static constexpr int threads = 128;
+  [[maybe_unused]] static constexpr int least_blocks =
+      sizeof(T) == 4 ? 6 : 4;  // 80 or 128 registers
   static constexpr int pack = pack_size<T>;
   using Shared = gpu::Nothing;
 
@@ -47,11 +50,16 @@ struct PoolBags {
       const uint32_t packs = divide_up(share.table.width, int32_t{pack});
       const int64_t items = share.bags * packs;
       const int64_t span = int64_t{threads} * items_per_thread;
-      for (int64_t first = share.index * span + thread_index(); first < items;
-           first += share.count * span) {
-        if (items_per_thread > 1 && copy_singles(share, first, items, packs, findings)) continue;
-        for (int64_t item = first; item < lesser(first + span, items); item += threads) {
-          pool(share, Item(item, packs, pack), findings);
+      for (int64_t start = share.index * span; start < items; start += share.count * span) {
+        // Opaque, or each item's index would hold registers for the whole kernel.
+        const auto own = [&](int k) { return start + (opaque(thread_index()) + k * threads); };
+        if (own(0) >= items) break;
+        // Opaque too, or clang would put the copy after the loop and keep its inputs till then.
+        const bool copied =
+            items_per_thread > 1 && copy_singles(share, own(0), items, packs, findings);
+        if (opaque(copied) != 0) continue;
+        for (int k = 0; k < items_per_thread && own(k) < items; ++k) {
+          pool(share, Item(own(k), packs, pack), findings);
         }
       }
     });
@@ -83,11 +91,15 @@ struct PoolBags {
       places[k] = place_of(share, item, output.data, output.stride, index < items ? pack : 0);
     }
     if (!all_single) return false;
-    Members<T, pack> members(lookups, share.table, wanted, weighted(), findings);
-    for_each_element<depth, pack>([&](int k, int e) {
-      if (!members.present[k]) members.values[k][e] = 0;
-    });
-    store_floats(output.dtype, places, members.values);
+    const Members<T, pack> members(lookups, share.table, wanted, weighted(), findings);
+    ROWGRAD_UNROLL
+    for (int k = 0; k < depth; ++k) {
+      float values[1][pack];
+      ROWGRAD_UNROLL
+      for (int e = 0; e < pack; ++e) values[0][e] = members.present[k] ? members.value(k, e) : 0;
+      const Place place[] = {places[k]};
+      store_floats(output.dtype, place, values);
+    }
     return true;
   }
 
@@ -126,7 +138,7 @@ struct PoolBags {
         const auto members =
             Members<T, N>::from(lookups, share.table, rest, column, weighted(), findings);
         for_each_element<depth, N>([&](int k, int e) {
-          if (members.present[k]) run[e] += members.values[k][e];
+          if (members.present[k]) run[e] += members.value(k, e);
           if (members.present[k] && e == 0) ++count;
         });
       }
@@ -152,9 +164,8 @@ struct PoolBags {
           Members<T, pack>::from(lookups, share.table, rest, item.column, false, findings);
       for_each_element<depth, pack>([&](int k, int e) {
         uint32_t& winner = winners[0].words[e];
-        if (!members.present[k] || (winner != none && !beats(members.values[k][e], best[e])))
-          return;
-        best[e] = members.values[k][e];
+        if (!members.present[k] || (winner != none && !beats(members.value(k, e), best[e]))) return;
+        best[e] = members.value(k, e);
         winner = rest.begin + k;
       });
     }
@@ -171,6 +182,14 @@ struct GatherRows {
   static constexpr int pack = pack_size<T>;
   static constexpr int64_t span = int64_t{threads} * depth;
   using Shared = gpu::Nothing;
+
+  // What an item needs of its table.
+  struct Source {
+    RowLayout weights;
+    int64_t rows;
+    int32_t width;
+    uint32_t dtype;
+  };
 
   Lookups lookups;
   OutputView output;
@@ -210,10 +229,10 @@ struct GatherRows {
     Place to[depth];
     ROWGRAD_UNROLL
     for (int k = 0; k < depth; ++k) {
-      const TableLayout& table = table_at(wanted[k].position);
+      const Source table = source_at(wanted[k].position);
       const int column = wanted[k].column;
-      const bool is_own = wanted[k].active && table.dtype == dtype_for<T>;
-      const bool present = is_own && in_table(table, ids[k]);
+      const bool is_own = wanted[k].active && static_cast<DType>(table.dtype) == dtype_for<T>;
+      const bool present = is_own && ids[k] >= 0 && ids[k] < table.rows;
       if (is_own && !present && column == 0) ++findings.bad_ids;
       from[k] = {lookups.weights, present ? start_of(table.weights, ids[k]) + column : 0,
                  present ? greater(0, lesser(int{pack}, table.width - column)) : 0};
@@ -225,12 +244,15 @@ struct GatherRows {
     store_floats(output.dtype, to, values);
   }
 
-  ROWGRAD_DEVICE const TableLayout& table_at(uint32_t position) const {
+  // Its fields are loaded together, and not each behind the test of the last.
+  ROWGRAD_DEVICE Source source_at(uint32_t position) const {
     const LayoutView& layout = lookups.layout;
     const int32_t feature = first_where(0, layout.feature_count - 1, [&](int32_t index) {
       return offset_at(lookups.batch, first_bag(lookups.batch, index + 1)) > position;
     });
-    return layout.tables[layout.features[feature].table];
+    const TableLayout& table = layout.tables[layout.features[feature].table];
+    return awaited(
+        Source{table.weights, table.rows, table.width, static_cast<uint32_t>(table.dtype)});
   }
 };
 

@@ -9,6 +9,7 @@ namespace {
 
 struct Reading {
   static constexpr bool optimizes = false;
+  [[maybe_unused]] static constexpr int least_blocks = 4;
 
   static ROWGRAD_DEVICE bool serves(const TableLayout&) { return true; }
 };

@@ -48,7 +48,7 @@ struct Array {
     return data + index;
   }
   ROWGRAD_DEVICE T get(int64_t index) const { return read(at(index)); }
-  ROWGRAD_DEVICE T constant(int64_t index) const { return read_constant(at(index)); }
+  ROWGRAD_DEVICE decltype(auto) constant(int64_t index) const { return read_constant(at(index)); }
   ROWGRAD_DEVICE void set(int64_t index, const T& value) const { write(at(index), value); }
 };
 

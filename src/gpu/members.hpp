@@ -102,13 +102,13 @@ ROWGRAD_DEVICE void load_ids(const BatchView& batch, const Wanted (&wanted)[dept
 template <class T, int N>
 struct Members {
   bool present[depth];
-  float values[depth][N];
+  Pack<T, N> packs[depth];
+  float weights[depth];
 
   ROWGRAD_DEVICE Members(const Lookups& lookups, const TableLayout& table,
                          const Wanted (&wanted)[depth], bool weighted, Findings& findings) {
     int64_t ids[depth];
     load_ids(lookups.batch, wanted, ids);
-    float weights[depth];
     Place places[depth];
     ROWGRAD_UNROLL
     for (int k = 0; k < depth; ++k) {
@@ -119,16 +119,22 @@ struct Members {
       places[k] = {lookups.weights, start_of(table.weights, present[k] ? ids[k] : 0) + own.column,
                    present[k] ? greater(0, lesser(N, table.width - own.column)) : 0};
     }
-    load_floats<T>(places, values);
-    if (weighted) for_each_element<depth, N>([&](int k, int e) { values[k][e] *= weights[k]; });
+    load(places, packs);
+  }
+
+  // Widened only here, so that 16-bit rows wait in half the registers.
+  ROWGRAD_DEVICE float value(int k, int e) const {
+    return from_bits<T>(packs[k].bits(e)) * weights[k];
   }
 
   // The first members of what is left of a bag.
   static ROWGRAD_DEVICE Members from(const Lookups& lookups, const TableLayout& table, Range rest,
                                      int column, bool weighted, Findings& findings) {
+    // Or the caller's loop would keep a pointer of its own into each array.
+    const uint32_t first = opaque(rest.begin);
     Wanted wanted[depth];
     ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) wanted[k] = {rest.begin + k < rest.end, rest.begin + k, column};
+    for (int k = 0; k < depth; ++k) wanted[k] = {first + k < rest.end, first + k, column};
     return {lookups, table, wanted, weighted, findings};
   }
 };

@@ -104,6 +104,8 @@ ROWGRAD_DEVICE void load(const Place (&places)[S], Pack<T, N> (&packs)[S]) {
         ROWGRAD_UNROLL
         for (int w = 0; w < bytes / 4; ++w) packs[s].words[e * sizeof(T) / 4 + w] = chunk.words[w];
       }
+      // A place at a time, or these rare loads would decide the registers of the whole kernel.
+      if constexpr (bytes == 2) packs[s] = awaited(packs[s]);
     }
   });
 }

@@ -4,9 +4,10 @@
 // path. That header defines the macros below, and the rest in rowgrad::detail::ROWGRAD_GPU. The
 // namespace differs by platform, or the linker would merge their copies of a template.
 //
-//   ROWGRAD_GPU     the name of the namespace
-//   ROWGRAD_DEVICE  marks an always inlined device function
-//   ROWGRAD_UNROLL  goes before a loop of constant length
+//   ROWGRAD_GPU        the name of the namespace
+//   ROWGRAD_DEVICE     marks an always inlined device function
+//   ROWGRAD_UNROLL     goes before a loop of constant length
+//   ROWGRAD_NO_UNROLL  goes before a loop that must stay one, to spare registers
 //
 // On the device. Grids and blocks have one dimension.
 //
@@ -26,7 +27,7 @@
 //   uint32_t atomic_exchange(uint32_t*, uint32_t)
 //   T read(const T*), void write(T*, const T&)    scratch or shared memory
 //   T read_constant(const T*)             global memory that this launch does not write, at an
-//                                         address that all active lanes agree on
+//                                         address that all active lanes agree on; or a const T&
 //   Chunk<Bytes> load_if<Bytes>(bool, const void*)    part of a row in global memory, aligned to
 //   void store_if(bool, void*, const Chunk<Bytes>&)   Bytes; an idle lane loads zeros
 //   float half_to_float(uint32_t), uint32_t float_to_half(float)    to nearest even
@@ -53,6 +54,7 @@
 //
 //   static constexpr const char* name;
 //   static constexpr int threads;         in a block: a multiple of 64
+//   static constexpr int least_blocks;    optional: nvcc must fit so many on a multiprocessor
 //   using Shared = ...;                   its shared memory, uninitialized
 //   ROWGRAD_DEVICE void operator()(Shared&) const;
 #pragma once

@@ -59,15 +59,18 @@ struct DotMembers {
         const Place place[] = {{gradient, start + column, count}};
         float row[1][pack];
         load_floats(dtype, place, row);
-        auto members = Members<T, pack>::from(lookups, share.table, rest, column, false, findings);
-        for_each_element<depth, pack>([&](int k, int e) {
-          float& value = members.values[k][e];
-          value = e < count ? unscaled(row[0][e], unscale) * value : identity();
-        });
+        const auto members =
+            Members<T, pack>::from(lookups, share.table, rest, column, false, findings);
         const bool is_last = tile + 1 == group.tiles();
         ROWGRAD_UNROLL
         for (int k = 0; k < depth; ++k) {
-          float sum[] = {add_pairs<pack>(members.values[k])};
+          float products[pack];
+          ROWGRAD_UNROLL
+          for (int e = 0; e < pack; ++e) {
+            products[e] =
+                e < count ? unscaled(row[0][e], unscale) * members.value(k, e) : identity();
+          }
+          float sum[] = {add_pairs<pack>(products)};
           group.fold(sum);
           const float dot = earlier[k].add(sum[0], tile, is_last);
           if (is_last && leads && members.present[k]) result[rest.begin + k] = dot * scale;

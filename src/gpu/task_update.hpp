@@ -39,6 +39,7 @@ class TaskUpdate {
         request(tile, pass > 0 || !Method::opens_with_gradient_alone(rule_));
         task_.gradient(tile, gradient_);
         share_row_state();
+        forget_other_rows(wide);
         if (pass == 0 || !wide) measure<0>(tile, earlier);
         if (pass == 1 || !wide) measure<1>(tile, earlier);
         if (pass == 2) apply(tile);
@@ -76,6 +77,17 @@ class TaskUpdate {
       for (int k = 1; k < keeps; ++k) {
         if (repeats_row(k)) methods_[k].row_state = methods_[k - 1].row_state;
       }
+    }
+  }
+
+  // Only a wide row takes several passes, and all its objects are alike. Saying so leaves one of
+  // them in registers while the gradient is summed.
+  ROWGRAD_DEVICE void forget_other_rows(bool wide) {
+    ROWGRAD_UNROLL
+    for (int k = 1; k < keeps; ++k) {
+      const float own_state = methods_[k].row_state;
+      methods_[k] = methods_[0];
+      if (!wide) methods_[k].row_state = own_state;
     }
   }
 

@@ -37,38 +37,42 @@ class TermSum {
   ROWGRAD_DEVICE TermSum(const Reducer& reducer, Array<Quad> stage, int32_t width)
       : seating(width), reducer_(reducer), gradients_(reducer), stage_(stage) {}
 
-  // `owned` is the part of `all` that belongs to each seat's row. With `one_each`, every row that
+  // owned(slot) is the part of `all` that belongs to a seat's row. With `one_each`, every row that
   // the caller uses owns one term, which then lands in the right seats already.
-  ROWGRAD_DEVICE void sum(Range all, const Range (&owned)[slots], bool one_each, int tile,
+  template <class Owned>
+  ROWGRAD_DEVICE void sum(Range all, const Owned& owned, bool one_each, int tile,
                           Tile& sums) const {
     for_each_element<slots, N>([&](int s, int e) { sums[s][e] = identity(); });
     if (all.size() == 0) return;
-    Term next[slots];
-    fetch(all, next);
-    for (Range left = all; left.begin < left.end; left.begin += seating.rows()) {
+    Packed terms[slots];
+    fetch(all, terms);
+    for (Range left = all;;) {
       seating.forget();
-      Term terms[slots];
-      ROWGRAD_UNROLL
-      for (int s = 0; s < slots; ++s) terms[s] = next[s];
-      const uint32_t later = left.begin + seating.rows();
-      if (later < left.end) fetch({later, left.end}, next);
-
       Tile values;
-      load_terms(terms, left.size(), tile, values);
+      load_terms(terms, left, tile, values);
       if (one_each) {
         for_each_element<slots, N>([&](int s, int e) { sums[s][e] = values[s][e]; });
         return;
       }
       put(values);
+      // Only now, so that the next terms can have the registers of the values.
+      const uint32_t later = left.begin + seating.rows();
+      ROWGRAD_UNROLL
+      for (Packed& term : terms) term = {};
+      if (later < left.end) fetch({later, left.end}, terms);
       sync_wave();
+      seating.forget();
       ROWGRAD_UNROLL
       for (int s = 0; s < slots; ++s) {
-        for (uint32_t term = greater(owned[s].begin, left.begin);
-             term < lesser(owned[s].end, later); ++term) {
+        const Range own = owned(s);
+        for (uint32_t term = greater(own.begin, left.begin); term < lesser(own.end, later);
+             ++term) {
           add((term - left.begin) * seating.row_seats() + seating.seat_in_row(s), sums[s]);
         }
       }
       sync_wave();
+      if (later >= left.end) return;
+      left.begin = later;
     }
   }
 
@@ -81,6 +85,9 @@ class TermSum {
   }
 
  private:
+  // A Term that the compiler has not taken apart, which would take one more register.
+  using Packed = gpu::Chunk<sizeof(Term)>;
+
   ROWGRAD_DEVICE void add(uint32_t seat, float (&sums)[N]) const {
     ROWGRAD_UNROLL
     for (int quad = 0; quad < N / 4; ++quad) {
@@ -91,10 +98,11 @@ class TermSum {
   }
 
   // Seats past the end repeat the last term, which keeps their unused addresses sound.
-  ROWGRAD_DEVICE void fetch(Range range, Term (&terms)[slots]) const {
+  ROWGRAD_DEVICE void fetch(Range range, Packed (&terms)[slots]) const {
     ROWGRAD_UNROLL
     for (int s = 0; s < slots; ++s) {
-      terms[s] = reducer_.workspace.terms.get(lesser(range.begin + seating.row(s), range.end - 1));
+      terms[s] = bit_cast<Packed>(
+          reducer_.workspace.terms.get(lesser(range.begin + seating.row(s), range.end - 1)));
     }
   }
 
@@ -104,36 +112,47 @@ class TermSum {
             active ? seating.count(slot, tile) : 0};
   }
 
-  ROWGRAD_DEVICE void load_terms(const Term (&terms)[slots], uint32_t count, int tile,
+  ROWGRAD_DEVICE void load_terms(const Packed (&terms)[slots], Range left, int tile,
                                  Tile& values) const {
     Place places[slots];
+    float scales[slots];
     ROWGRAD_UNROLL
     for (int s = 0; s < slots; ++s) {
-      const GradientView view = gradients_.of(terms[s]);
-      places[s] = place_of(terms[s], view.data, view.stride, s, tile,
-                           static_cast<uint32_t>(seating.row(s)) < count);
+      const auto term = bit_cast<Term>(awaited(terms[s]));
+      const GradientView view = gradients_.of(term);
+      places[s] = place_of(term, view.data, view.stride, s, tile,
+                           static_cast<uint32_t>(seating.row(s)) < left.size());
+      scales[s] = awaited(term.is_max != 0 ? 1.0f : as_float(term.factor));
     }
     load_floats(reducer_.dtype, places, values);
     gradients_.unscale(values);
-    for_each_element<slots, N>([&](int s, int e) {
-      values[s][e] *= terms[s].is_max != 0 ? 1.0f : as_float(terms[s].factor);
-    });
+    for_each_element<slots, N>([&](int s, int e) { values[s][e] *= scales[s]; });
     if (!reducer_.has_max) return;
-
     seating.forget();
-    ROWGRAD_UNROLL
+    const uint32_t lost = losers(left, tile);
+    for_each_element<slots, N>([&](int s, int e) {
+      if (((lost >> (s * N + e)) & 1) != 0) values[s][e] = identity();
+    });
+  }
+
+  // A bit for each element that another id won under max pooling. It takes a slot at a time and
+  // reads the term again, so that the other modes pay no registers for it.
+  ROWGRAD_DEVICE uint32_t losers(Range left, int tile) const {
+    uint32_t lost = 0;
+    ROWGRAD_NO_UNROLL
     for (int s = 0; s < slots; ++s) {
-      const Term& term = terms[s];
+      if (static_cast<uint32_t>(seating.row(s)) >= left.size()) break;
+      const Term term = reducer_.workspace.terms.get(left.begin + seating.row(s));
+      if (term.is_max == 0) continue;
       const GradientView view = gradients_.of(term);
-      const Place place[] = {place_of(term, view.winners, view.winner_stride, s, tile,
-                                      term.is_max != 0 && places[s].count > 0)};
+      const Place place[] = {place_of(term, view.winners, view.winner_stride, s, tile, true)};
       Pack<int32_t, N> winners[1];
       load(place, winners);
       ROWGRAD_UNROLL
-      for (int e = 0; e < N; ++e) {
-        if (term.is_max != 0 && winners[0].bits(e) != term.factor) values[s][e] = identity();
-      }
+      for (int e = 0; e < N; ++e)
+        lost |= (winners[0].bits(e) != term.factor ? 1u : 0u) << (s * N + e);
     }
+    return lost;
   }
 
   const Reducer& reducer_;

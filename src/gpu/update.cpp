@@ -11,6 +11,9 @@ struct Update {
   static constexpr bool optimizes = !std::is_same_v<Method, Accumulate>;
   static constexpr const char* name = optimizes ? "update_rows" : "accumulate_rows";
   static constexpr int pack = pack_size<T>;
+  // 128 registers, or 168 with a tile of state.
+  [[maybe_unused]] static constexpr int least_blocks =
+      Method::shape1 == StateShape::element ? 3 : 4;
 
   Buffers buffers;
 

@@ -14,6 +14,7 @@
 #define ROWGRAD_GPU hip
 #define ROWGRAD_DEVICE __device__ inline __attribute__((always_inline))
 #define ROWGRAD_UNROLL _Pragma("unroll")
+#define ROWGRAD_NO_UNROLL _Pragma("unroll 1")
 
 namespace rowgrad::detail::hip {
 

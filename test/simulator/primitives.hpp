@@ -15,6 +15,7 @@
 #define ROWGRAD_GPU sim
 // Forced inlining would only lengthen the build.
 #define ROWGRAD_DEVICE inline
+#define ROWGRAD_NO_UNROLL
 #define ROWGRAD_UNROLL
 
 namespace rowgrad::detail::sim {
