@@ -3,6 +3,7 @@
 include(GpuTargets)
 
 set(ROWGRAD_GPU_TARGETS native CACHE STRING "GPU architectures such as sm_90;gfx942, native or all")
+option(ROWGRAD_HIP_BACKWARD "In a HIP build, include the tuned backward kernel" ON)
 option(ROWGRAD_KEEP_DEVICE_CODE "Keep the assembly of the kernels for scripts/device_code" OFF)
 set(ROWGRAD_CUOBJDUMP cuobjdump CACHE STRING "The disassembler for scripts/device_code")
 mark_as_advanced(ROWGRAD_KEEP_DEVICE_CODE ROWGRAD_CUOBJDUMP)

@@ -15,8 +15,8 @@ usage: ./run gpu-build [TARGETS]
 
 Builds the library, tests, benchmarks and command in build/gpu, and prints each kernel's registers,
 scratch and occupancy. It fails on a spill, on a row kernel without 16-byte loads, and on code that
-would change the bits. TARGETS are architectures from --list, native or all; by default
-$default_targets.
+would change the bits. It also compares the tuned HIP kernel with the shared one. TARGETS are
+architectures from --list, native or all; by default $default_targets.
 END
 }
 
@@ -86,8 +86,8 @@ if [[ $targets == *sm_* ]]; then
 fi
 if [[ $targets == *gfx* ]]; then
   find_hip
-  options+=(-DROWGRAD_HIP=ON)
-  libraries+=(rowgrad_hip_objects)
+  options+=(-DROWGRAD_HIP=ON -DROWGRAD_HIP_BACKWARD=ON)
+  libraries+=(rowgrad_hip_objects rowgrad_hip_tuned_objects)
 fi
 
 configure gpu "${options[@]}"

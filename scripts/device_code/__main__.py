@@ -3,10 +3,11 @@
 import argparse
 import json
 import sys
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import amd, nvidia
+from . import amd, nvidia, tuned
 from .kernel import Kernel, Library, Module, give_names
 
 
@@ -69,6 +70,8 @@ def judge(target: str, modules: list[Module], seconds: float, megabytes: float) 
         if kernel.is_ours
         for fault, evidence in kernel.faults().items()
     ]
+    if any(kernel.name.startswith(tuned.TUNED) for kernel in kernels):
+        faults += [f"{target}: {fault}" for fault in tuned.compare(kernels)]
     if size > megabytes:
         faults.append(f"{target}: {size:.2f} MB of device code is over the budget of {megabytes}")
     return faults
@@ -81,16 +84,19 @@ def main() -> int:
     parser.add_argument("--megabytes", type=float, default=10, help="the budget of each target")
     arguments = parser.parse_args()
 
-    faults = []
+    modules: dict[str, list[Module]] = defaultdict(list)
+    seconds: dict[str, float] = defaultdict(float)
     with ProcessPoolExecutor() as pool:
         for name in arguments.libraries:
             library = load_library(arguments.build / "device_code" / f"{name}.json")
             read = nvidia.read if library.language == "CUDA" else amd.read
-            seconds = compile_seconds(arguments.build, library)
             for target in library.targets:
                 jobs = [pool.submit(read, library, path, target) for path in library.objects]
-                modules = [job.result() for job in jobs]
-                faults += judge(target, modules, seconds, arguments.megabytes)
+                modules[target] += [job.result() for job in jobs]
+                seconds[target] += compile_seconds(arguments.build, library)
+    faults = []
+    for target in modules:
+        faults += judge(target, modules[target], seconds[target], arguments.megabytes)
     for fault in faults:
         print(f"FAULT {fault}")
     return 1 if faults else 0

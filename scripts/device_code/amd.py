@@ -7,8 +7,7 @@ arithmetic is judged in the IR, before that. The assembly shows what the back en
 import re
 from pathlib import Path
 
-from .kernel import Fault, Kernel, Library, Module
-from .kernel import is_ours, number, output_of, search, with_callees
+from .kernel import Fault, Kernel, Library, Module, is_ours, number, output_of, search, with_callees
 
 IR_FAULTS = {
     Fault.CONTRACTION: r"@llvm\.(fma|fmuladd)\.|\bf(add|sub|mul) [a-z ]*\b(contract|reassoc|fast) ",
@@ -21,7 +20,7 @@ ASSEMBLY_FAULTS = {
     Fault.NARROWING: r"\bv_(fma|mad)_mix(lo|hi)_|\bv_cvt_pk_?rtz_",
     Fault.STACK: r"\.amdhsa_uses_dynamic_stack 1|\bs_swappc_b64|; \d+-byte Folded Spill",
 }
-WIDE_ROW_LOAD = "7load_ifILi16E"  # load_if<16>, mangled
+WIDE_ROW_LOAD = r"(7load_if|11buffer_load)ILi16E"  # load_if<16> or buffer_load<16>, mangled
 
 
 def ir_bodies(library: Library, bitcode: Path) -> dict[str, str]:
@@ -43,15 +42,19 @@ def unrefined_root(code: str) -> dict[Fault, str]:
 def wide_loads_in_loops(code: str) -> int:
     blocks = re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", code, flags=re.M)
     return sum(
-        len(re.findall(r"\bglobal_load_(?:dwordx4|b128)", block))
+        len(re.findall(r"\b(?:global|buffer)_load_(?:dwordx4|b128)", block))
         for block in blocks
         if re.search(r"in Loop: Header|Loop Header", block)
     )
 
 
+def has_64_lanes(target: str) -> bool:
+    return target.startswith("gfx9")
+
+
 def wave_slots(target: str) -> int:
     """Of a SIMD."""
-    if target.startswith("gfx9"):
+    if has_64_lanes(target):
         return 10 if target in ("gfx900", "gfx906", "gfx908") else 8
     return 16
 
@@ -60,6 +63,8 @@ def read(library: Library, source: Path, target: str) -> Module:
     stem = f"{source.name.split('.')[0]}-hip-amdgcn-amd-amdhsa-{target}"
     assembly = source.with_name(f"{stem}.s").read_text()
     symbols = re.findall(r"^\s*\.amdhsa_kernel (\S+)", assembly, flags=re.M)
+    if not has_64_lanes(target):
+        symbols = [symbol for symbol in symbols if "9TunedRows" not in symbol]  # empty there
     bodies = {}
     if any(map(is_ours, symbols)):
         bodies = ir_bodies(library, source.with_name(f"{stem}.bc"))
@@ -82,8 +87,9 @@ def read(library: Library, source: Path, target: str) -> Module:
                 shared_bytes=number(r"; LDSByteSize: (\d+)", code),
                 code_bytes=number(r"; codeLenInByte = (\d+)", code),
                 occupancy=number(r"; Occupancy: (\d+)", code) / wave_slots(target),
-                wide_loads=wide_loads_in_loops(code) if WIDE_ROW_LOAD in ir else 0,
+                wide_loads=wide_loads_in_loops(code) if re.search(WIDE_ROW_LOAD, ir) else 0,
                 evidence=evidence,
+                assembly=code if is_ours(symbol) else "",
             )
         )
     return Module(kernels, source.with_name(f"{stem}.out").stat().st_size)

@@ -47,6 +47,7 @@ class Kernel:
     wide_loads: int  # in loops; 0 if none of them is of a row
     evidence: dict[Fault, str]
     name: str = ""
+    assembly: str = ""  # only AMD's
 
     @property
     def is_ours(self) -> bool:

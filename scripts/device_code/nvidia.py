@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from .kernel import Fault, Kernel, Library, Module
-from .kernel import is_ours, number, output_of, search, with_callees
+from .kernel import Fault, Kernel, Library, Module, is_ours, number, output_of, search, with_callees
 
 # ptxas may fuse an addition or multiplication that names no rounding.
 PTX_FAULTS = {

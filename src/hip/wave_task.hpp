@@ -258,7 +258,12 @@ class WaveTask {
     if constexpr (sizeof(T) == 4) {
       for_each_element<slots, N>([&](int s, int e) { values[s][e] = as_float(packs[s].words[e]); });
     } else {
-      widen_packs(reducer_.dtype, packs, values);
+      // Before the branch on the format. Else the compiler sees a path on which these are still on
+      // their way, and makes fp32 gradients wait for the weights.
+      Pack<T, N> arrived[slots];
+      ROWGRAD_UNROLL
+      for (int s = 0; s < slots; ++s) arrived[s] = awaited(packs[s]);
+      widen_packs(reducer_.dtype, arrived, values);
     }
     gradients_.unscale(values);
     ROWGRAD_UNROLL

@@ -13,6 +13,7 @@ build=$root/build/gpu
 consumer=$root/test/packaging/gpu
 prefix=$scratch/prefix
 cxx=("${CXX:-c++}" -std=c++17 -Wall -Wextra -Werror)
+unset ROWGRAD_HIP_BACKWARD
 # No GPU is used, also where there is one.
 export CUDA_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1
 
@@ -62,3 +63,39 @@ for program in find-cpu/quickstart ./pc-cpu; do
   prints '^outputs 1\.00 and 1\.00$'
 done
 echo "packaging: the GPU build serves a CPU program"
+
+# Both settings of the gate's CMake option. Changing it compiles one host file, and links.
+command=$build/tools/rowgrad
+explain=("$command" explain --optimizer rowwise_adagrad --dtype fp16 --dim 160 --device)
+
+set_gate() {
+  succeeds cmake "$build" "-DROWGRAD_HIP_BACKWARD=$1"
+  succeeds cmake --build "$build" --target rowgrad_command
+  omits 'Building (HIP|CUDA)'
+}
+
+holds_tuned_kernel() { grep -aq -e TunedRows -e TunedBackend -e tuned_rows "$command"; }
+
+# A failure must not leave the folder with the kernel compiled out.
+trap 'cmake "$build" -DROWGRAD_HIP_BACKWARD=ON >/dev/null; cd /; rm -rf "$scratch"' EXIT
+set_gate OFF
+! holds_tuned_kernel || fail "the tuned kernel is compiled out, but the command holds it"
+succeeds "$command" info
+prints '^gates: .* compiled out$'
+succeeds "${explain[@]}" gfx942
+prints '^kernel: gpu_generic$'
+refuses 'turned on by the environment.*-DROWGRAD_HIP_BACKWARD=ON' \
+  env ROWGRAD_HIP_BACKWARD=1 "${explain[@]}" gfx942
+
+set_gate ON
+holds_tuned_kernel || fail "the tuned kernel is compiled in, but the command lacks it"
+succeeds "$command" info
+prints '^gates: .* compiled in$'
+succeeds "${explain[@]}" gfx942
+prints '^kernel: gpu_generic$'
+succeeds env ROWGRAD_HIP_BACKWARD=1 "${explain[@]}" gfx942
+prints '^kernel: hip_tuned$'
+succeeds env ROWGRAD_HIP_BACKWARD=1 "${explain[@]}" gfx1100
+prints '^kernel: gpu_generic$'
+prints 'does not serve gfx1100'
+echo "packaging: the tuned HIP kernel compiles in and out"

@@ -26,4 +26,7 @@ endif()
 if(ROWGRAD_HIP AND ROWGRAD_KEEP_DEVICE_CODE)
   rowgrad_add_wrong_kernels(HIP wrong_kernels.hip -ffp-contract=fast -fgpu-flush-denormals-to-zero
                             -fno-hip-fp32-correctly-rounded-divide-sqrt)
+  add_test(NAME device_code.tuned COMMAND python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/tuned_checks.py)
+  set_tests_properties(device_code.tuned PROPERTIES
+                       ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts)
 endif()

@@ -4,6 +4,8 @@ program=$(readlink -f "$1")
 # shellcheck source=test/programs/expect.sh
 source "$(dirname "${BASH_SOURCE[0]}")/expect.sh"
 
+unset ROWGRAD_HIP_BACKWARD ROWGRAD_LOG
+
 test_help() {
   succeeds "$program" --help
   prints '^  selftest '
@@ -48,6 +50,46 @@ test_explain() {
   succeeds env ROWGRAD_BACKEND=reference "$program" explain --device cpu \
     --optimizer rowwise_adagrad --dtype=fp16 --dim 160,4 --pooling mean
   [[ $output == $'kernel: reference\nreason: ROWGRAD_BACKEND '* ]] || fail "not kernel, then reason"
+}
+
+test_info_says_where_the_gate_is_set() {
+  succeeds "$program" info
+  prints '^gates: +ROWGRAD_HIP_BACKWARD is off by default, and compiled (in|out)$'
+  succeeds env ROWGRAD_HIP_BACKWARD=True "$program" info
+  prints '^gates: +ROWGRAD_HIP_BACKWARD is on by the environment,'
+  succeeds env ROWGRAD_HIP_BACKWARD=OFF "$program" info
+  prints '^gates: +ROWGRAD_HIP_BACKWARD is off by the environment,'
+}
+
+test_a_switch_refuses_other_values() {
+  local valid='1, on or true.*0, off or false'
+  refuses "ROWGRAD_HIP_BACKWARD is 'yes'.*$valid" env ROWGRAD_HIP_BACKWARD=yes "$program" info
+  refuses "ROWGRAD_HIP_BACKWARD is '2'.*$valid" env ROWGRAD_HIP_BACKWARD=2 "$program" explain \
+    --device gfx942
+}
+
+test_explain_needs_no_gpu() {
+  for device in sm_90 gfx90a gfx942 gfx1100; do
+    succeeds "$program" explain --device "$device" --optimizer rowwise_adagrad --dtype fp16 --dim 160
+    [[ $output == $'kernel: gpu_generic\nreason: '* ]] || fail "not kernel, then reason"
+  done
+  prints "'hip', and ROWGRAD_HIP_BACKWARD is off by default"
+  succeeds env ROWGRAD_HIP_BACKWARD=1 "$program" explain --device sm_90
+  prints '^kernel: gpu_generic$'
+  prints "'cuda'"
+  omits ROWGRAD_HIP_BACKWARD
+  refuses "needs the back end 'hip'" "$program" explain --device gfx942 --backend cuda
+}
+
+test_the_log_has_each_choice_once() {
+  succeeds "$program" selftest --cases 13
+  omits '^rowgrad: update'
+  # Each case updates with the default back end and with the reference.
+  succeeds env ROWGRAD_LOG=1 "$program" selftest --cases 13
+  output=$(grep '^rowgrad: update' <<<"$output") || fail "nothing was logged"
+  prints '^rowgrad: update on cpu takes cpu_[a-z0-9_]+: '
+  prints '^rowgrad: update on cpu takes reference: '
+  [[ -z $(sort <<<"$output" | uniq -d) ]] || fail "a choice was logged twice"
 }
 
 test_selftest() {
