@@ -7,9 +7,9 @@ set(ROWGRAD_KNOWN_GPU_TARGETS
   sm_80 sm_86 sm_89 sm_90 sm_100 sm_120
   gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201)
 
-# What the first of these programs to be found prints, or nothing if it fails.
-function(rowgrad_ask_for_gpus result names)
-  find_program(program NAMES ${names} PATHS ENV ROCM_PATH /opt/rocm
+# What a program prints, or nothing if it is missing or fails.
+function(rowgrad_ask_for_gpus result name)
+  find_program(program NAMES ${name} PATHS ENV ROCM_PATH /opt/rocm
                PATH_SUFFIXES bin llvm/bin NO_CACHE)
   set(${result} "" PARENT_SCOPE)
   if(program)
@@ -26,7 +26,11 @@ function(rowgrad_native_gpu_targets result)
   rowgrad_ask_for_gpus(output nvidia-smi --query-gpu=compute_cap --format=csv,noheader)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" nvidia "${output}")
   list(TRANSFORM nvidia REPLACE "([0-9]+)\\.([0-9])" "sm_\\1\\2")
-  rowgrad_ask_for_gpus(output "rocm_agent_enumerator;amdgpu-arch")
+  rowgrad_ask_for_gpus(output rocm_agent_enumerator)
+  if(NOT output)
+    # That one needs Python.
+    rowgrad_ask_for_gpus(output amdgpu-arch)
+  endif()
   string(REGEX MATCHALL "gfx[1-9][0-9a-f][0-9a-f]+" amd "${output}")
   set(${result} ${nvidia} ${amd} PARENT_SCOPE)
 endfunction()
@@ -42,8 +46,8 @@ function(rowgrad_resolve_gpu_targets result request)
     elseif(name STREQUAL "native")
       rowgrad_native_gpu_targets(native)
       if(NOT native)
-        message(FATAL_ERROR "The GPU target is 'native', but neither nvidia-smi nor "
-                "rocm_agent_enumerator finds a GPU. Name the targets instead (ROWGRAD_GPU_TARGETS "
+        message(FATAL_ERROR "The GPU target is 'native', but nvidia-smi, rocm_agent_enumerator "
+                "and amdgpu-arch find no GPU. Name the targets instead (ROWGRAD_GPU_TARGETS "
                 "in CMake):\n ${known}")
       endif()
       list(APPEND targets ${native})

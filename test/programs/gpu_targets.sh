@@ -46,6 +46,14 @@ test_native_takes_every_gpu_known_or_not() {
   prints '^sm_90 sm_121 gfx90a gfx1101$'
 }
 
+test_native_asks_amdgpu_arch_where_the_enumerator_fails() {
+  fake nvidia-smi 9
+  fake rocm_agent_enumerator 127 gfx900
+  fake amdgpu-arch 0 gfx942
+  succeeds resolve native
+  prints '^gfx942$'
+}
+
 test_native_without_a_gpu_gets_the_list() {
   fake nvidia-smi 9 failed-with-driver-580.65
   fake rocm_agent_enumerator 0 gfx000
