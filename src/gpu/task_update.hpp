@@ -130,8 +130,8 @@ class TaskUpdate {
       if (!runs<Index>()) return;
       Tile terms[2];
       // Two copies, so that the settings are tested once and not for each element.
-      if (Index == 0 &&
-          Method::opens_with_gradient_alone(rule_)) {  // NOLINT(bugprone-branch-clone)
+      // NOLINTNEXTLINE(bugprone-branch-clone)
+      if (Index == 0 && Method::opens_with_gradient_alone(rule_)) {
         measure_elements<Index>(terms);
       } else {
         measure_elements<Index>(terms);

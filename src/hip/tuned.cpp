@@ -40,8 +40,8 @@ struct TunedRows {
   ROWGRAD_DEVICE void take(const Gradients& gradients, int32_t index, const Segments<N>& segments,
                            const Tasks& tasks) const {
     // Scalar registers are scarce, and only vector instructions need these.
-    const int32_t table_begin = opaque(tasks.first_row);
-    const int32_t table_end = opaque(tasks.end_row);
+    const int32_t table_begin = awaited(tasks.first_row);
+    const int32_t table_end = awaited(tasks.end_row);
     const auto first_row = [&](uint32_t task) {
       return table_begin + static_cast<int32_t>(task) * segments.rows();
     };
