@@ -204,10 +204,11 @@ void bind_tables(nb::module_& module) {
       .def(
           "update",
           [](Self self, Address stream, const Plan& ready, Gradients list, ScalingFields scale,
-             Bytes stored, Bytes state1, Bytes state2, Address count, Number rate) {
+             Bytes stored, Bytes state1, Bytes state2, Address count, Number rate, Number skip) {
             update(self.on(stream), self.tables,
                    {weights(stored), span<float>(state1), span<float>(state2)}, ready,
-                   gradients(list), {at<int64_t>(count), scalar(rate), {}, scaling(scale)});
+                   gradients(list),
+                   {at<int64_t>(count), scalar(rate), {}, scaling(scale), scalar(skip)});
           },
           unlocked)
       .def(

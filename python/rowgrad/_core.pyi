@@ -67,6 +67,7 @@ class Tables:
         state2: _Bytes,
         count: int,
         rate: _Number,
+        skip: _Number,
         /,
     ) -> None: ...
     def dense_gradient(

@@ -156,9 +156,9 @@ class Bound:
 
     def number(self, value: float | Tensor, keep: list[Tensor]) -> "_core._Number":
         if not isinstance(value, Tensor):
-            return value, 0
+            return float(value), 0
         if value.is_cpu:
-            return value.item(), 0
+            return float(value), 0
         keep.append(value := value.to(self.device, torch.float32).reshape(1))
         return 0, value.data_ptr()
 
@@ -335,6 +335,8 @@ class Reduction:
             bound.written(states[1], "the optimizer's state", torch.float32),
             bound.written(step.view(1), "the optimizer's step", torch.int64)[0],
             bound.number(rate, keep),
+            # A gradient that has been zeroed may have held an infinity.
+            bound.number(factor == 0, keep),
         )
         torch.autograd.graph.increment_version(weight)
 

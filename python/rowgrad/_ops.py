@@ -1,5 +1,6 @@
 """The torch operators, which take CPU, CUDA and ROCm tensors, and their derivatives."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,8 +11,9 @@ from . import _kernels
 from ._errors import ArgumentError
 from ._kernels import Batch, Reduction
 from ._layout import find_layout
-from ._queue import Entry, Queue
+from ._queue import Entry, Queue, outside_graphs
 
+_calls = itertools.count()
 Sizes = Sequence[int] | None
 # Of the weight's gradient. The last two need a single table; "by_frequency" is dense, with each row
 # divided by the number of its lookups.
@@ -71,8 +73,8 @@ def _fake_lookup(
     return weight.new_empty(shape, dtype=dtype), winners
 
 
-# With a Queue's anchor and token, the weight's gradient goes to that queue. An anchor alone gets a
-# gradient of zero. `winners` is a result here, so the argument is None.
+# With a Queue's token, the weight's gradient goes to that queue. The anchor, a NormParameter, gets
+# a gradient of zero. `winners` is a result here, so the argument is None.
 lookup_op = define(
     "lookup(str layout, Tensor weight, ScalarType dtype, str form, Tensor? anchor, Tensor? token, "
     f"{_BATCH}) -> (Tensor, Tensor)",
@@ -134,23 +136,24 @@ sample_weight_gradient_op = define(
 )
 
 
-def _anchor_gradient(*_: Any) -> Tensor:
-    return torch.zeros((), dtype=torch.float32, device="cpu")
+def _anchor_gradient(gradient: Tensor) -> Tensor:
+    return gradient.new_zeros(1, dtype=torch.float32)
 
 
+@outside_graphs
 def _enqueue(
     layout: str, gradient: Tensor, token: Tensor, *batch: Any, is_borrowed: bool = True
 ) -> Tensor:
     if (queue := Queue.find(int(token))) is not None:
         queue.add(Entry(find_layout(layout), Batch(*batch), gradient.detach()), is_borrowed)
-    return _anchor_gradient()
+    return _anchor_gradient(gradient)
 
 
-# The token is declared as written, so that a compiler neither drops a call nor merges two.
+# Its result is used, so a compiler cannot drop a call; and `call` differs, so it cannot merge two.
 enqueue_op = define(
-    f"enqueue(str layout, Tensor gradient, Tensor(a!) token, {_BATCH}) -> Tensor",
-    _enqueue,
-    _anchor_gradient,
+    f"enqueue(str layout, Tensor gradient, Tensor token, int call, {_BATCH}) -> Tensor",
+    lambda layout, gradient, token, _call, *batch: _enqueue(layout, gradient, token, *batch),
+    lambda _layout, gradient, *_: _anchor_gradient(gradient),
 )
 
 
@@ -166,7 +169,7 @@ def _closed_offsets(layout: str, offsets: Tensor, end: int | None) -> Tensor:
 closed_offsets_op = define(
     "closed_offsets(str layout, Tensor offsets, SymInt? end) -> Tensor",
     lambda *arguments: _closed_offsets(*arguments).clone(memory_format=torch.contiguous_format),
-    lambda _layout, offsets, end: offsets.new_empty(offsets.numel() + (end is not None)),
+    lambda _layout, offsets, end: offsets.new_empty(offsets.numel() + (0 if end is None else 1)),
 )
 
 
@@ -256,10 +259,10 @@ class _Lookup(torch.autograd.Function):
             if type(gradient) is Tensor and not gradient.is_meta:
                 of_anchor = _enqueue(layout, gradient, token, *batch, is_borrowed=False)
             else:
-                of_anchor = enqueue_op(layout, gradient, token, *batch)
+                of_anchor = enqueue_op(layout, gradient, token, next(_calls), *batch)
         elif ctx.needs_input_grad[0]:
             if ctx.needs_input_grad[1]:
-                of_anchor = gradient.new_zeros(1, dtype=torch.float32)
+                of_anchor = _anchor_gradient(gradient)
             if form == "by_frequency" and shape[0]:
                 # In float32, since a sum may overflow where its mean does not.
                 sums = _call_dense_gradient(layout, gradient, shape, torch.float32, *batch)

@@ -15,7 +15,7 @@ from ._devices import allocate
 from ._errors import ArgumentError
 from ._kernels import DTYPES, Batch, Reduction
 from ._layout import Layout, Settings, TableSpec
-from ._queue import Queue
+from ._queue import Queue, outside_graphs
 
 FORMAT = 1  # of state dicts
 
@@ -162,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
         state: State = self.state[weight]
         return state
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients. Those of a TableBatchedEmbedding are then gone."""
         loss = None
@@ -170,6 +170,10 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         modules = {id(module.weight): module for module in self._modules}
+        if len(modules) < len(self._modules):
+            raise ArgumentError("table-batched modules share a weight; let features share a table")
+        if modules:
+            self._require_norms()
         index = 0
         with torch.no_grad():
             for group in self.param_groups:
@@ -182,16 +186,24 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def _step_queue(self, module: Any, group: Group) -> None:
+        with module._queue.lock:
+            if module._queue or module.weight.grad is not None:
+                self._apply_queue(module, self._state_of(module.weight, module._layout), group)
+                module._queue.clear()
+
+    def _apply_queue(self, module: Any, state: State, group: Group) -> None:
         weight, queue = module.weight, module._queue
         if weight.grad is not None:
             raise ArgumentError(
                 f"{module._layout.label}: the weight has a gradient of its own, from outside the "
                 "module or from before this optimizer was made; clear it, or use torch.optim"
             )
-        if queue:
-            state = self._state_of(weight, module._layout)
-            self._apply(queue.reduction(), weight, state, group, queue.factor())
-            queue.clear()
+        if queue.has_merged and group["max_gradient"]:
+            raise ArgumentError(
+                f"{module._layout.label}: with max_gradient, a step takes at most "
+                f"{_core.max_batches} lookups; more have been summed before it could clamp them"
+            )
+        self._apply(queue.reduction(), weight, state, group, queue.factor())
 
     def _step_parameter(self, parameter: Tensor, index: int, group: Group) -> None:
         gradient = parameter.grad

@@ -1,9 +1,10 @@
 """The gradients that backward leaves for a later step, kept as they came: ids and output rows."""
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ from ._devices import take_over
 from ._errors import ArgumentError
 from ._kernels import Batch, Reduction
 from ._layout import Layout
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def outside_graphs(function: _Function) -> _Function:
+    """Keeps torch.compile from tracing into it, where a whole training step is compiled."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 class Entry(NamedTuple):
@@ -26,6 +34,7 @@ class Entry(NamedTuple):
         """A caller may fill the same buffers with its next batch before the step."""
         ids, offsets, weights, winners, sizes, starts = self.batch
         weights = None if weights is None else weights.detach().clone()
+        sizes = None if sizes is None else tuple(sizes)
         batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes, starts)
         return Entry(self.layout, batch, gradient, gradient._version)
 
@@ -47,10 +56,10 @@ class _Arrivals(list[Entry]):
 
 
 class Queue:
-    """One module's. A lookup that is given `anchor` and `token` sends its gradient here.
+    """One module's. A lookup that is given its `token` sends its gradient here.
 
-    `token` names the queue by value, so that it survives a compiled graph's copies. `anchor` is a
-    leaf on which those lookups depend, so autograd reaches it once, after the last of them.
+    The token names the queue by value, so that it survives a compiled graph's copies. Those lookups
+    also depend on a NormParameter, so autograd reaches that once, after the last of them.
     """
 
     _by_token: "weakref.WeakValueDictionary[int, Queue]" = weakref.WeakValueDictionary()
@@ -61,9 +70,7 @@ class Queue:
         self._by_token[number] = self
         with torch.inference_mode(False):
             self.token = torch.tensor(number, device="cpu")
-            self.anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-        self.anchor.register_post_accumulate_grad_hook(_end_backward)  # type: ignore[no-untyped-call]
-        self.anchor.__dict__["queue"] = number
+        self.lock = threading.RLock()  # backward passes may run on several threads
         self.owner: Callable[[], Any] = lambda: None  # a weak reference to the module
         self.steps_at_once = False
         self._arriving: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
@@ -89,6 +96,7 @@ class Queue:
         self._reduction: Reduction | None = None
         self._measured: Tensor | None = None
         self._shown: Tensor | None = None
+        self.has_merged = False
 
     def add(self, entry: Entry, is_borrowed: bool) -> None:
         """A borrowed gradient lies in a compiled graph's buffer, which will be used again."""
@@ -111,6 +119,8 @@ class Queue:
 
     def _end_backward(self) -> None:
         arrived = self._arriving.pop(torch._C._current_graph_task_id(), _Arrivals())
+        if not self.owner().weight.requires_grad:  # frozen since the forward pass
+            return
         if self._shown is not None:
             self._fold_in_factor()
         # Backward met them last first.
@@ -119,6 +129,7 @@ class Queue:
                 raise ArgumentError(f"{entry.layout.label}: one step got batches of two layouts")
             if len(self._entries) == _core.max_batches:
                 self._entries = [_merged(self._entries[0].layout, self._planned())]
+                self.has_merged = True
             self._entries.append(entry)
         self._reduction = None
         if self.steps_at_once and self._entries and (owner := self.owner()) is not None:
@@ -144,6 +155,7 @@ class Queue:
             self._reduction = self._planned()
         return self._reduction
 
+    @outside_graphs
     def norm(self) -> Tensor | None:
         """Measured when first asked for. Whatever is then done to it, the step does to the rows."""
         if self._shown is None and self._entries and self.owner() is not None:
@@ -151,6 +163,7 @@ class Queue:
             self._shown = self._measured.clone()
         return self._shown
 
+    @outside_graphs
     def set_norm(self, value: Tensor | None) -> None:
         if value is None:
             self.clear()
@@ -173,6 +186,13 @@ class NormParameter(torch.nn.Parameter):
 
     queue: Queue | None = None
 
+    def serve(self, queue: Queue) -> None:
+        self.queue = queue
+        if not self._post_accumulate_grad_hooks:
+            was_required = self.requires_grad
+            self.requires_grad_().register_post_accumulate_grad_hook(_end_backward)  # type: ignore[no-untyped-call]
+            self.requires_grad_(was_required)
+
     @property
     def grad(self) -> Tensor | None:
         return None if self.queue is None else self.queue.norm()
@@ -183,10 +203,11 @@ class NormParameter(torch.nn.Parameter):
             self.queue.set_norm(value)
 
 
-def _end_backward(anchor: Tensor) -> None:
-    anchor.grad = None
-    if (queue := Queue.find(anchor.__dict__["queue"])) is not None and queue.owner() is not None:
-        queue._end_backward()
+@outside_graphs
+def _end_backward(norm: NormParameter) -> None:
+    if (queue := norm.queue) is not None and queue.owner() is not None:
+        with queue.lock:
+            queue._end_backward()
 
 
 def _merged(layout: Layout, reduction: Reduction) -> Entry:

@@ -67,6 +67,25 @@ def test_batch_sizes_and_max_pooling_compile():
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_whole_step_compiles_and_graphs_may_share_a_module(backend):
+    results = []
+    for wrap in (lambda f: f, lambda f: torch.compile(f, backend=backend)):
+        module = make_module()
+        optimizer, call = optim.SGD(module.parameters(), lr=1), wrap(module)
+
+        def step(batch, module=module, optimizer=optimizer, call=call):
+            (call(*batch) * call(*batch)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+            optimizer.step()
+            module.zero_grad()
+
+        for train in (step, wrap(step), wrap(step)):
+            train(make_batch(0))
+        results.append(module.weight)
+    assert_close(*results)
+
+
 def test_modules_that_share_a_graph_keep_their_own_gradients():
     first, second = (make_module(optimizer=optim.SGD, lr=1) for _ in range(2))
     before = second.weight.clone()

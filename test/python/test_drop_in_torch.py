@@ -71,14 +71,18 @@ def copied(duplicate):
     return lambda module: trained(other := duplicate(module), other)
 
 
+def jit(name):
+    return getattr(torch.jit, name, None) or pytest.skip(f"this torch has no jit.{name}")
+
+
 USES = {
     "grad": lambda m: torch.func.grad(lambda w: with_weight(m)(w).square().sum())(m.weight),
     "vmap": lambda m: torch.vmap(m)(torch.stack([IDS, IDS.flip(0)])),
     "jacobian": lambda m: torch.autograd.functional.jacobian(
         with_weight(m), m.weight, vectorize=True
     ),
-    "script": copied(torch.jit.script),
-    "trace": copied(lambda m: torch.jit.trace(m, IDS)),
+    "script": copied(lambda m: jit("script")(m)),
+    "trace": copied(lambda m: jit("trace")(m, IDS)),
     "fx": lambda m: trained(torch.fx.symbolic_trace(torch.nn.Sequential(m)), m),
     "export": lambda m: torch.export.export(m, (IDS,)).module()(IDS.flip(0)),
     "checkpoint": lambda m: trained(lambda ids: checkpoint(m, ids, use_reentrant=False), m),

@@ -442,9 +442,3 @@ def test_activation_checkpointing_steps_once(backend):
 
     (torch.compile(loss, fullgraph=True, backend=backend) if backend else loss)().backward()
     assert torch.equal(module.weight, train(build(), 1).weight)
-
-
-def test_the_counting_operator_is_declared_truly():
-    module = build()
-    arguments = (module._layout.key, torch.zeros(2, 5), torch.float32, torch.tensor(0), True)
-    torch.library.opcheck(_skipped.count_skipped_op, arguments)

@@ -8,6 +8,7 @@ from torch.library import opcheck
 from rowgrad import _kernels, _ops
 from rowgrad._layout import TableSpec, find_layout, make_layout, single_table_key
 from rowgrad._queue import Queue
+from rowgrad.fbgemm import _skipped
 
 TWO_TABLES = make_layout([TableSpec("a", 5, 4), TableSpec("b", 6, 3)], [(0, "sum"), (1, "mean")])
 KEYS = {mode: single_table_key("t", 5, 4, mode, 0) for mode in ("sum", "max", "none")}
@@ -43,7 +44,16 @@ def test_lookup(case, form):
 def test_lookup_into_a_queue():
     (key, weight, batch, _), queue = arguments("sum"), Queue()
     opcheck(
-        _ops.lookup_op, (key, weight, torch.float16, "dense", queue.anchor, queue.token, *batch)
+        _ops.lookup_op,
+        (
+            key,
+            weight,
+            torch.float16,
+            "dense",
+            torch.zeros(1, requires_grad=True),
+            queue.token,
+            *batch,
+        ),
     )
 
 
@@ -69,7 +79,7 @@ def test_sample_weight_gradient(case):
 @pytest.mark.parametrize("case", CASES)
 def test_enqueue(case):
     (key, _, batch, gradient), queue = arguments(case), Queue()
-    opcheck(_ops.enqueue_op, (key, gradient, queue.token, *batch))
+    opcheck(_ops.enqueue_op, (key, gradient, queue.token, 0, *batch))
 
 
 @pytest.mark.parametrize("end", [None, 6])
@@ -80,6 +90,11 @@ def test_closed_offsets(end):
 def test_renorm():
     key, weight, batch, _ = arguments("sum")
     opcheck(_ops.renorm_op, (key, weight, 1.0, 2.0, *batch))
+
+
+def test_count_skipped():
+    fields = (TWO_TABLES.key, torch.zeros(2, 7), torch.float32, tensor(0), True)
+    opcheck(_skipped.count_skipped_op, fields)
 
 
 def test_every_operator_has_a_test():

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -330,6 +331,65 @@ def test_distributed_data_parallel_takes_a_dense_gradient(monkeypatch):
         assert module.weight.grad == 2
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_backward_to_a_list_of_parameters_trains():
+    module = ten(optimizer=optim.SGD, lr=1)
+    look_up(module).backward(inputs=list(module.parameters()))
+    assert module.weight == 9
+
+
+def test_freezing_counts_until_backward_and_the_weight_alone_unfreezes():
+    module = ten(optimizer=optim.SGD, lr=1)
+    loss = look_up(module)
+    module.requires_grad_(False)
+    loss.backward()
+    assert module.weight == 10
+    module.weight.requires_grad_()
+    look_up(module).backward()
+    assert module.weight == 9
+
+
+def test_a_zeroed_overflow_does_not_reach_the_weights():
+    module = ten()
+    optimizer = optim.SGD(module.parameters(), lr=1)
+    (torch.inf * look_up(module)).backward()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert module.weight == 10
+
+
+def test_backward_from_several_threads_loses_nothing():
+    module = ten(optimizer=optim.SGD, lr=1)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: look_up(module).backward(), range(800)))
+    assert module.weight == -790
+
+
+def test_functional_call_differentiates_the_tensor_that_it_is_given():
+    module, weight = ten(optimizer=optim.SGD), torch.ones(1, requires_grad=True)
+    look_up(
+        lambda *batch: torch.func.functional_call(module, {"weight": 3 * weight}, batch)
+    ).backward()
+    assert [weight.grad, module.weight] == [3, 10]
+
+
+def test_what_a_step_would_get_wrong_is_refused():
+    first, second = ten(), ten()
+    optimizer = optim.SGD(first.parameters(), max_gradient=1)
+    sum(look_up(first) for _ in range(65)).backward()
+    with pytest.raises(ValueError, match="at most 64"):
+        optimizer.step()
+    optimizer.add_param_group({"params": [second.weight]})
+    with pytest.raises(ValueError, match="gradient_norm"):
+        optimizer.step()
+    second.weight = first.weight
+    with pytest.raises(ValueError, match="share a weight"):
+        optimizer.step()
+    own = ten(optimizer=optim.SGD)
+    with pytest.raises(ValueError, match="gradient of its own"):
+        (look_up(own) + own.weight.sum()).backward()
+        look_up(own).backward()
 
 
 def test_an_optimizer_that_could_miss_loss_scaling_is_refused():

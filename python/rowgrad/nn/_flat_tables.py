@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -56,10 +56,11 @@ class FlatTables(torch.nn.Module):
 
     def _connect(self) -> None:
         """After anything that may have replaced the parameters or buffers."""
-        self._queue.owner = weakref.ref(self)
+        if self._queue.owner() is None:  # a shallow copy shares the original's
+            self._queue.owner = weakref.ref(self)
         self._queue.steps_at_once = self.optimizer is not None
         self.gradient_norm.__class__ = NormParameter
-        self.gradient_norm.__dict__["queue"] = self._queue
+        cast(NormParameter, self.gradient_norm).serve(self._queue)
         if self.optimizer is not None:
             self.optimizer.param_groups[0]["params"] = [self.weight]
             self.optimizer.state.clear()
@@ -74,22 +75,23 @@ class FlatTables(torch.nn.Module):
         """The queue calls this at the end of each backward pass."""
         assert self.optimizer is not None
         try:
-            group = self.optimizer.param_groups[0]
-            self.optimizer._apply(self._queue.reduction(), self.weight, self._state(), group)
+            self.optimizer._apply_queue(self, self._state(), self.optimizer.param_groups[0])
         finally:
             self._queue.clear()
         self.optimizer.__dict__["_opt_called"] = True  # or a scheduler would warn
 
     def _lookup(self, layout: Layout, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
         """`layout` has the tables of this module's own, and any features."""
-        weight, queue = self.weight, self._queue
+        weight, norm = self.weight, self.gradient_norm
         dtype = weight.dtype if dtype is None else dtype
-        if not weight.requires_grad:
+        # functional_call may have put other tensors in their place.
+        if not (weight.requires_grad and isinstance(weight, torch.nn.Parameter)):
             return _ops.lookup(layout.key, weight, batch, dtype)
-        if self._is_queued:
-            return _ops.lookup(layout.key, weight, batch, dtype, queue.anchor, queue.token)
-        # The norm goes along, since DistributedDataParallel waits for every parameter's gradient.
-        return _ops.lookup(layout.key, weight, batch, dtype, self.gradient_norm)
+        if not norm.requires_grad:
+            norm.requires_grad_()
+        # The norm goes along even for a dense gradient: DistributedDataParallel waits for it.
+        token = self._queue.token if self._is_queued else None
+        return _ops.lookup(layout.key, weight, batch, dtype, norm, token)
 
     def _table_view(self, index: int) -> Tensor:
         table, start = self._layout.tables[index], self._layout.offsets[index]
@@ -156,8 +158,8 @@ class FlatTables(torch.nn.Module):
     def _extra_entries(self) -> State:
         """Tensors, so that tools which expect nothing else can store them."""
         shapes = digest([table[:3] for table in self._layout.tables])
-        mark = int.from_bytes(shapes[:7], "little")
-        entries = {"format": torch.tensor([FORMAT, mark], device="cpu")}
+        # In small numbers, which survive an average over state dicts.
+        entries = {"format": torch.tensor([FORMAT, *shapes[:8]], device="cpu")}
         if self.optimizer is not None:
             group = self.optimizer.param_groups[0]
             entries["seed"] = torch.tensor(group["seed"], device="cpu")
@@ -181,7 +183,7 @@ class FlatTables(torch.nn.Module):
         saved = {key: state_dict.pop(prefix + key) for key in own if prefix + key in state_dict}
         missing_keys.extend(prefix + key for key in own if key not in saved)
         if "format" in saved:
-            version, *mark = saved["format"].tolist()
+            version, *mark = saved["format"].double().round().long().tolist()
             require_format(version, f"{self._layout.label}: the checkpoint")
             if mark != own["format"].tolist()[1:]:
                 raise ArgumentError(
