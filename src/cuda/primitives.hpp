@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/scalar.hpp"
 #include "gpu/device.hpp"
 #include "gpu/vendor_runtime.hpp"
 
@@ -149,11 +150,18 @@ ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
 ROWGRAD_DEVICE void expect(bool, const char*) {}
 ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 
+// For sm_100 and later, ptxas needs a few more registers for the same kernel.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+inline constexpr int most_blocks_asked = 5;
+#else
+inline constexpr int most_blocks_asked = 6;
+#endif
+
 template <class Kernel, class = void>
 inline constexpr int least_blocks = 1;
 template <class Kernel>
 inline constexpr int least_blocks<Kernel, std::void_t<decltype(Kernel::least_blocks)>> =
-    Kernel::least_blocks;
+    lesser(Kernel::least_blocks, most_blocks_asked);
 
 // Without __grid_constant__, indexing an array in the arguments would copy them to the stack.
 // Without the least number of blocks, ptxas spills a few registers where that fits one more.
