@@ -90,6 +90,9 @@ class Catalog {
     publish(std::move(kernels));
   }
 
+  // Read here, since a step must not allocate for it.
+  const std::string_view log_variable = read_variable("ROWGRAD_LOG");
+
   const std::vector<Kernel>& kernels() const { return *current_.load(std::memory_order_acquire); }
 
   template <class Edit>
@@ -155,7 +158,7 @@ Span<const Gate> known_gates() {
 }
 
 bool logs_choices() {
-  static const std::string_view text = read_variable("ROWGRAD_LOG");
+  const std::string_view text = the_catalog().log_variable;
   return !text.empty() && parse_switch("ROWGRAD_LOG", text);
 }
 
