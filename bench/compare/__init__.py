@@ -1,0 +1,1 @@
+"""Times rowgrad beside FBGEMM and torch, through their Python modules."""

@@ -1,0 +1,118 @@
+"""Each library's fastest correct way to train a workload's tables."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import rowgrad
+
+from .workloads import Batch, Workload
+
+RATE = 0.01
+EPS = 1e-3
+
+
+class Case(NamedTuple):
+    name: str
+    is_rowwise: bool  # row-wise Adagrad, or else SGD
+    dtype: torch.dtype
+
+
+CASES = [
+    Case("rowwise_fp32", True, torch.float32),
+    Case("rowwise_fp16", True, torch.float16),
+    Case("sgd_fp32", False, torch.float32),
+]
+
+
+class Contender(NamedTuple):
+    name: str
+    tables: Sequence[Tensor]  # writable views
+    # From a batch to the inputs of `forward`. That is the data loader's work, and is not timed.
+    prepare: Callable[[Batch], Sequence[Any]]
+    forward: Callable[..., Tensor]
+    step: Callable[[], object] = lambda: None  # after backward
+
+
+def _rowgrad(workload: Workload, case: Case, is_fused: bool) -> Contender:
+    def make_optimizer(parameters: Any) -> Any:
+        # To nearest, as FBGEMM rounds on the CPU.
+        if case.is_rowwise:
+            return rowgrad.optim.RowwiseAdagrad(
+                parameters, RATE, eps=EPS, stochastic_rounding=False
+            )
+        return rowgrad.optim.SGD(parameters, RATE, stochastic_rounding=False)
+
+    shapes = {str(index): (table.rows, table.width) for index, table in enumerate(workload.tables)}
+    module = rowgrad.nn.TableBatchedEmbedding(
+        shapes,
+        pooling=workload.pooling,
+        optimizer=make_optimizer if is_fused else None,
+        output_dtype=torch.float32,
+        dtype=case.dtype,
+    )
+    tables = [module.table(name) for name in shapes]
+    if is_fused:
+        return Contender("fused", tables, tuple, module)
+    return Contender("deferred", tables, tuple, module, make_optimizer(module.parameters()).step)
+
+
+def _fbgemm(workload: Workload, case: Case) -> Contender:
+    peer = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    place = (peer.EmbeddingLocation.HOST, peer.ComputeDevice.CPU)
+    module = peer.SplitTableBatchedEmbeddingBagsCodegen(
+        [(table.rows, table.width, *place) for table in workload.tables],
+        optimizer=peer.OptimType["EXACT_ROWWISE_ADAGRAD" if case.is_rowwise else "EXACT_SGD"],
+        learning_rate=RATE,
+        eps=EPS,
+        weights_precision=peer.SparseType.from_dtype(case.dtype),
+        pooling_mode=peer.PoolingMode[workload.pooling.upper()],
+        stochastic_rounding=False,
+        bounds_check_mode=peer.BoundsCheckMode.NONE,
+    )
+    return Contender("fbgemm", module.split_embedding_weights(), tuple, module)
+
+
+def _torch(workload: Workload) -> Contender:
+    weights = [torch.empty(t.rows, t.width, requires_grad=True) for t in workload.tables]
+    optimizer = torch.optim.SGD(weights, RATE)
+
+    def prepare(batch: Batch) -> list[Batch]:
+        size = workload.batch_size
+        slices = (batch.offsets[k * size : (k + 1) * size + 1] for k in range(len(weights)))
+        return [Batch(batch.ids[own[0] : own[-1]], own[:-1] - own[0]) for own in slices]
+
+    def look_up(weight: Tensor, batch: Batch) -> Tensor:
+        if workload.pooling == "none":
+            return torch.nn.functional.embedding(batch.ids, weight, sparse=True)
+        return torch.nn.functional.embedding_bag(
+            batch.ids, weight, batch.offsets, mode=workload.pooling, sparse=True
+        )
+
+    def forward(*batches: Batch) -> Tensor:
+        outputs = list(map(look_up, weights, batches))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def step() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Contender("torch", [weight.detach() for weight in weights], prepare, forward, step)
+
+
+def contenders(workload: Workload, case: Case) -> list[Contender]:
+    """All start from the same random tables. The first is ours, with the update fused."""
+    found = [
+        _rowgrad(workload, case, True),
+        _rowgrad(workload, case, False),
+        _fbgemm(workload, case),
+    ]
+    if not case.is_rowwise:
+        found.append(_torch(workload))
+    for other in found[1:]:
+        for table, source in zip(other.tables, found[0].tables, strict=True):
+            table.copy_(source)
+    return found

@@ -1,0 +1,85 @@
+"""Turns the times into ratios, a table and a chart."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .measure import Result
+
+
+class Measure(NamedTuple):
+    title: str
+    case: str
+    part: str  # a list of times in Result
+    peers: tuple[str, ...]  # the fastest of these counts
+
+
+MEASURES = [
+    Measure("Backward, row-wise Adagrad, FBGEMM", "rowwise_fp32", "backward", ("fbgemm",)),
+    Measure("The same, fp16", "rowwise_fp16", "backward", ("fbgemm",)),
+    Measure("Backward, SGD, FBGEMM", "sgd_fp32", "backward", ("fbgemm",)),
+    Measure("Backward, SGD, torch", "sgd_fp32", "backward", ("torch",)),
+    Measure("Forward, the faster peer", "sgd_fp32", "forward", ("fbgemm", "torch")),
+]
+
+# For each measure's title and each workload, their time over ours in each round.
+Ratios = dict[str, dict[str, list[float]]]
+
+
+def ratios_of(results: Sequence[Result]) -> Ratios:
+    found = {(each.case, each.workload, each.contender): each for each in results}
+    ratios: Ratios = {}
+    for title, case, part, peers in MEASURES:
+        for ours in results:
+            if (ours.case, ours.contender) != (case, "fused"):
+                continue
+            times = [getattr(found[case, ours.workload, peer], part) for peer in peers]
+            pairs = zip(min(times, key=statistics.median), getattr(ours, part), strict=True)
+            ratios.setdefault(title, {})[ours.workload] = [theirs / own for theirs, own in pairs]
+    return ratios
+
+
+def _summary(values: Sequence[float]) -> str:
+    median = statistics.median(values)
+    return f"{median:.2f} ± {(max(values) - min(values)) / 2 / median:.0%}"
+
+
+def _mean(by_workload: dict[str, list[float]]) -> float:
+    return statistics.geometric_mean(map(statistics.median, by_workload.values()))
+
+
+def times_line(result: Result) -> str:
+    times = "".join(
+        f"{_summary(each):>16}" for each in (result.forward, result.backward, result.step)
+    )
+    label = f"{result.workload:16}{result.case:14}{result.contender:10}"
+    return f"{label}{times}{result.peak_megabytes:9.0f}"
+
+
+TIMES_HEADER = f"{'ms a call':40}{'forward':>16}{'backward':>16}{'step':>16}{'peak MB':>9}"
+
+
+def ratio_table(ratios: Ratios) -> str:
+    rows = [["Workload", *ratios], ["---"] * (len(ratios) + 1)]
+    for workload in next(iter(ratios.values())):
+        rows.append([f"`{workload}`", *(_summary(own[workload]) for own in ratios.values())])
+    rows.append(["Geometric mean", *(f"{_mean(own):.2f}" for own in ratios.values())])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def draw_chart(ratios: Ratios, path: Path) -> None:
+    from matplotlib.figure import Figure  # only the chart needs it
+
+    figure = Figure(figsize=(2.8 * len(ratios), 3.2), layout="constrained")
+    for index, (title, own) in enumerate(ratios.items()):
+        axes = figure.add_subplot(1, len(ratios), index + 1)
+        bars = axes.barh(list(own), [statistics.median(each) for each in own.values()])
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(title, fontsize=9)
+        axes.margins(x=0.18)
+        axes.invert_yaxis()
+        axes.tick_params(labelleft=index == 0, labelsize=8)
+    figure.supxlabel("their time over rowgrad's", fontsize=9)
+    figure.savefig(path)
