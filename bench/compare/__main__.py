@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from . import report
-from .contenders import CASES
+from .contenders import CASES, fbgemm_uses_its_jit
 from .measure import Result, measure
 from .workloads import standard_workloads
 
@@ -41,7 +41,10 @@ def main() -> None:
     ratios = report.ratios_of(results)
     print("\nTheir time over ours: the median of the rounds ± half their range\n")
     print(report.ratio_table(ratios))
+    if not fbgemm_uses_its_jit():
+        print("\nFBGEMM did not use its JIT kernels, so these ratios flatter rowgrad.")
     record = {
+        "fbgemm_jit": fbgemm_uses_its_jit(),
         "versions": {
             name: importlib.metadata.version(name) for name in ("torch", "fbgemm-gpu-cpu")
         },

@@ -1,7 +1,9 @@
 """Each library's fastest correct way to train a workload's tables."""
 
+import ctypes
 import importlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +60,14 @@ def _rowgrad(workload: Workload, case: Case, is_fused: bool) -> Contender:
     if is_fused:
         return Contender("fused", tables, tuple, module)
     return Contender("deferred", tables, tuple, module, make_optimizer(module.parameters()).step)
+
+
+def fbgemm_uses_its_jit() -> bool:
+    """Without it FBGEMM is ten times slower, and silent about it: see scripts/compare.sh."""
+    folder = Path(importlib.import_module("fbgemm_gpu").__path__[0])
+    has_avx2 = ctypes.CDLL(str(folder / "fbgemm.so"))["_ZN6fbgemm20fbgemmHasAvx2SupportEv"]
+    has_avx2.restype = ctypes.c_bool
+    return bool(has_avx2())
 
 
 def _fbgemm(workload: Workload, case: Case) -> Contender:
