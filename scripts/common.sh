@@ -114,6 +114,14 @@ install_package() {
     --config-settings build-dir=build/wheel "$root" >&2
 }
 
+# torch has two copies of cpuinfo. FBGEMM reads the one that is never filled in, sees no AVX2, and
+# runs plain loops in place of its JIT kernels. This makes both use the same copy.
+enable_fbgemm_jit() {
+  local torch
+  torch=$("$venv/bin/python" -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
+  export LD_PRELOAD=${torch%/*}/lib/libc10.so${LD_PRELOAD:+:$LD_PRELOAD}
+}
+
 # configure PRESET [ARGUMENTS OF cmake]
 configure() { (cd "$root" && cmake --preset "$@" --log-level=WARNING >/dev/null); }
 

@@ -13,8 +13,5 @@ install_package
 export THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE-1}
 export GLIBC_TUNABLES=${GLIBC_TUNABLES-glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736}
 [[ -n $THP_MEM_ALLOC_ENABLE ]] || unset THP_MEM_ALLOC_ENABLE
-# torch has two copies of cpuinfo. FBGEMM reads the one that is never filled in, sees no AVX2, and
-# runs plain loops in place of its JIT kernels. This makes both use the same copy.
-LD_PRELOAD=$(echo "$venv"/lib/python*/site-packages/torch/lib/libc10.so)${LD_PRELOAD:+:$LD_PRELOAD}
-export LD_PRELOAD
+enable_fbgemm_jit
 PYTHONPATH=bench exec "$venv/bin/python" -B -m compare "$@"
