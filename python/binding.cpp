@@ -57,6 +57,8 @@ using ScalingFields = std::pair<Number, float>;
 using TableFields = std::tuple<std::string, int64_t, int64_t, std::optional<int64_t>, bool,
                                std::pair<int64_t, int64_t>, std::pair<int64_t, int64_t>,
                                std::tuple<uint32_t, int64_t, int64_t>>;
+using SettingsFields = std::tuple<std::string, std::string, uint64_t, std::string,
+                                  std::vector<std::pair<std::string, float>>>;
 
 template <class T>
 Span<T> span(const Bytes& bytes) {
@@ -109,20 +111,17 @@ Table table(const TableFields& fields, DType dtype) {
   return result;
 }
 
-Optimizer optimizer(const nb::handle& settings) {
-  const auto number = [&](const char* name) { return nb::cast<float>(settings.attr(name)); };
-  const auto text = [&](const char* name) { return nb::cast<std::string>(settings.attr(name)); };
-  Optimizer result{detail::parse<OptimizerKind>(text("kind"), "optimizer")};
-  result.eps = number("eps");
-  result.beta1 = number("beta1");
-  result.beta2 = number("beta2");
-  result.weight_decay = number("weight_decay");
-  result.decay = detail::parse<Decay>(text("decay"), "decay");
-  result.max_norm = number("max_norm");
-  result.momentum = number("momentum");
-  result.trust = number("trust");
-  result.rounding = detail::parse<Rounding>(text("rounding"), "rounding");
-  result.seed = nb::cast<uint64_t>(settings.attr("seed"));
+Optimizer optimizer(const SettingsFields& fields) {
+  const auto& [kind, rounding, seed, decay, numbers] = fields;
+  Optimizer result{detail::parse<OptimizerKind>(kind, "optimizer")};
+  result.rounding = detail::parse<Rounding>(rounding, "rounding");
+  result.seed = seed;
+  result.decay = detail::parse<Decay>(decay, "decay");
+  for (const auto& [name, value] : numbers) {
+    for (const detail::Setting& setting : detail::optimizer_settings) {
+      if (name == setting.name) result.*setting.field = value;
+    }
+  }
   return result;
 }
 
@@ -143,7 +142,8 @@ struct BoundTables {
 void construct(BoundTables* self, const std::string& backend, int device, Address stream,
                bool skip_bad_ids, std::optional<bool> hip_backward, int dtype,
                const std::vector<TableFields>& tables,
-               const std::vector<std::pair<int64_t, std::string>>& features, nb::handle settings) {
+               const std::vector<std::pair<int64_t, std::string>>& features,
+               const SettingsFields& settings) {
   Context context{backend, device, at<void>(stream)};
   context.bad_ids = skip_bad_ids ? BadIds::skip : BadIds::fail;
   context.hip_backward = hip_backward;
@@ -263,11 +263,15 @@ void bind(nb::module_& module) {
   module.attr("version") = version();
   module.attr("max_batches") = limits::batches;
   module.attr("max_width") = limits::width;
+  nb::list setting_names;
+  for (const detail::Setting& setting : detail::optimizer_settings)
+    setting_names.append(setting.name);
+  module.attr("setting_names") = setting_names;
   module.def("use_threads", [](Address parallel_for, Address get_count) {
     torch_threads = {reinterpret_cast<decltype(TorchThreads::parallel_for)>(parallel_for),
                      reinterpret_cast<decltype(TorchThreads::get_count)>(get_count)};
   });
-  module.def("validate", [](nb::handle settings) {
+  module.def("validate", [](const SettingsFields& settings) {
     const Tables tables(Context{"reference"}, {{1, 1}}, {}, optimizer(settings));
   });
   module.def("ask_for_huge_pages", ask_for_huge_pages);

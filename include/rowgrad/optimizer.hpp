@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace rowgrad {
@@ -14,6 +15,7 @@ enum class OptimizerKind : uint8_t {
   lamb,
   partial_rowwise_lamb,
   lars,
+  ftrl,
 };
 
 // How row-wise Adagrad applies weight_decay.
@@ -35,10 +37,51 @@ struct Optimizer {
   float trust = 0.001f;   // LARS
   Rounding rounding = Rounding::stochastic;
   uint64_t seed = 0;
+  float l1 = 0;    // FTRL
+  float l2 = 0;    // FTRL
+  float beta = 0;  // FTRL
 };
 
 // An optimizer keeps up to two fp32 states, each with one value an element or one a row.
 enum class StateShape : uint8_t { none, row, element };
 StateShape state_shape(OptimizerKind kind, int slot);
 
+namespace detail {
+
+// In the order of the enum.
+constexpr auto names(OptimizerKind) {
+  return std::array{"sgd",
+                    "adagrad",
+                    "rowwise_adagrad",
+                    "adam",
+                    "partial_rowwise_adam",
+                    "lamb",
+                    "partial_rowwise_lamb",
+                    "lars",
+                    "ftrl"};
+}
+
+// A number in Optimizer. It must be finite and not negative.
+struct Setting {
+  const char* name;
+  float Optimizer::*field;
+  bool is_below_one = false;
+};
+
+// Validation, the Python binding and the generated tests all go by this list.
+inline constexpr Setting optimizer_settings[] = {
+    {"learning_rate", &Optimizer::learning_rate},
+    {"eps", &Optimizer::eps},
+    {"beta1", &Optimizer::beta1, true},
+    {"beta2", &Optimizer::beta2, true},
+    {"weight_decay", &Optimizer::weight_decay},
+    {"max_norm", &Optimizer::max_norm},
+    {"momentum", &Optimizer::momentum},
+    {"trust", &Optimizer::trust},
+    {"l1", &Optimizer::l1},
+    {"l2", &Optimizer::l2},
+    {"beta", &Optimizer::beta},
+};
+
+}  // namespace detail
 }  // namespace rowgrad

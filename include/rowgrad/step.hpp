@@ -10,8 +10,8 @@ namespace rowgrad {
 // The caller's buffers, laid out as Tables says. State starts at zero.
 struct Storage {
   Weights weights{};
-  Span<float> state1{};  // Adagrad's sums, Adam's first moment, LARS's momentum
-  Span<float> state2{};  // Adam's second moment
+  Span<float> state1{};  // docs/numerics.md says what each optimizer keeps in these
+  Span<float> state2{};
 };
 
 // Applied to each element of the output gradient as it is loaded: clamp(G * factor).

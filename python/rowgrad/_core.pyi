@@ -18,6 +18,7 @@ _Table = tuple[
 version: str
 max_batches: int
 max_width: int
+setting_names: list[str]
 
 def use_threads(parallel_for: int, get_count: int, /) -> None: ...
 def validate(settings: Settings, /) -> None: ...

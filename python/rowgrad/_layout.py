@@ -13,16 +13,10 @@ class Settings(NamedTuple):
     """All of an optimizer but its rate, which each step brings."""
 
     kind: str = "sgd"
-    eps: float = 1e-8
-    beta1: float = 0.9
-    beta2: float = 0.999
-    weight_decay: float = 0.0
-    decay: str = "none"
-    max_norm: float = 0.0
-    momentum: float = 0.9
-    trust: float = 0.001
     rounding: str = "nearest"
     seed: int = 0
+    decay: str = "none"
+    numbers: tuple[tuple[str, float], ...] = ()  # named as in _core.setting_names
 
 
 class TableSpec(NamedTuple):

@@ -118,14 +118,14 @@ class Optimizer(torch.optim.Optimizer):
         self.__dict__.pop("_copied_modules", None)
 
     def _own_settings(self, group: Group) -> dict[str, Any]:
-        """Those fields of Settings that this optimizer reads."""
-        return {}
+        """Those of the library's settings that this optimizer reads."""
+        return {name: group[name] for name in _core.setting_names if name in self.defaults}
 
     def _settings(self, group: Group) -> Settings:
         rounding = "stochastic" if group["stochastic_rounding"] else "nearest"
-        return Settings(
-            self._kind, rounding=rounding, seed=group["seed"], **self._own_settings(group)
-        )
+        own = self._own_settings(group)
+        decay = own.pop("decay", "none")
+        return Settings(self._kind, rounding, group["seed"], decay, tuple(own.items()))
 
     def _state_shapes(self, weight: Tensor, layout: Layout) -> dict[str, tuple[int, ...]]:
         """A table-batched weight is flat, and so is its state."""

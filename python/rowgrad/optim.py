@@ -17,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 from ._optimizer import Group, Optimizer
 
 __all__ = [
+    "FTRL",
     "LAMB",
     "LARS",
     "SGD",
@@ -63,9 +64,6 @@ class Adagrad(Optimizer):
     ) -> None:
         super().__init__(params, lr, max_gradient, stochastic_rounding, seed, eps=eps)
 
-    def _own_settings(self, group: Group) -> dict[str, Any]:
-        return {"eps": group["eps"]}
-
 
 class RowwiseAdagrad(Optimizer):
     """Adagrad with one sum for each row.
@@ -105,8 +103,7 @@ class RowwiseAdagrad(Optimizer):
         # With no decay, the kernels need not read the weights to measure the gradient.
         is_idle = group["weight_decay"] == 0 and group["decay"] == "l2"
         return {
-            "eps": group["eps"],
-            "weight_decay": group["weight_decay"],
+            **super()._own_settings(group),
             "decay": "none" if is_idle else group["decay"],
             "max_norm": group["max_norm"] or 0.0,
         }
@@ -140,12 +137,7 @@ class _WithMoments(Optimizer):
 
     def _own_settings(self, group: Group) -> dict[str, Any]:
         beta1, beta2 = group["betas"]
-        return {
-            "beta1": beta1,
-            "beta2": beta2,
-            "eps": group["eps"],
-            "weight_decay": group["weight_decay"],
-        }
+        return {**super()._own_settings(group), "beta1": beta1, "beta2": beta2}
 
 
 class Adam(_WithMoments):
@@ -201,5 +193,28 @@ class LARS(Optimizer):
             weight_decay=weight_decay,
         )
 
-    def _own_settings(self, group: Group) -> dict[str, Any]:
-        return {key: group[key] for key in ("momentum", "trust", "weight_decay")}
+
+class FTRL(Optimizer):
+    """FTRL-Proximal, whose `l1` holds weights at exactly zero. It keeps initial weights.
+
+    The settings are those of McMahan et al. (2013). Keras's L2 strength is half of `l2`.
+    """
+
+    _kind = "ftrl"
+    _state_names = ("sum", "clamped_linear")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 0.0,
+        max_gradient: float | None = None,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params, lr, max_gradient, stochastic_rounding, seed, l1=l1, l2=l2, beta=beta
+        )

@@ -6,7 +6,7 @@ from .kernel import Kernel
 from .task_loops import TaskLoop, task_loops
 
 TUNED = "TunedRows<"
-INSTANCES = 24  # optimizers times dtypes
+SHARED = "ReduceRows<Update<"
 WIDTHS = (64, 128, 160, 192, 256)
 DTYPES = {"fp32": "float", "fp16": "Half"}
 TILE = 1024  # elements that a wave holds
@@ -63,15 +63,16 @@ def compare(kernels: list[Kernel]) -> list[str]:
     """Prints the table, and returns the faults."""
     named = {kernel.name: kernel for kernel in kernels}
     instances = [kernel for kernel in kernels if kernel.name.startswith(TUNED)]
-    if len(instances) != INSTANCES:
-        return [f"the tuned kernel has {len(instances)} instances, not {INSTANCES}"]
+    updates = sum(name.startswith(SHARED) and "Accumulate" not in name for name in named)
+    if len(instances) != updates or not instances:
+        return [f"the tuned kernel has {len(instances)} instances, and the shared one {updates}"]
     faults = [fault for kernel in instances for fault in own_faults(kernel)]
 
     print("  Row-wise Adagrad: one turn of the loop over tasks, with its rare paths")
     print(HEADING)
     for dtype, element in DTYPES.items():
         tuned = named[f"{TUNED}RowwiseAdagrad, {element}>"]
-        shared = named[f"ReduceRows<Update<RowwiseAdagrad, {element}>>"]
+        shared = named[f"{SHARED}RowwiseAdagrad, {element}>>"]
         (shared_loop,) = loops_of(shared, 1)
         narrow_loop, wide_loop = loops_of(tuned, 2)
         for width in WIDTHS:

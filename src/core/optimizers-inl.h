@@ -220,11 +220,39 @@ struct Lars : Stateless {
   }
 };
 
+// FTRL-Proximal. The paper's linear term z determines the weight, so it would forget an initial
+// weight, and rescale all of them when the rate changes. Here the weight determines z instead,
+// with the help of state2: the part of z that L1 holds back.
+struct Ftrl : Stateless {
+  static constexpr StateShape shape1 = StateShape::element;
+  static constexpr StateShape shape2 = StateShape::element;
+
+  template <class V>
+  ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
+    const V zero(0.0f);
+    const V rate(rule.learning_rate);
+    const V sum = e.state1 + e.gradient * e.gradient;
+    const V divisor = square_root(sum) + V(rule.beta + rule.learning_rate * rule.l2);
+    // Once L2 has acted on an initial weight, the divisor accounts for it.
+    const V pull = e.gradient + choose(e.state1 == zero, V(rule.l2) * e.weight, e.state2);
+    const V linear = pull - e.weight * divisor / rate;
+    const V most(rule.l1);
+    const V least(-rule.l1);
+    const V held = choose(linear > most, most, choose(linear < least, least, linear));
+    const V moved = choose(held == linear, zero, e.weight - rate * (pull - held) / divisor);
+
+    const auto rests = sum == zero || rate == zero;
+    e.weight = choose(rests, e.weight, moved);
+    e.state1 = choose(rests, e.state1, sum);
+    e.state2 = choose(rests, e.state2, held);
+  }
+};
+
 // In the order of OptimizerKind.
 using Optimizers =
     TypeList<Sgd, Adagrad, RowwiseAdagrad, AdamFamily<StateShape::element, false>,
              AdamFamily<StateShape::row, false>, AdamFamily<StateShape::element, true>,
-             AdamFamily<StateShape::row, true>, Lars>;
+             AdamFamily<StateShape::row, true>, Lars, Ftrl>;
 
 // dense_gradient: the caller's buffer stands in for the weights.
 struct Accumulate : Stateless {

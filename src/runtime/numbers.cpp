@@ -67,17 +67,12 @@ void validate_settings(const Optimizer& optimizer, const std::string& owner) {
   require_named(optimizer.kind, owner, "kind");
   require_named(optimizer.decay, owner, "decay");
   require_named(optimizer.rounding, owner, "rounding");
-  require_amount(optimizer.learning_rate, owner, "learning_rate");
-  require_amount(optimizer.eps, owner, "eps");
-  require_amount(optimizer.weight_decay, owner, "weight_decay");
-  require_amount(optimizer.max_norm, owner, "max_norm");
-  require_amount(optimizer.momentum, owner, "momentum");
-  require_amount(optimizer.trust, owner, "trust");
-  const auto require_beta = [&](float beta, const char* name) {
-    require(beta >= 0 && beta < 1, owner, name, " is ", beta, ", but must be in [0, 1)");
-  };
-  require_beta(optimizer.beta1, "beta1");
-  require_beta(optimizer.beta2, "beta2");
+  for (const Setting& setting : optimizer_settings) {
+    const float value = optimizer.*setting.field;
+    require(!setting.is_below_one || (value >= 0 && value < 1), owner, setting.name, " is ", value,
+            ", but must be in [0, 1)");
+    require_amount(value, owner, setting.name);
+  }
 }
 
 void validate_numbers(const char* operation, const Scaling& scaling) {

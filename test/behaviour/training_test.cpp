@@ -64,6 +64,52 @@ TEST_P(Training, LambAndLarsMoveARowOfZerosAndSurviveAGradientOfZeros) {
   }
 }
 
+TEST_P(Training, FtrlHoldsAWeightAtZeroUntilItsGradientsOutweighL1) {
+  Problem problem = one_row_problem(OptimizerKind::ftrl, 4, 0);
+  problem.optimizer.l1 = 3;
+  problem.optimizer.l2 = problem.optimizer.beta = 1;
+  Instance instance(context(), problem);
+  for (int step = 0; step < 3; ++step) instance.backward();
+  EXPECT_EQ(row_of(instance.weights()[0], 1), Floats(4, 0));
+  instance.backward();
+  EXPECT_EQ(row_of(instance.weights()[0], 1), Floats(4, -0.25f));  // -(4 - 3) / (1 + 2 + 1)
+}
+
+TEST_P(Training, FtrlStartsFromTheInitialWeight) {
+  Problem problem = one_row_problem(OptimizerKind::ftrl, 4, 10);
+  problem.optimizer.beta = 3;
+  EXPECT_EQ(row_of(trained(context(), problem)[0], 1), Floats(4, 9.75f));
+  // The least of w + 4 (w - 10)^2 / 2 + 3 |w| + 4 w^2 / 2.
+  problem.optimizer.l1 = 3;
+  problem.optimizer.l2 = 4;
+  EXPECT_EQ(row_of(trained(context(), problem)[0], 1), Floats(4, 4.5f));
+}
+
+TEST_P(Training, FtrlMovesNoWeightWithoutAGradientOrARate) {
+  for (const float start : {0.0f, 10.0f}) {
+    Problem problem = one_row_problem(OptimizerKind::ftrl, 4, start);
+    problem.optimizer.l1 = 0.5f;
+    Problem still = problem;
+    fill_gradients(still, 0);
+    EXPECT_EQ(trained(context(), still), still.weights);
+
+    Instance instance(context(), problem);
+    instance.backward();
+    const TableValues moved = instance.weights();
+    for (const float rate : {0.0f, 1e-44f, 1e-30f}) {
+      instance.step.learning_rate = rate;
+      instance.backward();
+      EXPECT_EQ(instance.weights(), moved) << rate;
+    }
+
+    // A new rate must not rescale what has been learned.
+    still.weights = moved;
+    still.state = {instance.state(0), instance.state(1)};
+    still.optimizer.learning_rate = 0.3f;
+    EXPECT_EQ(trained(context(), still), moved);
+  }
+}
+
 TEST_P(Training, MaxNormRescalesOnlyUpdatedRowsThatExceedIt) {
   Problem problem = one_row_problem(OptimizerKind::rowwise_adagrad, 4, 5);
   problem.optimizer.max_norm = 2;

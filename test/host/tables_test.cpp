@@ -40,8 +40,8 @@ TEST(Layout, TheLargestTableIsSizedIn64Bits) {
 }
 
 TEST(Layout, EachOptimizerHasItsShapesOfState) {
-  const Integers floats[] = {{0, 0},  {15, 0},  {5, 0},  {15, 15},
-                             {15, 5}, {15, 15}, {15, 5}, {15, 0}};
+  const Integers floats[] = {{0, 0},   {15, 0}, {5, 0},  {15, 15}, {15, 5},
+                             {15, 15}, {15, 5}, {15, 0}, {15, 15}};
   for (int64_t kind = 0; kind < count_of(floats); ++kind) {
     const Tables tables(host, {{5, 3}}, {}, {static_cast<OptimizerKind>(kind)});
     EXPECT_EQ((Integers{tables.state_size(0), tables.state_size(1)}), floats[kind]) << kind;
@@ -133,16 +133,7 @@ void expect_setting_refused(const char* name, float Optimizer::*setting, float v
 }
 
 TEST(Layout, SettingsMustBeFiniteAndNotNegative) {
-  const std::pair<const char*, float Optimizer::*> settings[] = {
-      {"learning_rate", &Optimizer::learning_rate},
-      {"eps", &Optimizer::eps},
-      {"beta1", &Optimizer::beta1},
-      {"beta2", &Optimizer::beta2},
-      {"weight_decay", &Optimizer::weight_decay},
-      {"max_norm", &Optimizer::max_norm},
-      {"momentum", &Optimizer::momentum},
-      {"trust", &Optimizer::trust}};
-  for (const auto& [name, setting] : settings) {
+  for (const auto& [name, setting, is_below_one] : detail::optimizer_settings) {
     for (const float value : {-0.5f, INFINITY, NAN}) expect_setting_refused(name, setting, value);
   }
   expect_setting_refused("beta1", &Optimizer::beta1, 1);

@@ -96,7 +96,7 @@ def formula(name, w, g, m, v, step, lr, weight_decay):
 
     if name == "SGD":
         return w - lr * g, m, v
-    if name == "Adagrad":
+    if name in ("Adagrad", "FTRL"):  # the same, while FTRL's own settings are 0
         v = v + g * g
         return w - lr * g / (v.sqrt() + 1e-10), m, v
     if name == "RowwiseAdagrad":

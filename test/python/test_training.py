@@ -53,6 +53,24 @@ def test_each_optimizer_follows_its_formula_with_the_same_bits_on_every_route(ki
     assert fused.step == 3
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_ftrl_follows_the_papers_algorithm(start):
+    lr, l1, l2, beta = 0.3, 4.0, 0.7, 1.5
+    weight = (start * torch.randn(20, 30)).requires_grad_()
+    optimizer = optim.FTRL([weight], lr, l1=l1, l2=l2, beta=beta)
+    w = weight.detach().double()
+    z, n = -w * beta / lr, torch.zeros_like(w)
+    for _ in range(50):
+        weight.grad = torch.randn(20, 30)
+        optimizer.step()
+        g = weight.grad.double()
+        z += g - ((n + g * g).sqrt() - n.sqrt()) / lr * w
+        n += g * g
+        w = torch.where(z.abs() <= l1, 0, (z.sign() * l1 - z) / ((beta + n.sqrt()) / lr + l2))
+    assert_close(weight.detach(), w.float())
+    assert torch.equal(weight == 0, w == 0) and 100 < (w == 0).sum() < 500
+
+
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_sparse_gradient_gives_the_bits_of_the_fused_step(kind, dtype):
@@ -412,6 +430,7 @@ def test_an_optimizer_takes_just_the_parameters_that_require_gradients():
         (optim.SGD, {"seed": -1}, "seed is -1"),
         (optim.Adagrad, {"eps": float("nan")}, "eps is nan"),
         (optim.RowwiseAdagrad, {"decay": "l1"}, "'l1'"),
+        (optim.FTRL, {"l1": -1}, "l1 is -1"),
         (optim.LARS, {"max_gradient": -2}, "max_gradient is -2"),
     ],
 )

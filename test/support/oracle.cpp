@@ -56,6 +56,20 @@ struct RowUpdate {
     w -= state1;
   }
 
+  // Algorithm 1 of McMahan et al. (2013), from the z that the weight and the state stand for.
+  void ftrl(double gradient, double& weight, double& n, double& clamped_z) const {
+    const double l1 = settings.l1;
+    const double l2 = settings.l2;
+    const auto stiffness = [&](double sum) { return (settings.beta + std::sqrt(sum)) / rate; };
+    const double new_n = n + gradient * gradient;
+    if (new_n == 0) return;
+    double z = n == 0 ? -weight * stiffness(0) : clamped_z - weight * (stiffness(n) + l2);
+    z += gradient - (stiffness(new_n) - stiffness(n)) * weight;
+    n = new_n;
+    weight = std::abs(z) <= l1 ? 0 : -(z - std::copysign(l1, z)) / (stiffness(n) + l2);
+    clamped_z = std::clamp(z, -l1, l1);
+  }
+
   void apply() {
     switch (settings.kind) {
       case OptimizerKind::sgd:
@@ -82,6 +96,9 @@ struct RowUpdate {
         break;
       case OptimizerKind::lars:
         lars();
+        break;
+      case OptimizerKind::ftrl:
+        for (size_t at = 0; at < w.size(); ++at) ftrl(g[at], w[at], state1[at], state2[at]);
         break;
     }
   }

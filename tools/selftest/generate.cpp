@@ -51,15 +51,15 @@ class Generator {
   float rate() { return random_.pick({0.01f, 0.125f, 0.3f}); }
 
   Optimizer optimizer() {
-    Optimizer result{kind_, rate()};
+    Optimizer result{kind_};
+    for (const detail::Setting& setting : detail::optimizer_settings) {
+      float& value = result.*setting.field;
+      value = random_.pick({0.0f, value, 0.01f, 0.5f, 0.9f});
+    }
+    result.learning_rate = rate();
     result.eps = wild_ ? random_.pick({0.0f, 1e-8f, 1e-8f, 1e-3f}) : 0.05f;
-    result.beta1 = random_.pick({0.0f, 0.5f, 0.9f, 0.9f});
-    result.beta2 = random_.pick({0.0f, 0.9f, 0.99f, 0.999f});
-    result.weight_decay = random_.pick({0.0f, 0.01f, 0.25f});
-    result.decay = random_.pick({Decay::none, Decay::l2, Decay::decoupled});
     result.max_norm = random_.pick({0.0f, 0.0f, 0.5f, 3.0f});
-    result.momentum = random_.pick({0.0f, 0.5f, 0.9f});
-    result.trust = random_.pick({0.001f, 0.5f, 0.5f});
+    result.decay = random_.pick({Decay::none, Decay::l2, Decay::decoupled});
     result.rounding = random_.pick({Rounding::nearest, Rounding::stochastic});
     result.seed = random_.bits();
     return result;

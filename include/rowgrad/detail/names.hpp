@@ -16,16 +16,6 @@ constexpr auto names(DType) { return std::array{"fp32", "fp16", "bf16"}; }
 constexpr auto names(Pooling) { return std::array{"sum", "mean", "max", "none"}; }
 constexpr auto names(Decay) { return std::array{"none", "l2", "decoupled"}; }
 constexpr auto names(Rounding) { return std::array{"nearest", "stochastic"}; }
-constexpr auto names(OptimizerKind) {
-  return std::array{"sgd",
-                    "adagrad",
-                    "rowwise_adagrad",
-                    "adam",
-                    "partial_rowwise_adam",
-                    "lamb",
-                    "partial_rowwise_lamb",
-                    "lars"};
-}
 
 template <class Enum>
 constexpr int64_t count_of_names = count_of(names(Enum{}));
