@@ -262,6 +262,7 @@ void bind(nb::module_& module) {
   nb::set_leak_warnings(false);
   module.attr("version") = version();
   module.attr("max_batches") = limits::batches;
+  module.attr("max_ids") = limits::ids;
   module.attr("max_width") = limits::width;
   nb::list setting_names;
   for (const detail::Setting& setting : detail::optimizer_settings)

@@ -17,6 +17,7 @@ _Table = tuple[
 
 version: str
 max_batches: int
+max_ids: int
 max_width: int
 setting_names: list[str]
 

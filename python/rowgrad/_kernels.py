@@ -116,6 +116,12 @@ class Bound:
         keep.append(tensor := self.here(tensor, what).contiguous())
         return tensor.data_ptr(), tensor.numel(), is_int64
 
+    def require_within_limits(self, batch: Batch) -> None:
+        """The library would refuse it too, but only after memory has been taken for the output."""
+        for what, count in (("ids", batch.ids.numel()), ("offsets", batch.offsets.numel())):
+            if count > _core.max_ids:
+                raise self.refuse(f"{what} has {count} elements, but may have {_core.max_ids}")
+
     def batch(self, batch: Batch, keep: list[Tensor]) -> "_core._Batch":
         """Copies that must outlive the call are added to `keep`."""
         ids = self._indices(batch.ids, "ids", keep)
@@ -171,7 +177,8 @@ def bind(
     if bound is None:
         bound = Bound(layout, device, dtype, settings)
         if len(layout.bound) >= _MOST_BOUND:
-            layout.bound = {old: kept for old, kept in layout.bound.items() if old[2] is None}
+            known = layout.bound.copy()  # other threads may be adding to it
+            layout.bound = {old: kept for old, kept in known.items() if old[2] is None}
         layout.bound[key] = bound
     return bound
 
@@ -208,6 +215,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output, and the winners of max pooling."""
     bound = bind(layout, weight.device, weight.dtype)
+    bound.require_within_limits(batch)
     shape = output_shape(layout, batch)
     output = torch.empty(*shape, dtype=dtype, device=bound.device)
     winners = None
