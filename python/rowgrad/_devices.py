@@ -21,6 +21,8 @@ def _use_torch_threads() -> None:
 
 
 _use_torch_threads()
+# A forked child would wait for ever for the threads that its parent had started.
+os.register_at_fork(after_in_child=lambda: _core.use_threads(0, 0))
 
 
 @functools.cache

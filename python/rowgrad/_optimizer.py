@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from . import _core
 from ._devices import allocate
 from ._errors import ArgumentError
+from ._interrupts import Uninterrupted
 from ._kernels import DTYPES, Batch, Reduction
 from ._layout import Layout, Settings, TableSpec
 from ._queue import Queue, outside_graphs
@@ -175,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
         if modules:
             self._require_norms()
         index = 0
-        with torch.no_grad():
+        with Uninterrupted(), torch.no_grad():
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if id(parameter) in modules:

@@ -1,6 +1,7 @@
 """The gradients that backward leaves for a later step, kept as they came: ids and output rows."""
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor
 from . import _core
 from ._devices import take_over
 from ._errors import ArgumentError
+from ._interrupts import Uninterrupted
 from ._kernels import Batch, Reduction
 from ._layout import Layout
 
@@ -67,7 +69,6 @@ class Queue:
 
     def __init__(self) -> None:
         number = next(self._tokens)
-        self._by_token[number] = self
         with torch.inference_mode(False):
             self.token = torch.tensor(number, device="cpu")
         self.lock = threading.RLock()  # backward passes may run on several threads
@@ -75,14 +76,26 @@ class Queue:
         self.steps_at_once = False
         self._arriving: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
         self.clear()
+        self._by_token[number] = self  # last, since other threads can then see it
 
     @classmethod
     def find(cls, token: int) -> "Queue | None":
         return cls._by_token.get(token)
 
     @classmethod
+    def _all(cls) -> "list[Queue]":
+        # From a copy, since other threads may be making modules.
+        return [queue for each in cls._by_token.valuerefs() if (queue := each()) is not None]
+
+    @classmethod
     def owners(cls) -> list[Any]:
-        return [owner for queue in cls._by_token.values() if (owner := queue.owner()) is not None]
+        return [owner for queue in cls._all() if (owner := queue.owner()) is not None]
+
+    @classmethod
+    def renew_locks(cls) -> None:
+        """A forked child lacks the threads that held them."""
+        for queue in cls._all():
+            queue.lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a module has no gradient, and a queue of its own.
@@ -178,6 +191,9 @@ class Queue:
         return torch.where(is_untouched, 1.0, torch.where(shown == 0, 0.0, shown / measured))
 
 
+os.register_at_fork(after_in_child=Queue.renew_locks)
+
+
 class NormParameter(torch.nn.Parameter):
     """One element, whose gradient is the norm of a queue's row gradients.
 
@@ -206,7 +222,7 @@ class NormParameter(torch.nn.Parameter):
 @outside_graphs
 def _end_backward(norm: NormParameter) -> None:
     if (queue := norm.queue) is not None and queue.owner() is not None:
-        with queue.lock:
+        with Uninterrupted(), queue.lock:
             queue._end_backward()
 
 
