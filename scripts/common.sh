@@ -14,6 +14,9 @@ has_header() { echo "#include <$1>" | "${CXX:-c++}" -E -x c++ - &>/dev/null; }
 has_package() {
   case $1 in
     g++) has_command "${CXX:-c++}" ;;
+    g++-aarch64-linux-gnu) has_command aarch64-linux-gnu-g++ ;;
+    qemu-user) has_command qemu-aarch64 ;;
+    libclang-rt-dev) has_command clang && compgen -G "$(clang -print-runtime-dir)/*fuzzer*" >/dev/null ;;
     ninja-build) has_command ninja ;;
     libhwy-dev) has_header hwy/base.h ;;
     libgtest-dev) has_header gtest/gtest.h ;;
@@ -76,6 +79,7 @@ want() {
 need_for() {
   local packages=(g++ cmake ninja-build)
   [[ $1 == release ]] || packages+=(libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev)
+  [[ $1 != asan ]] || packages+=(clang libclang-rt-dev libomp-dev)
   need "${packages[@]}"
   want libhwy-dev ccache
   # The presets compile the same kernels, which take most of a build.

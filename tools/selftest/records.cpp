@@ -156,4 +156,17 @@ std::string first_difference(const Records& actual, const Records& expected) {
   return join("there are ", actual.size(), " results, expected ", expected.size());
 }
 
+uint64_t digest(const Records& records, uint64_t earlier) {
+  uint64_t hash = earlier;
+  const auto add = [&hash](uint64_t value) {
+    hash = ((hash ^ value) + 1) * 0x9e3779b97f4a7c15;
+    hash ^= hash >> 32;
+  };
+  for (const Record& record : records) {
+    for (const float value : record.floats) add(std::isnan(value) ? UINT32_MAX : bits_of(value));
+    for (const int64_t value : record.integers) add(static_cast<uint64_t>(value));
+  }
+  return hash;
+}
+
 }  // namespace rowgrad::selftest

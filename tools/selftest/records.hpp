@@ -28,4 +28,7 @@ Records run_all(const Context& context, const Problem& problem);
 // Names the first element whose bits differ, all NaNs being equal. Empty if there is none.
 std::string first_difference(const Records& actual, const Records& expected);
 
+// Folds every value into a hash, all NaNs being equal, so that two machines can compare results.
+uint64_t digest(const Records& records, uint64_t earlier = 0);
+
 }  // namespace rowgrad::selftest

@@ -13,8 +13,9 @@ struct Options {
   uint64_t seed = 1;  // of the first case; each later case takes the next number
 };
 
-// Logs the first difference of each failing case with its seed, then a summary. Returns whether
-// all cases agreed. Throws Error if the Context's back end cannot run.
+// Logs the first difference of each failing case with its seed, then a summary and a digest of all
+// results, which is the same on every machine. Returns whether all cases agreed. Throws Error if
+// the Context's back end cannot run.
 bool run(const Context& context, const Options& options, std::ostream& log);
 
 }  // namespace rowgrad::selftest

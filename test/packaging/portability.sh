@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Builds with another compiler, another Highway and for another processor. Every CPU kernel of each
+# build must pass the self-test with the digest of the usual build. Needs Debian on x86-64.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/common.sh"
+need_for release
+need libhwy-dev clang libomp-dev g++-aarch64-linux-gnu qemu-user
+has_command micromamba || { say "please install micromamba, then try again" && exit 1; }
+build release --target rowgrad_command
+# shellcheck source=test/programs/expect.sh
+source "$root/test/programs/expect.sh"
+
+selftest=(selftest --cases 120)
+succeeds "$root/build/release/tools/rowgrad" "${selftest[@]}"
+digest=$(grep '^digest: [0-9]' <<<"$output")
+
+# build_command NAME [ARGUMENTS OF cmake]
+build_command() {
+  configure release -B "build/$1" -DROWGRAD_HIGHWAY=SYSTEM "${@:2}"
+  succeeds cmake --build "$root/build/$1" --target rowgrad_command
+}
+
+# same_bits WHAT PATTERN COMMAND...: the build's `info` must match the pattern.
+same_bits() {
+  local kernel kernels
+  succeeds "${@:3}" info
+  prints "$2"
+  kernels=$(awk '$2 == "cpu" && $4 == "available:" { print $1 }' <<<"$output")
+  [[ -n $kernels ]] || fail "$1 has no CPU kernel"
+  for kernel in $kernels; do
+    succeeds "${@:3}" "${selftest[@]}" --backend "$kernel"
+    prints "^$digest$"
+    echo "portability: $kernel from $1 gives the same bits"
+  done
+}
+
+check_clang_with_current_highway() {
+  local prefix=$root/build/highway-current version
+  [[ -d $prefix ]] || succeeds micromamba create --yes --prefix "$prefix" -c conda-forge libhwy
+  version=$(sed -n 's/^Version: //p' "$prefix/lib/pkgconfig/libhwy.pc")
+  build_command clang -DCMAKE_CXX_COMPILER=clang++ -Dhwy_DIR="$prefix/lib/cmake/hwy"
+  succeeds ldd "$root/build/clang/tools/rowgrad"
+  prints "libhwy.* => $prefix/"
+  same_bits "clang with Highway $version" '^build: .* Clang ' "$root/build/clang/tools/rowgrad"
+}
+
+# With package lists of its own, so that the system need not take on a second architecture.
+unpack_highway_for_aarch64() {
+  local package apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
+    -o Dir::State::Lists="$scratch" -o Dir::State::Status=/dev/null -o Dir::Cache="$scratch")
+  "${apt[@]}" update 2>/dev/null || true
+  succeeds "${apt[@]}" download libhwy-dev libhwy1
+  for package in ./*.deb; do succeeds dpkg-deb --extract "$package" "$1"; done
+}
+
+check_aarch64() {
+  local prefix=$root/build/highway-aarch64
+  [[ -d $prefix ]] || unpack_highway_for_aarch64 "$prefix"
+  build_command aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+    -Dhwy_DIR="$prefix/usr/lib/aarch64-linux-gnu/cmake/hwy"
+  same_bits "GCC for aarch64, under qemu," '^default kernel: cpu_neon$' \
+    qemu-aarch64 -L /usr/aarch64-linux-gnu "$root/build/aarch64/tools/rowgrad"
+}
+
+check_clang_with_current_highway
+check_aarch64
