@@ -7,6 +7,7 @@ endif()
 
 option(ROWGRAD_CUDA "Build the CUDA back end (needs nvcc)" OFF)
 option(ROWGRAD_HIP "Build the HIP back end (needs ROCm with rocPRIM)" OFF)
+option(ROWGRAD_OPENMP "Take threads from OpenMP where a Context brings no parallel-for" ON)
 option(ROWGRAD_PYTHON "Build the Python modules (needs nanobind); pip turns it on" OFF)
 option(ROWGRAD_BUILD_TOOLS "Build the rowgrad command" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})

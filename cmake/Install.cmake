@@ -60,7 +60,7 @@ endif()
 
 install(EXPORT rowgrad NAMESPACE rowgrad:: FILE rowgradTargets.cmake DESTINATION ${package_dir})
 configure_file(${CMAKE_CURRENT_LIST_DIR}/rowgradConfig.cmake.in package/rowgradConfig.cmake @ONLY)
-write_basic_package_version_file(package/rowgradConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(package/rowgradConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/rowgradConfig.cmake
               ${PROJECT_BINARY_DIR}/package/rowgradConfigVersion.cmake
         DESTINATION ${package_dir})

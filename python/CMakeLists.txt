@@ -103,7 +103,7 @@ endif()
 
 include(CMakePackageConfigHelpers)
 configure_file(rowgradConfig.cmake.in package/rowgradConfig.cmake @ONLY)
-write_basic_package_version_file(package/rowgradConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(package/rowgradConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/package/ DESTINATION rowgrad/lib/cmake/rowgrad
         ${component})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/rowgrad DESTINATION rowgrad/include ${component})

@@ -163,10 +163,11 @@ void bind_tables(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<BoundTables>(module, "Tables")
       .def("__init__", construct)
-      .def_prop_ro("claimed_address",
-                   [](Self self) {
-                     return reinterpret_cast<Address>(&layout_of(self.tables).view.status->claimed);
-                   })
+      .def_prop_ro(
+          "claimed_address",
+          [](Self self) {
+            return reinterpret_cast<Address>(&detail::layout_of(self.tables).view.status->claimed);
+          })
       .def("batch_sizes",
            [](Self self, Address stream, const std::vector<int64_t>& sizes,
               const std::vector<int64_t>& starts) {

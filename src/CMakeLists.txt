@@ -8,6 +8,7 @@ add_library(rowgrad_host_objects OBJECT
   reference/backward.cpp
   reference/forward.cpp
   runtime/batch_sizes.cpp
+  runtime/explain.cpp
   runtime/faults.cpp
   runtime/host_memory.cpp
   runtime/numbers.cpp
@@ -60,7 +61,6 @@ if(ROWGRAD_HIGHWAY_FROM)
     list(APPEND link_flags -L${highway_folder} -lhwy)
   endif()
 
-  option(ROWGRAD_OPENMP "Take threads from OpenMP where a Context brings no parallel-for" ON)
   if(ROWGRAD_OPENMP)
     find_package(OpenMP COMPONENTS CXX)
   endif()

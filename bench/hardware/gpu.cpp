@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "hardware/vendor_gpu.hpp"
-#include "rowgrad/explain.hpp"
+#include "rowgrad/detail/select.hpp"
 
 namespace rowgrad::bench {
 

@@ -26,6 +26,7 @@ if(NOT compiler)
 endif()
 
 set(ROWGRAD_HIP_DEVICE_LIBS "" CACHE PATH "With Debian's HIP and clang 22: ROCm 6's amdgcn/bitcode")
+mark_as_advanced(ROWGRAD_HIP_DEVICE_LIBS)
 if(compiler MATCHES "-15(/|$)")
   if(newer_targets)
     message(FATAL_ERROR "${compiler} cannot compile for ${newer_targets}. Use a new build folder.")

@@ -14,6 +14,13 @@
 
 namespace rowgrad {
 
+class Plan;
+
+namespace detail {
+inline PlanData& data_of(Plan& plan);
+inline const PlanData& data_of(const Plan& plan);
+}  // namespace detail
+
 // The lookups of one or more batches, grouped by row. It lives in its workspace and serves any
 // number of calls, one at a time, until another plan takes that workspace. It does not read ids,
 // offsets or sample weights again, but does read Batch::winners.
@@ -23,13 +30,16 @@ class Plan {
   int64_t max_rows() const { return data_.max_rows; }
 
  private:
-  friend detail::PlanData& data_of(Plan& plan) { return plan.data_; }
-  friend const detail::PlanData& data_of(const Plan& plan) { return plan.data_; }
+  friend detail::PlanData& detail::data_of(Plan& plan);
+  friend const detail::PlanData& detail::data_of(const Plan& plan);
 
   detail::PlanData data_;
 };
 
 namespace detail {
+
+inline PlanData& data_of(Plan& plan) { return plan.data_; }
+inline const PlanData& data_of(const Plan& plan) { return plan.data_; }
 
 uint64_t next_plan_serial();
 
@@ -39,7 +49,8 @@ inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batc
   for (int64_t index = 0; index < batches.size(); ++index) {
     plan.batches[static_cast<size_t>(index)] = dispatch.batch(batches[index]);
     plan.shapes[static_cast<size_t>(index)] = dispatch.shape(batches[index]);
-    plan.blocks[static_cast<size_t>(index)] = share_blocks(batches[index].sizes);
+    const BatchSizes* const sizes = batches[index].sizes;
+    if (sizes != nullptr) plan.blocks[static_cast<size_t>(index)] = blocks_of(*sizes);
   }
   dispatch.array(workspace.data, workspace.size,
                  dispatch.backend().least_workspace_size(dispatch.call, plan.size), 1,
@@ -88,8 +99,8 @@ inline Plan plan(const Context& context, const Tables& tables, const OneOrMore<B
                  Span<std::byte> workspace) {
   const detail::Dispatch dispatch("plan", context, tables);
   Plan result;
-  detail::describe_plan(dispatch, batches, workspace, data_of(result));
-  dispatch.backend().plan(dispatch.call, data_of(result));
+  detail::describe_plan(dispatch, batches, workspace, detail::data_of(result));
+  dispatch.backend().plan(dispatch.call, detail::data_of(result));
   return result;
 }
 
@@ -99,8 +110,9 @@ inline void update(const Context& context, const Tables& tables, const Storage& 
                    const Plan& plan, const OneOrMore<Input>& gradients, const Step& step = {}) {
   const detail::Dispatch dispatch("update", context, tables);
   dispatch.step(storage, step);
-  dispatch.backend().update(
-      dispatch.call, dispatch.reduction(data_of(plan), gradients, step.scaling), storage, step);
+  dispatch.backend().update(dispatch.call,
+                            dispatch.reduction(detail::data_of(plan), gradients, step.scaling),
+                            storage, step);
 }
 
 // `plan`, then `update`.
@@ -124,19 +136,20 @@ inline void dense_gradient(const Context& context, const Tables& tables, const P
   const detail::Dispatch dispatch("dense_gradient", context, tables);
   dispatch.weights(dense, "the dense gradient");
   dispatch.backend().dense_gradient(
-      dispatch.call, dispatch.reduction(data_of(plan), gradients, scaling), dense.data);
+      dispatch.call, dispatch.reduction(detail::data_of(plan), gradients, scaling), dense.data);
 }
 
 inline void sparse_gradient(const Context& context, const Tables& tables, const Plan& plan,
-                            const OneOrMore<Input>& gradients, SparseGradient result,
+                            const OneOrMore<Input>& gradients, const SparseGradient& result,
                             const Scaling& scaling = {}) {
   const detail::Dispatch dispatch("sparse_gradient", context, tables);
-  const detail::Reduction reduction = dispatch.reduction(data_of(plan), gradients, scaling);
+  const detail::Reduction reduction = dispatch.reduction(detail::data_of(plan), gradients, scaling);
   dispatch.array(result.rows, plan.max_rows(), "rows");
   dispatch.array(result.table_starts, dispatch.layout().view.table_count + 1, "table_starts");
-  result.values =
+  SparseGradient filled_in = result;
+  filled_in.values =
       dispatch.rows(result.values, {plan.max_rows(), tables.max_width(), false}, "values");
-  dispatch.backend().sparse_gradient(dispatch.call, reduction, result);
+  dispatch.backend().sparse_gradient(dispatch.call, reduction, filled_in);
 }
 
 // The squared L2 norm of the summed rows, for global clipping and overflow checks.
@@ -145,8 +158,8 @@ inline void gradient_norm(const Context& context, const Tables& tables, const Pl
                           const Scaling& scaling = {}) {
   const detail::Dispatch dispatch("gradient_norm", context, tables);
   dispatch.array(Span<float>(result.squared, 1), 1, "Norm::squared");
-  dispatch.backend().gradient_norm(dispatch.call,
-                                   dispatch.reduction(data_of(plan), gradients, scaling), result);
+  dispatch.backend().gradient_norm(
+      dispatch.call, dispatch.reduction(detail::data_of(plan), gradients, scaling), result);
 }
 
 }  // namespace rowgrad

@@ -10,9 +10,12 @@
 
 namespace rowgrad {
 
+class BatchSizes;
+
 namespace detail {
 struct Blocks;
-}
+inline const std::shared_ptr<const Blocks>& blocks_of(const BatchSizes& sizes);
+}  // namespace detail
 
 // A batch size for each feature. The output is then flat, with a block of size x width values for
 // each feature. Like Tables, it may allocate and upload when it is built.
@@ -23,13 +26,14 @@ class BatchSizes {
              const std::vector<int64_t>& output_starts = {});
 
  private:
-  friend const detail::Blocks& blocks_of(const BatchSizes& sizes) { return *sizes.blocks_; }
-  friend std::shared_ptr<const detail::Blocks> share_blocks(const BatchSizes* sizes) {
-    return sizes != nullptr ? sizes->blocks_ : nullptr;
-  }
+  friend const std::shared_ptr<const detail::Blocks>& detail::blocks_of(const BatchSizes& sizes);
 
   std::shared_ptr<const detail::Blocks> blocks_;
 };
+
+inline const std::shared_ptr<const detail::Blocks>& detail::blocks_of(const BatchSizes& sizes) {
+  return sizes.blocks_;
+}
 
 // Bags are ordered by feature, then sample. Bag k holds ids[offsets[k]] up to ids[offsets[k + 1]].
 // Ids before the first offset or after the last are never read.

@@ -13,9 +13,12 @@
 
 namespace rowgrad {
 
+class Tables;
+
 namespace detail {
 struct Layout;
-}
+inline const Layout& layout_of(const Tables& tables);
+}  // namespace detail
 
 // Where rows lie in one of the caller's buffers, in elements. Left unset, they follow the
 // previous table's, with no gaps.
@@ -72,7 +75,7 @@ class Tables {
   const Optimizer& optimizer() const;
 
   // The least sizes of the buffers in Storage. weight_size() counts elements, so it needs tables
-  // of one dtype; state_size(0) and state_size(1) count floats.
+  // of one dtype; state_size counts floats, of state1 in slot 0 and of state2 in slot 1.
   int64_t weight_bytes() const;
   int64_t weight_size() const;
   int64_t state_size(int slot) const;
@@ -82,9 +85,11 @@ class Tables {
   int64_t output_width() const;
 
  private:
-  friend const detail::Layout& layout_of(const Tables& tables) { return *tables.layout_; }
+  friend const detail::Layout& detail::layout_of(const Tables& tables);
 
   std::shared_ptr<const detail::Layout> layout_;
 };
+
+inline const detail::Layout& detail::layout_of(const Tables& tables) { return *tables.layout_; }
 
 }  // namespace rowgrad

@@ -123,7 +123,7 @@ class RowUpdate {
  private:
   template <int Index>
   void measure() {
-    if constexpr (scalar::sums_in < Method, Index >> 0) {
+    if constexpr (scalar::sums_in<Method, Index> != 0) {
       if (!Method::runs(Phase<Index>{}, rule_)) return;
       PairSum first;
       PairSum second;

@@ -9,7 +9,7 @@ namespace rowgrad {
 BatchSizes::BatchSizes(const Context& context, const Tables& tables,
                        const std::vector<int64_t>& sizes,
                        const std::vector<int64_t>& output_starts) {
-  const detail::Layout& layout = layout_of(tables);
+  const detail::Layout& layout = detail::layout_of(tables);
   const size_t features = layout.features.size();
   detail::require(sizes.size() == features, "BatchSizes: there are ", sizes.size(), " sizes for ",
                   features, " features");

@@ -8,7 +8,6 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <vector>
 
 #include "checked/checked.hpp"
@@ -160,21 +159,6 @@ Span<const Gate> known_gates() {
 bool logs_choices() {
   const std::string_view text = the_catalog().log_variable;
   return !text.empty() && parse_switch("ROWGRAD_LOG", text);
-}
-
-void log_choice(const Call& call, const Choice& choice) {
-  Query query{choice.backend().architecture(call.context)};
-  if (call.layout.has_max) query.pooling = Pooling::max;
-  for (const TableLayout& table : call.layout.tables) {
-    if (!table.frozen) query.widths.push_back(table.width);
-  }
-  const Explanation explanation = explain_choice(choice, query);
-  const std::string line = join("rowgrad: update on ", query.device, " takes ", explanation.kernel,
-                                ": ", explanation.reason, "\n");
-  static auto* const printed = new std::set<std::string>;
-  static std::mutex mutex;
-  const std::lock_guard<std::mutex> lock(mutex);
-  if (printed->insert(line).second) std::fputs(line.c_str(), stderr);
 }
 
 void warn_of_fallback() {

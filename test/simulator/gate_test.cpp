@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "hip/tuned.hpp"
+#include "runtime/explain.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {
@@ -43,8 +44,8 @@ std::string last_launch(const detail::Backend& backend, Instance& in, const Plan
   Context context = in.context;
   context.stream = &graph;
   const detail::Dispatch dispatch("update", context, in.tables);
-  backend.update(dispatch.call, dispatch.reduction(data_of(plan), in.gradients, {}), in.storage,
-                 in.step);
+  backend.update(dispatch.call, dispatch.reduction(detail::data_of(plan), in.gradients, {}),
+                 in.storage, in.step);
   return graph.launches().back().name;
 }
 

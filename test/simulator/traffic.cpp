@@ -16,7 +16,7 @@ class Needs {
   explicit Needs(const bench::Fixture& fixture) {
     const std::vector<int64_t> ids = fixture.batches[0].ids.read();
     const std::vector<int64_t> offsets = fixture.batches[0].offsets.read();
-    const detail::Layout& layout = layout_of(fixture.tables);
+    const detail::Layout& layout = detail::layout_of(fixture.tables);
     const int64_t samples = (count_of(offsets) - 1) / count_of(layout.features);
     for (int64_t bag = 0; bag + 1 < count_of(offsets); ++bag) {
       const detail::FeatureLayout& feature = layout.features[bag / samples];

@@ -70,7 +70,7 @@ void Instance::load_state(const Problem& problem, int slot) {
 
 void Instance::load_batch(const Problem& problem, const HostBatch& batch) {
   const detail::Shape shape = output_shape(problem, batch);
-  const int64_t winner_count = layout_of(tables).has_max ? shape.rows * shape.width : 0;
+  const int64_t winner_count = detail::layout_of(tables).has_max ? shape.rows * shape.width : 0;
   loaded_.push_back({shape,
                      {context, batch.ids, batch.ids_are_int64},
                      {context, batch.offsets, batch.offsets_are_int64},

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "rowgrad/context.hpp"
 #include "rowgrad/error.hpp"
 #include "rowgrad/optimizer.hpp"
 #include "rowgrad/tables.hpp"
@@ -14,6 +15,7 @@ namespace rowgrad::detail {
 
 constexpr auto names(DType) { return std::array{"fp32", "fp16", "bf16"}; }
 constexpr auto names(Pooling) { return std::array{"sum", "mean", "max", "none"}; }
+constexpr auto names(BadIds) { return std::array{"fail", "skip"}; }
 constexpr auto names(Decay) { return std::array{"none", "l2", "decoupled"}; }
 constexpr auto names(Rounding) { return std::array{"nearest", "stochastic"}; }
 

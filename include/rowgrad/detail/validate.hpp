@@ -23,7 +23,7 @@ class Dispatch {
   Dispatch(const char* operation, const Context& context, const Tables& tables)
       : call{context, layout_of(tables)}, choice(choose(context)), operation_(operation) {
     in_range(context.threads, 0, limits::threads, "Context::threads");
-    in_range(static_cast<int64_t>(context.bad_ids), 0, 1, "Context::bad_ids");
+    require_named(context.bad_ids, operation_, ": Context::bad_ids");
     same_memory(layout().uploaded, "Tables");
   }
 
@@ -111,7 +111,7 @@ class Dispatch {
   Shape shape(const Batch& given) const {
     return output_shape(layout(), given.ids.size,
                         (given.offsets.size - 1) / layout().view.feature_count,
-                        given.sizes != nullptr ? blocks_of(*given.sizes).output_size : -1);
+                        given.sizes != nullptr ? blocks_of(*given.sizes)->output_size : -1);
   }
 
   BatchView batch(const Batch& given) const {
@@ -194,7 +194,7 @@ class Dispatch {
               " features");
       return nullptr;
     }
-    const Blocks& blocks = blocks_of(*sizes);
+    const Blocks& blocks = *blocks_of(*sizes);
     require(blocks.fingerprint == layout().fingerprint, "BatchSizes was built for other tables");
     same_memory(blocks.uploaded, "BatchSizes");
     require(count == blocks.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
