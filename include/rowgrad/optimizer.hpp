@@ -63,8 +63,10 @@ constexpr auto names(OptimizerKind) {
 
 // A number in Optimizer. It must be finite and not negative.
 struct Setting {
+  using Field = float Optimizer::*;  // spelled out below, it would draw a warning under nvcc
+
   const char* name;
-  float Optimizer::*field;
+  Field field;
   bool is_below_one = false;
 };
 

@@ -16,10 +16,12 @@ namespace rowgrad::detail {
 enum class Source : uint8_t { context, environment, by_default, fallback };
 
 struct Gate {
+  using Override = std::optional<bool> Context::*;
+
   const char* name;  // of its CMake option and its environment variable
   const char* backend;
   const char* kernel;
-  std::optional<bool> Context::*override;
+  Override override;
   bool by_default;
   std::string_view environment;  // the variable's text; empty if it is not set
 };
