@@ -109,6 +109,7 @@ python_for() {
   say "checking the Python packages for $1 in build/python (torch takes 5 GB)"
   "$venv/bin/pip" install --quiet 'pip>=25.1' >&2
   "$venv/bin/pip" install --quiet --group "$root/pyproject.toml:$1" >&2
+  "$venv/bin/pip" install --quiet --no-deps --group "$root/pyproject.toml:without-dependencies" >&2
 }
 
 # Installs rowgrad in $venv, compiling only what has changed.

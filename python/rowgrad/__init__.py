@@ -17,6 +17,6 @@ __version__ = _core.version
 
 def __getattr__(name: str) -> ModuleType:
     # These import torch, which a build script that only asks for flags can do without.
-    if name in ("fbgemm", "nn", "optim"):
+    if name in ("fbgemm", "nn", "optim", "torchrec"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'rowgrad' has no attribute '{name}'")

@@ -132,7 +132,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             pooling_mode,
             table_names,
             embedding_shard_info,
-            skip_bad_ids=bounds in (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE),
+            skip_bad_ids=bounds in _options.SKIPPING_MODES,
         )
         device = _options.default_device(location) if device is None else torch.device(device)
         super().__init__(layout, make_optimizer, device, dtype)
@@ -238,7 +238,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         return float(self.optimizer.param_groups[0]["lr"])
 
     def set_learning_rate(self, lr: float) -> None:
-        self.update_hyper_parameters({"lr": lr})
+        if lr != self.get_learning_rate():  # TorchRec sets it twice in every step
+            self.update_hyper_parameters({"lr": lr})
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
         """Sets all of them or none. As in FBGEMM, those that the optimizer lacks have no effect."""

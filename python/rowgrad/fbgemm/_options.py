@@ -33,6 +33,7 @@ DTYPES = {
     SparseType.FP16: torch.float16,
     SparseType.BF16: torch.bfloat16,
 }
+SKIPPING_MODES = (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE)
 _DECAYS = {
     WeightDecayMode.NONE: "none",
     WeightDecayMode.L2: "l2",

@@ -1,0 +1,13 @@
+"""Sharders that put rowgrad's kernels under TorchRec. See docs/sharding.md."""
+
+try:
+    import torchrec  # noqa: F401
+except (ImportError, OSError) as error:
+    raise ImportError(
+        f"rowgrad.torchrec cannot import TorchRec ({error}). Install rowgrad[torchrec]; without "
+        "NVIDIA's driver, then replace fbgemm-gpu with fbgemm-gpu-cpu"
+    ) from error
+
+from ._sharders import EmbeddingBagCollectionSharder, EmbeddingCollectionSharder
+
+__all__ = ["EmbeddingBagCollectionSharder", "EmbeddingCollectionSharder"]

@@ -1,0 +1,159 @@
+"""TorchRec's sharded modules, with our lookups in place of its own."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torchrec import KeyedJaggedTensor, PoolingType
+from torchrec.distributed import embedding, embeddingbag
+from torchrec.distributed.embedding_sharding import EmbeddingSharding
+from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingTable
+from torchrec.distributed.types import ShardingEnv, ShardingType
+from torchrec.modules.embedding_configs import pooling_type_to_pooling_mode
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from .._errors import ArgumentError
+from ..fbgemm import SparseType, _options
+from . import _ids, _repairs
+from ._lookups import PooledLookup, SequenceLookup
+from ._tables import is_dense, make_tables
+
+# With what a kernel is told of each: it must then sum, and TorchRec divides for a mean.
+_SPLIT_BY_ROWS = {
+    ShardingType.ROW_WISE.value: ShardingType.ROW_WISE,
+    ShardingType.TABLE_ROW_WISE.value: ShardingType.TABLE_ROW_WISE,
+    ShardingType.GRID_SHARD.value: ShardingType.TABLE_ROW_WISE,
+}
+
+
+def _warn_of_unfused(configs: Iterable[GroupedEmbeddingConfig]) -> None:
+    names = {
+        shard.name
+        for config in configs
+        if is_dense(config) and "optimizer" in (config.fused_params or {})
+        for shard in config.embedding_tables
+    }
+    if names:
+        warnings.warn(
+            f"the plan gives {sorted(names)} TorchRec's dense kernel, which has no fused "
+            "optimizer: they are trained by the optimizer of the model's other parameters",
+            stacklevel=2,
+        )
+
+
+def _finished(ctx: Any, awaitable: Any) -> Any:
+    # A module that wraps this one may have distributed the input itself.
+    if getattr(ctx, "is_padded", False):
+        awaitable.callbacks.append(_repairs.unpadded)
+    return awaitable
+
+
+def _groups_in(sharding: EmbeddingSharding) -> list[GroupedEmbeddingConfig]:
+    """Those of every rank."""
+    return [config for each in sharding._grouped_embedding_configs_per_rank for config in each]
+
+
+def _shards_in(shardings: Iterable[EmbeddingSharding]) -> list[ShardedEmbeddingTable]:
+    return [shard for each in shardings for c in _groups_in(each) for shard in c.embedding_tables]
+
+
+class _ShardedModule:
+    """Comes before one of TorchRec's among the bases."""
+
+    _env: ShardingEnv
+    _device: torch.device | None
+    _lookups: list[torch.nn.Module]
+    _id_limits: _ids.Limits
+
+    def _add_lookup(self, sharding: EmbeddingSharding, kind: type, **options: Any) -> None:
+        everyones = _groups_in(sharding)
+        # What one rank would refuse, all do, so that none is left waiting for it.
+        for config in everyones:
+            make_tables(config, pooling_type_to_pooling_mode(config.pooling), torch.device("meta"))
+        _warn_of_unfused(everyones)
+        own = sharding._grouped_embedding_configs_per_rank[self._env.rank]
+        lookup = kind(
+            own, pg=self._env.process_group, device=self._device, env=self._env, **options
+        )
+        # A rank with no table sends this, and sizes by it what it receives.
+        precision = (everyones[0].fused_params or {}).get("output_dtype", SparseType.FP32)
+        dtype = _options.dtype_of("output_dtype", precision)
+        lookup._dummy_embs_tensor = lookup._dummy_embs_tensor.detach().to(dtype).requires_grad_()
+        self._lookups.append(lookup)
+
+    def _prepared(self, ctx: Any, features: Any, needs_a_sample: bool) -> Any:
+        if torch.compiler.is_compiling():
+            return features
+        if self._id_limits:
+            _ids.require_within(self._id_limits, maybe_td_to_kjt(features))
+        if needs_a_sample and isinstance(features, KeyedJaggedTensor):
+            ctx.is_padded = _repairs.is_empty(features)
+            return _repairs.padded(features) if ctx.is_padded else features
+        return features
+
+    def output_dist(self, ctx: Any, output: Any) -> Any:
+        return _finished(ctx, super().output_dist(ctx, output))  # type: ignore[misc]
+
+    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
+        return _finished(ctx, super().compute_and_output_dist(ctx, input))  # type: ignore[misc]
+
+    def update_shards(self, *_: Any, **__: Any) -> None:
+        raise ArgumentError(
+            "reshard is not supported, as TorchRec would move only the optimizer's first state; "
+            "save a checkpoint, and load it under the new plan"
+        )
+
+
+class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddingBagCollection):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        pairs = zip(self._sharding_types, self._embedding_shardings, strict=True)
+        split = _shards_in(sharding for kind, sharding in pairs if kind in _SPLIT_BY_ROWS)
+        self._id_limits = _ids.limits_of(split)
+        means = {
+            output: feature
+            for shard in split
+            if shard.pooling is PoolingType.MEAN
+            for output, feature in zip(shard.embedding_names, shard.feature_names, strict=True)
+        }
+        self._means = [means.get(output) for output in self._embedding_names]
+        self._has_mean_pooling_callback = bool(means)
+
+    def _create_lookups(self) -> None:
+        for kind, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
+            self._add_lookup(
+                sharding,
+                PooledLookup,
+                scale_weight_gradients=kind != ShardingType.DATA_PARALLEL.value,
+                sharding_type=_SPLIT_BY_ROWS.get(kind),
+            )
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        features = self._prepared(ctx, features, needs_a_sample=self._has_mean_pooling_callback)
+        awaitable = super().input_dist(ctx, features)
+        if self._has_mean_pooling_callback:
+            widths = self._dim_per_key, sum(self._embedding_dims)
+            ctx.divisor = _repairs.divisor(maybe_td_to_kjt(features), self._means, *widths)
+        return awaitable
+
+
+class ShardedEmbeddingCollection(_ShardedModule, embedding.ShardedEmbeddingCollection):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        renumbered = _shards_in(
+            sharding
+            for kind, sharding in self._sharding_type_to_sharding.items()
+            if kind in _SPLIT_BY_ROWS or self._use_index_dedup
+        )
+        self._id_limits = _ids.limits_of(renumbered)
+
+    def _create_lookups(self) -> None:
+        for sharding in self._sharding_type_to_sharding.values():
+            self._add_lookup(sharding, SequenceLookup)
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        is_variable = isinstance(features, KeyedJaggedTensor) and features.variable_stride_per_key()
+        if is_variable and features.values().is_cpu:
+            features = _repairs.expanded(features)
+        return super().input_dist(ctx, self._prepared(ctx, features, needs_a_sample=True))

@@ -1,0 +1,105 @@
+"""The sharders.
+
+The tables keep TorchRec's labels, FUSED and DENSE, so its planner and checkpoints need no change.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed import embedding, embeddingbag
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel
+from torchrec.distributed.memory_stashing import MemoryStashingManager
+from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingEnv2D
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+
+from .._errors import ArgumentError
+from ..fbgemm import _options
+from ._modules import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
+
+_KERNELS = (EmbeddingComputeKernel.FUSED.value, EmbeddingComputeKernel.DENSE.value)
+
+
+def _require_support(
+    tables: Iterable[BaseEmbeddingConfig], plan: dict[str, ParameterSharding], env: ShardingEnv
+) -> None:
+    if isinstance(env, ShardingEnv2D):
+        raise ArgumentError(
+            "DMPCollection is not supported: it keeps only FBGEMM's tables in step across replicas"
+        )
+    for table in tables:
+        if (kernel := plan[table.name].compute_kernel) not in _KERNELS:
+            raise ArgumentError(
+                f"table '{table.name}': the compute kernel is '{kernel}', but rowgrad supports "
+                f"only {' and '.join(_KERNELS)}"
+            )
+        flags = {
+            "use_virtual_table": table.use_virtual_table,
+            "enable_embedding_update": table.enable_embedding_update,
+            "stash_weights": MemoryStashingManager.resolve_stash_weights(table.name, table),
+        }
+        _options.refuse(**{f"table '{table.name}': {flag}": flags[flag] for flag in flags})
+
+
+class _Sharder:
+    """Comes before one of TorchRec's among the bases."""
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        offered = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
+        return [kernel for kernel in offered if kernel in _KERNELS]
+
+
+class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectionSharder):
+    """Takes the place, and the arguments, of TorchRec's sharder of this name."""
+
+    def shard(
+        self,
+        module: EmbeddingBagCollection,
+        params: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> ShardedEmbeddingBagCollection:
+        _require_support(module.embedding_bag_configs(), params, env)
+        return ShardedEmbeddingBagCollection(
+            module,
+            params,
+            env,
+            self.fused_params,
+            device,
+            qcomm_codecs_registry=self.qcomm_codecs_registry,
+            module_fqn=module_fqn,
+            sharded_module_order_overwrite=self._sharded_module_order_overwrite,
+        )
+
+    @property
+    def sharded_module_type(self) -> type[ShardedEmbeddingBagCollection]:
+        return ShardedEmbeddingBagCollection
+
+
+class EmbeddingCollectionSharder(_Sharder, embedding.EmbeddingCollectionSharder):
+    """Takes the place, and the arguments, of TorchRec's sharder of this name."""
+
+    def shard(
+        self,
+        module: EmbeddingCollection,
+        params: dict[str, ParameterSharding],
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> ShardedEmbeddingCollection:
+        _require_support(module.embedding_configs(), params, env)
+        return ShardedEmbeddingCollection(
+            module,
+            params,
+            env,
+            self.fused_params,
+            device,
+            qcomm_codecs_registry=self.qcomm_codecs_registry,
+            use_index_dedup=self._use_index_dedup,
+            module_fqn=module_fqn,
+        )
+
+    @property
+    def sharded_module_type(self) -> type[ShardedEmbeddingCollection]:
+        return ShardedEmbeddingCollection

@@ -1,0 +1,120 @@
+"""The module that holds one rank's shards of a group of tables, and what it refuses."""
+
+import inspect
+import itertools
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrec.distributed.embedding_types import (
+    EmbeddingComputeKernel,
+    GroupedEmbeddingConfig,
+    ShardedEmbeddingTable,
+)
+from torchrec.modules.embedding_configs import data_type_to_sparse_type
+
+from .. import _kernels, _ops
+from .._errors import ArgumentError
+from .._layout import Layout
+from ..fbgemm import (
+    BoundsCheckMode,
+    ComputeDevice,
+    EmbeddingLocation,
+    SplitTableBatchedEmbeddingBagsCodegen,
+    _options,
+)
+
+_HOMES = {
+    "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU),
+    "meta": (EmbeddingLocation.HOST, ComputeDevice.CPU),
+    "cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA),
+}
+_OPTIONS = inspect.signature(SplitTableBatchedEmbeddingBagsCodegen.__init__).parameters.keys()
+_DENSE_OPTIONS = ("output_dtype", "bounds_check_mode")
+
+
+class Tables(SplitTableBatchedEmbeddingBagsCodegen):
+    def reset_embedding_weight_momentum(
+        self,
+        pruned_indices: Tensor,
+        pruned_indices_offsets: Tensor,
+        logical_table_ids: Tensor,
+        buffer_ids: Tensor,
+    ) -> None:
+        """Clears rows and their state. TorchRec's managed collision modules evict ids with it."""
+        spans = [*itertools.pairwise(pruned_indices_offsets.tolist())]
+        for table, span in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+            rows = pruned_indices[slice(*spans[span])]
+            for tensor in (self._table_view(table), *self._state_views(table).values()):
+                tensor.index_fill_(0, rows, 0)
+
+
+class DenseTables(Tables):
+    """Backward leaves a gradient in the weight, for an all-reduce and the caller's optimizer."""
+
+    def _lookup(self, layout: Layout, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
+        return _ops.lookup(layout.key, self.weight, batch, dtype or self.weight.dtype)
+
+
+def is_dense(config: GroupedEmbeddingConfig) -> bool:
+    return config.compute_kernel is EmbeddingComputeKernel.DENSE
+
+
+def make_tables(config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device) -> Tables:
+    try:
+        return _make_tables(config, pooling, device)
+    except ArgumentError as error:
+        raise ArgumentError(f"table '{config.embedding_tables[0].name}': {error}") from None
+
+
+def _make_tables(config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device) -> Tables:
+    if device.type not in _HOMES:
+        raise ArgumentError(f"the device is {device}, but must be one of {', '.join(_HOMES)}")
+    shards = config.embedding_tables
+    described = {
+        "embedding_specs": [(s.local_rows, s.local_cols, *_HOMES[device.type]) for s in shards],
+        "feature_table_map": [i for i, s in enumerate(shards) for _ in s.feature_names],
+        "pooling_mode": pooling,
+        "weights_precision": data_type_to_sparse_type(config.data_type),
+        "device": device,
+        "table_names": [shard.name for shard in shards],
+        "embedding_shard_info": [_place_of(shard) for shard in shards],
+    }
+    options = {"bounds_check_mode": BoundsCheckMode.FATAL, **(config.fused_params or {})}
+    if is_dense(config):
+        dense = DenseTables(**described, **{k: options[k] for k in _DENSE_OPTIONS if k in options})
+        dense.gradient_norm.requires_grad_(False)  # or DistributedDataParallel would wait for it
+        return dense
+    for name in options:
+        if name not in _OPTIONS or name in described:
+            raise ArgumentError(f"the fused parameter '{name}' is not supported")
+    tables = Tables(**described, **options)
+    group = tables.optimizer.param_groups[0]
+    _refuse_unread(options, group, type(tables.optimizer).__name__)
+    # Each rank seeds torch in its own way, but the shards of a table must round alike.
+    group["seed"] = 0
+    return tables
+
+
+def _place_of(shard: ShardedEmbeddingTable) -> tuple[int, int, int, int]:
+    row, column = shard.local_metadata.shard_offsets if shard.local_metadata else (0, 0)
+    return shard.num_embeddings, shard.embedding_dim, row, column
+
+
+def _refuse_unread(options: Mapping[str, Any], group: Mapping[str, Any], optimizer: str) -> None:
+    """FBGEMM ignores these, so a model would train as if they had not been asked for."""
+    for name in ("momentum", "weight_decay", "max_norm"):
+        if options.get(name) and name not in group:
+            raise ArgumentError(f"{name} is {options[name]}, but the fused {optimizer} has none")
+    if options.get("weight_decay") and group.get("decay") == "none":
+        raise ArgumentError(
+            f"weight_decay is {options['weight_decay']}, but {optimizer} applies it only with a "
+            "weight_decay_mode"
+        )
+
+
+def skips_bad_ids(shard: ShardedEmbeddingTable) -> bool:
+    given = (shard.fused_params or {}).get("bounds_check_mode", BoundsCheckMode.FATAL)
+    return _options.bounds_mode(given) in _options.SKIPPING_MODES

@@ -1,0 +1,141 @@
+"""The sharders beside TorchRec's planner, optimizers, pipeline and managed collisions."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchrec
+from torchrec.distributed import DistributedModelParallel, ShardingEnv
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+from torchrec.modules import mc_embedding_modules, mc_modules
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+
+import ranks
+import torchrec_job as jobs
+from torchrec_job import Job, Table, assert_close, assert_equal, mixed, sharded
+
+
+def _run_as_the_planner_chooses(job):
+    collection = jobs.collection_of(job)
+    apply_optimizer_in_backward(torch.optim.Adam, collection.parameters(), {"lr": 1.0})
+    model = DistributedModelParallel(
+        collection, sharders=[jobs.sharder_of(job.but(optimizer=None))]
+    )
+    for group in model.fused_optimizer.param_groups:  # as a scheduler would
+        group["lr"] = jobs.RATE
+    return jobs.train(job, jobs.with_first_weights(job, model)), jobs.pieces_of(model)
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_the_planner_and_apply_optimizer_in_backward(is_pooled):
+    job = Job(tuple(Table(name, 30_000, "planned") for name in "abc"), "ADAM", is_pooled)
+    assert_close(sharded(job, _run_as_the_planner_chooses), jobs.run_whole(job))
+
+
+def test_the_planner_keeps_to_our_kernels_on_gpus():
+    job = Job((Table("large", 10**8, "planned", width=128),))  # 48 GiB
+    gib = 2**30
+
+    def kernel(job, gpus):
+        topology = Topology(gpus, "cuda", hbm_cap=16 * gib, ddr_cap=256 * gib)
+        plan = EmbeddingShardingPlanner(topology).plan(
+            jobs.collection_of(job), [jobs.sharder_of(job)]
+        )
+        return plan.plan[""]["large"].compute_kernel
+
+    assert kernel(job, 8) == "fused"
+    assert "uvm" in kernel(job.but(is_stock=True), 2)
+    with pytest.raises(torchrec.distributed.planner.types.PlannerError):
+        kernel(job, 2)
+
+
+def _run_with_the_optimizers_of_the_parameters(job):
+    model = jobs.shard(job)
+    jobs.train(job, model)
+    own = model.fused_optimizer.state_dict()["state"]
+    for name, parameter in model.named_parameters():
+        (optimizer,) = parameter._in_backward_optimizers
+        (state,) = optimizer.state_dict()["state"].values()
+        assert state.keys() == own[name].keys()
+        optimizer.param_groups[0]["lr"] = 0.0
+        optimizer.step()
+    before = model.module.embedding_bags["row_"].weight.clone()
+    bags = {key: each[:4] for key, each in jobs.bags_of(job, 0).items()}
+    model(jobs.features_of(job, bags)).values().sum().backward()
+    assert_equal(model.module.embedding_bags["row_"].weight.data, before.data)
+
+
+def test_each_parameter_has_an_optimizer_that_sets_the_rate():
+    ranks.run(2, _run_with_the_optimizers_of_the_parameters, Job(mixed("row", "column"), "ADAM"))
+
+
+class _Input(torchrec.Pipelineable):
+    def __init__(self, features, slopes):
+        self.features, self.slopes = features, slopes
+
+    def to(self, device, non_blocking):
+        return self
+
+    def record_stream(self, stream):
+        pass
+
+
+class _Loss(torch.nn.Module):
+    def __init__(self, collection):
+        super().__init__()
+        self.tables = collection
+
+    def forward(self, batch):
+        output = self.tables(batch.features).values()
+        return 2 * (output * batch.slopes).sum(), output
+
+
+def _run_in_a_pipeline(job):
+    collection = jobs.collection_of(job)
+    plan = jobs.ShardingPlan({"tables": jobs.plan_of(job, collection)})
+    model = DistributedModelParallel(_Loss(collection), plan=plan, sharders=[jobs.sharder_of(job)])
+    jobs.with_first_weights(job, model.module.tables)
+    batches = []
+    for step in job.steps:
+        bags = jobs.own_bags(job, step)
+        slopes = torch.cat([jobs.joined(each, "slopes") for each in bags.values()], dim=1)
+        batches.append(_Input(jobs.features_of(job, bags), slopes))
+    pipeline = TrainPipelineSparseDist(model, model.fused_optimizer, torch.device("cpu"))
+    remaining = iter(batches)
+    for _ in batches:
+        pipeline.progress(remaining)
+    assert pipeline._pipelined_modules
+    return [], jobs.pieces_of(model.module.tables)
+
+
+def test_torchrecs_training_pipeline():
+    job = Job(mixed("table", "row"))
+    assert_close(sharded(job, _run_in_a_pipeline)["state"], jobs.run_whole(job)["state"])
+
+
+def _evicted_state(job):
+    meta = torch.device("meta")
+    collection = jobs.collection_of(job)
+    remap = mc_modules.MCHManagedCollisionModule(8, meta, mc_modules.LRU_EvictionPolicy(), 1)
+    collisions = mc_modules.ManagedCollisionCollection({"a": remap}, collection.embedding_configs())
+    module = mc_embedding_modules.ManagedCollisionEmbeddingCollection(collection, collisions, True)
+    sharder = ManagedCollisionEmbeddingCollectionSharder(jobs.sharder_of(job))
+    model = sharder.shard(
+        module,
+        jobs.plan_of(job, collection),
+        ShardingEnv.from_process_group(dist.group.WORLD),
+        torch.device("cpu"),
+    )
+    for step in range(3):
+        ids = torch.arange(6) + 100 * step
+        output, _ = model(torchrec.KeyedJaggedTensor(["a0"], ids, lengths=torch.tensor([6])))
+        output["a0"].values().sum().backward()
+    return [piece[3] for piece in jobs.pieces_of(model._embedding_module) if "momentum" in piece[0]]
+
+
+def test_managed_collisions_clear_the_state_of_evicted_rows():
+    job = Job((Table("a", 8, "row"),), is_pooled=False)
+    (first,), _ = ranks.run(2, _evicted_state, job)
+    # Each of the three steps gives these rows to new ids, with a gradient of 1.
+    assert_equal(first[:3], torch.ones(3, 16))
