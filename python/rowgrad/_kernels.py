@@ -284,6 +284,23 @@ def _take_workspace(size: int, device: torch.device) -> Tensor:
     return allocate([size + size // 8], torch.uint8, device)
 
 
+def validate(layout: Layout, batch: Batch) -> None:
+    """Meets a batch's bad ids and offsets as a lookup would, but needs no weight."""
+    bound = bind(layout, batch.ids.device, torch.float32)
+    keep: list[Tensor] = []
+    _plan(bound, [bound.batch(batch, keep)])
+
+
+def _plan(bound: Bound, batches: "Sequence[_core._Batch]") -> "tuple[_core.Plan, Tensor]":
+    """Returns the workspace too, in which the plan lies."""
+    ids = sum(batch[0][1] for batch in batches)
+    bags = sum(max(batch[1][1] - 1, 0) for batch in batches)
+    workspace = _take_workspace(bound.native.workspace_size(ids, bags, len(batches)), bound.device)
+    plan = bound.native.plan(bound.stream(), batches, (workspace.data_ptr(), workspace.numel()))
+    bound.poll()
+    return plan, workspace
+
+
 class Reduction:
     """Batches, planned together, with a gradient for each. It serves any number of calls."""
 
@@ -306,14 +323,7 @@ class Reduction:
         for batch, gradient in zip(batches, gradients, strict=True):
             _require_shape(bound, layout, batch, gradient)
         self._gradients = [bound.rows(each, "the gradient", self._keep) for each in gradients]
-        ids = sum(batch[0][1] for batch in fields)
-        bags = sum(max(batch[1][1] - 1, 0) for batch in fields)
-        size = bound.native.workspace_size(ids, bags, len(fields))
-        self._workspace = workspace = _take_workspace(size, bound.device)
-        self._plan = bound.native.plan(
-            bound.stream(), fields, (workspace.data_ptr(), workspace.numel())
-        )
-        bound.poll()
+        self._plan, self._workspace = _plan(bound, fields)
 
     def __del__(self, spares: list[Tensor] = _spare_workspaces) -> None:
         if self._workspace is not None and self._workspace.is_cpu and len(spares) < 4:

@@ -109,16 +109,20 @@ def make_layout(*arguments: Any, **options: Any) -> Layout:
     return Layout._by_key.setdefault(layout.key, layout)
 
 
-def single_table_key(name: str, rows: int, width: int, pooling: str, padding_id: int | None) -> str:
+def single_table_key(
+    name: str, rows: int, width: int, pooling: str, padding_id: int | None, skips: bool = False
+) -> str:
     """A key that spells out its layout, so nothing need keep that. torch.compile can trace this."""
-    return f"{rows}:{width}:{pooling}:{-1 if padding_id is None else padding_id}:{name}"
+    padding = -1 if padding_id is None else padding_id
+    return f"{rows}:{width}:{pooling}:{padding}:{'skip' if skips else 'fail'}:{name}"
 
 
 @functools.lru_cache(maxsize=1024)
 def _single_table(key: str) -> Layout:
-    rows, width, pooling, padding_id, name = key.split(":", 4)
+    rows, width, pooling, padding_id, bad_ids, name = key.split(":", 5)
     padding = None if padding_id == "-1" else int(padding_id)
-    return Layout([TableSpec(name, int(rows), int(width), padding)], [(0, pooling)])
+    table = TableSpec(name, int(rows), int(width), padding)
+    return Layout([table], [(0, pooling)], skip_bad_ids=bad_ids == "skip")
 
 
 def find_layout(key: str) -> Layout:

@@ -179,6 +179,27 @@ def closed_offsets(layout: str, offsets: Tensor, end: int | None) -> Tensor:
     return result
 
 
+def _shard_ids(layout: str, ids: Tensor, offsets: Tensor, first_row: int) -> Tensor:
+    found = find_layout(layout)
+    # A plan also sorts, so the CPU makes one only where it may have something to report.
+    is_clear = ids.is_cpu and ids.dtype in (torch.int32, torch.int64)
+    if is_clear and ids.numel():
+        least, most = map(int, ids.aminmax())
+        is_clear = least >= 0 and most < found.tables[0].rows
+    if not is_clear:
+        _kernels.validate(found, Batch(ids, offsets))
+    return ids.long().contiguous() - first_row
+
+
+# Checks ids against a whole table, and counts them from a shard's first row. The shard's lookup
+# skips the other shards' ids, so it could not tell a bad one.
+shard_ids_op = define(
+    "shard_ids(str layout, Tensor ids, Tensor offsets, int first_row) -> Tensor",
+    _shard_ids,
+    lambda _layout, ids, *_: ids.new_empty(ids.shape, dtype=torch.int64),
+)
+
+
 def _renorm(layout: str, weight: Tensor, max_norm: float, norm_type: float, *fields: Any) -> None:
     # A trial lookup meets any bad input before a row has changed.
     found, batch = find_layout(layout), Batch(*fields)
@@ -224,6 +245,7 @@ def _differentiable(op: Any, function: Any, real: Callable[..., Any]) -> Callabl
 def _frequencies(batch: Batch, rows: int) -> Tensor:
     """How often each row is looked up, or 1 if it is not."""
     is_read = torch.arange(batch.ids.numel(), device=batch.ids.device) < batch.offsets[-1]
+    is_read &= (batch.ids >= 0) & (batch.ids < rows)
     counts = batch.ids.new_zeros(rows, dtype=torch.int64)
     return counts.index_add(0, batch.ids.clamp(0, rows - 1), is_read.long()).clamp(min=1)
 

@@ -87,6 +87,11 @@ def test_closed_offsets(end):
     opcheck(_ops.closed_offsets_op, (KEYS["sum"], tensor([0, 1, 2, 3])[::2], end))
 
 
+@pytest.mark.parametrize("first_row", [0, 3])
+def test_shard_ids(first_row):
+    opcheck(_ops.shard_ids_op, (KEYS["sum"], tensor([4, 9, 0])[::2], tensor([0, 2]), first_row))
+
+
 def test_renorm():
     key, weight, batch, _ = arguments("sum")
     opcheck(_ops.renorm_op, (key, weight, 1.0, 2.0, *batch))

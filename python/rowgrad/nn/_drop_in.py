@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from .. import _core, _ops
 from .._devices import allocate
+from .._distributed import is_dtensor
 from .._kernels import DTYPES, Batch
 from .._layout import single_table_key
 
@@ -23,6 +24,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _MAX_WIDTH = _core.max_width
 _CPU = torch.device("cpu")
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 class Embedding(torch.nn.Embedding):
@@ -76,14 +78,17 @@ class Embedding(torch.nn.Embedding):
 
     def _own_forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        key = _key(self, weight, "none") if _holds_indices(input) else None
+        key = _key(self, weight, "none") if _is_plain(weight) and _holds_indices(input) else None
         if key is None:
-            return _through_torch(self, weight, input)
-        offsets = _even_offsets(1, input.numel(), input.device)
+            return _look_up_otherwise(self, weight, "none", input)
+        offsets = even_offsets(1, input.numel(), input.device)
         if input.dim() == 1:
             return _look_up(self, key, weight, Batch(input, offsets))
         rows = _look_up(self, key, weight, Batch(input.flatten(), offsets))
-        return rows.view(*input.shape, weight.shape[1])
+        # Like torch's output, it must not count as a view: FSDP's hooks are lost if one is changed.
+        reshape = _UNSAFE_VIEW if torch.compiler.is_compiling() else _UNSAFE_VIEW._op
+        output: Tensor = reshape(rows, (*input.shape, weight.shape[1]))
+        return output
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -156,10 +161,12 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             weights is None
             and (mode == "mean" or (mode == "max" and not (self.sparse or self.scale_grad_by_freq)))
         )
-        key = _key(self, weight, mode) if is_valid else None
+        key = _key(self, weight, mode) if is_valid and _is_plain(weight) else None
         batch = None if key is None else self._batch(key, weight.dtype, input, offsets, weights)
         if key is None or batch is None:
-            return _through_torch(self, weight, input, offsets, weights)
+            return _look_up_otherwise(
+                self, weight, mode if is_valid else None, input, offsets, weights
+            )
         return _look_up(self, key, weight, batch)
 
     def _batch(
@@ -185,7 +192,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if offsets is None:
             if ids.dim() != 2:
                 return None
-            offsets = _even_offsets(ids.shape[0], ids.shape[1], ids.device)
+            offsets = even_offsets(ids.shape[0], ids.shape[1], ids.device)
             return Batch(ids.flatten(), offsets, None if weights is None else weights.flatten())
         if not (_holds_indices(offsets) and offsets.dim() == ids.dim() == 1):
             return None
@@ -217,7 +224,7 @@ def _holds_indices(tensor: Tensor) -> bool:
     return _is_plain(tensor) and tensor.dtype in _INDEX_DTYPES
 
 
-def _name(module: DropIn) -> str:
+def table_name(module: DropIn) -> str:
     kind = "Embedding" if isinstance(module, Embedding) else "EmbeddingBag"
     return module._table_name or f"{kind}({module.num_embeddings}, {module.embedding_dim})"
 
@@ -225,8 +232,7 @@ def _name(module: DropIn) -> str:
 def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
     """The layout's key, or None where the kernels do not serve the table as it is used now."""
     if not (
-        _is_plain(weight)
-        and weight.dtype in DTYPES
+        weight.dtype in DTYPES
         and (weight.is_cpu or weight.is_cuda)
         and weight.dim() == 2
         and weight.is_contiguous()
@@ -242,7 +248,7 @@ def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
     if not 0 < width <= _MAX_WIDTH or not (padding is None or -rows <= padding < rows):
         return None
     padding = None if padding is None else padding % rows
-    return single_table_key(_name(module), rows, width, pooling, padding)
+    return single_table_key(table_name(module), rows, width, pooling, padding)
 
 
 def _new_even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
@@ -255,7 +261,7 @@ def _kept_even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
         return _new_even_offsets(bags, length, device)
 
 
-def _even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
     # On a GPU, a kept tensor would pass between streams and into captured graphs.
     if _ops.is_traced() or device != _CPU:
         return _new_even_offsets(bags, length, device)
@@ -272,6 +278,16 @@ def _look_up(module: DropIn, key: str, weight: Tensor, batch: Batch) -> Tensor:
     return _ops.lookup(key, weight, batch, weight.dtype, None, None, form)
 
 
+def _look_up_otherwise(
+    module: DropIn, weight: Tensor, pooling: str | None, *inputs: Tensor | None
+) -> Tensor:
+    if pooling is not None and is_dtensor(weight) and _key(module, weight, pooling) is not None:
+        from . import _sharded  # DTensor is slow to import, and some builds lack it.
+
+        return _sharded.look_up(module, weight, *inputs)
+    return _through_torch(module, weight, *inputs)
+
+
 def _through_torch(module: DropIn, weight: Tensor, *inputs: Tensor | None) -> Tensor:
     call: Callable[..., Tensor] = module._torch_forward
     if torch.compiler.is_compiling() or _is_jit_tracing() or not isinstance(weight, Tensor):
@@ -284,7 +300,7 @@ def _through_torch(module: DropIn, weight: Tensor, *inputs: Tensor | None) -> Te
                 call(weight, None, *inputs)
         return call(weight, module.max_norm, *inputs)
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-        error.args = (f"table '{_name(module)}': {error}",)
+        error.args = (f"table '{table_name(module)}': {error}",)
         raise
 
 

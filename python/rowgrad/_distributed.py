@@ -1,0 +1,35 @@
+"""What can be asked about torch.distributed without importing DTensor."""
+
+from typing import TYPE_CHECKING, TypeGuard
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ._errors import ArgumentError
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
+    return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
+
+
+def is_in_ddp_forward(parameter: Tensor) -> bool:
+    """Whether a DistributedDataParallel that expects to average its gradient is running."""
+    running = DistributedDataParallel._active_ddp_module
+    return running is not None and any(each is parameter for each in running._module_parameters)
+
+
+def has_ddp_hook(parameter: Tensor) -> bool:
+    """DDP's Python reducer leaves this trace instead."""
+    hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+    modules = (getattr(getattr(hook, "func", None), "__module__", None) for hook in hooks)
+    return DistributedDataParallel.__module__ in modules
+
+
+def refuse_queue(label: str, wrapper: str) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: a rowgrad optimizer builds no gradient for {wrapper} to average, so the ranks "
+        "would drift apart; use one from torch.optim, or shard the tables with rowgrad.torchrec"
+    )
