@@ -3,8 +3,8 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,11 +12,15 @@ from torch.optim.optimizer import ParamsT
 
 from . import _core
 from ._devices import allocate
+from ._distributed import has_ddp_hook, is_dtensor, refuse_queue
 from ._errors import ArgumentError
 from ._interrupts import Uninterrupted
 from ._kernels import DTYPES, Batch, Reduction
 from ._layout import Layout, Settings, TableSpec
 from ._queue import Queue, outside_graphs
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 FORMAT = 1  # of state dicts
 
@@ -31,13 +35,31 @@ def require_format(version: object, what: str) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout_of_parameter(index: int, shape: torch.Size) -> Layout:
+def _is_one_row(shape: torch.Size) -> bool:
     """Rows lie along the first dimension. A vector is one row, unless it is too wide."""
-    is_one_row = len(shape) < 2 and shape.numel() <= _core.max_width
-    rows, width = (1, shape.numel()) if is_one_row else (shape[0], math.prod(shape[1:]))
-    table = TableSpec(f"parameter {index}", rows, width, origin=(index, 0, 0))
-    return Layout([table], [(0, "none")])
+    return len(shape) < 2 and shape.numel() <= _core.max_width
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_of_parameter(
+    index: int, whole: torch.Size, part: torch.Size | None = None, start: Sequence[int] = ()
+) -> Layout:
+    """Or of the part of it that lies at `start`, which then rounds as it would in the whole."""
+    shape = whole if part is None else part
+    first, second, *_ = (*start, 0, 0)
+    if _is_one_row(whole):
+        size, origin = (1, shape.numel()), (index, 0, first)
+    else:
+        size, origin = (shape[0], shape[1:].numel()), (index, first, second * whole[2:].numel())
+    return Layout([TableSpec(f"parameter {index}", *size, origin=origin)], [(0, "none")])
+
+
+def _has_nonzero(gradient: Tensor) -> bool:
+    if is_dtensor(gradient):
+        from ._sharded_parameter import has_nonzero
+
+        return has_nonzero(gradient)
+    return gradient.is_sparse or bool(gradient.any())
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -45,6 +67,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _kind: ClassVar[str]
     _state_names: ClassVar[tuple[str, ...]] = ()
+    _needs_whole_rows: ClassVar[bool] = True  # for a norm or a mean
 
     def __init__(
         self,
@@ -82,10 +105,29 @@ class Optimizer(torch.optim.Optimizer):
                     f"{name}: a parameter is {parameter.dtype}, but must be float32, float16 or "
                     "bfloat16"
                 )
+            if is_dtensor(parameter):
+                self._validate_sharded(parameter)
         try:
             _core.validate(self._settings(group))
         except ArgumentError as error:
             raise ArgumentError(f"{name}: {str(error).removeprefix('Tables: ')}") from None
+
+    def _validate_sharded(self, parameter: "DTensor") -> None:
+        from ._sharded_parameter import splits_rows_apart
+
+        for module in Queue.owners():
+            if module.weight is parameter:
+                raise refuse_queue(module._layout.label, "FSDP")
+        if any(placement.is_partial() for placement in parameter.placements):
+            problem = "but must be sharded or replicated"
+        elif self._needs_whole_rows and splits_rows_apart(parameter):
+            problem = "but each row must be on one rank; shard by rows, or use Adagrad or Adam"
+        else:
+            return
+        raise ArgumentError(
+            f"{type(self).__name__}: a parameter of shape {tuple(parameter.shape)} is placed as "
+            f"{parameter.placements}, {problem}"
+        )
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -140,7 +182,12 @@ class Optimizer(torch.optim.Optimizer):
     def _new_state(self, weight: Tensor, layout: Layout) -> State:
         state = {"step": torch.zeros((), dtype=torch.int64, device=weight.device)}
         for name, shape in self._state_shapes(weight, layout).items():
-            state[name] = allocate(shape, torch.float32, weight.device).zero_()
+            if is_dtensor(weight):
+                from ._sharded_parameter import new_state
+
+                state[name] = new_state(weight, shape, _is_one_row(weight.shape))
+            else:
+                state[name] = allocate(shape, torch.float32, weight.device).zero_()
         return state
 
     def _apply(
@@ -175,6 +222,12 @@ class Optimizer(torch.optim.Optimizer):
             raise ArgumentError("table-batched modules share a weight; let features share a table")
         if modules:
             self._require_norms()
+        if not self.state and self._is_asked_for_state():
+            for index, parameter in enumerate(self._parameters()):
+                if parameter.grad is not None:
+                    self._state_of(parameter, self._layout_of(parameter, index))
+            self.state.update({module.gradient_norm: {} for module in self._modules})
+            return loss
         index = 0
         with Uninterrupted(), torch.no_grad():
             for group in self.param_groups:
@@ -186,11 +239,24 @@ class Optimizer(torch.optim.Optimizer):
                     index += 1
         return loss
 
+    def _is_asked_for_state(self) -> bool:
+        """torch.distributed.checkpoint asks by a first step with no rate and gradients of zeros.
+
+        As a real step, it would count, and decay or a limit on the norm would change things.
+        """
+        if any(group["lr"] != 0 for group in self.param_groups):
+            return False
+        trained = [each for each in self._parameters() if each.requires_grad]
+        gradients = [each.grad for each in trained if not hasattr(each, "queue")]
+        return all(each is not None and not _has_nonzero(each) for each in gradients)
+
     def _step_queue(self, module: Any, group: Group) -> None:
         with module._queue.lock:
             if module._queue or module.weight.grad is not None:
                 self._apply_queue(module, self._state_of(module.weight, module._layout), group)
                 module._queue.clear()
+                # torch.distributed.checkpoint wants an entry for every parameter.
+                self.state.setdefault(module.gradient_norm, {})
 
     def _apply_queue(self, module: Any, state: State, group: Group) -> None:
         weight, queue = module.weight, module._queue
@@ -199,6 +265,8 @@ class Optimizer(torch.optim.Optimizer):
                 f"{module._layout.label}: the weight has a gradient of its own, from outside the "
                 "module or from before this optimizer was made; clear it, or use torch.optim"
             )
+        if has_ddp_hook(weight):
+            raise refuse_queue(module._layout.label, "DistributedDataParallel")
         if queue.has_merged and group["max_gradient"]:
             raise ArgumentError(
                 f"{module._layout.label}: with max_gradient, a step takes at most "
@@ -211,6 +279,22 @@ class Optimizer(torch.optim.Optimizer):
         if gradient is None or parameter.numel() == 0:
             return
         layout = _layout_of_parameter(index, parameter.shape)
+        state = self._state_of(parameter, layout)
+        if not is_dtensor(parameter):
+            return self._step_rows(parameter, gradient, layout, state, group)
+        from ._sharded_parameter import own_part
+
+        gathers = self._needs_whole_rows and _is_one_row(parameter.shape)
+        with own_part(parameter, gradient, state, gathers) as part:
+            if part.weight.numel() == 0:
+                state["step"] += 1  # a checkpoint may take it from this rank
+            else:
+                layout = _layout_of_parameter(index, parameter.shape, part.weight.shape, part.start)
+                self._step_rows(part.weight, part.gradient, layout, part.state, group)
+
+    def _step_rows(
+        self, parameter: Tensor, gradient: Tensor, layout: Layout, state: State, group: Group
+    ) -> None:
         rows, width = layout.tables[0][1:3]
         if gradient.is_sparse and gradient.sparse_dim() == 1 and rows == len(parameter):
             ids, values = gradient._indices()[0], gradient._values()
@@ -220,7 +304,7 @@ class Optimizer(torch.optim.Optimizer):
         batch = Batch(ids, offsets)
         reduction = Reduction(layout, parameter.dtype, [batch], [values.reshape(len(ids), width)])
         weight = parameter.contiguous()
-        self._apply(reduction, weight, self._state_of(parameter, layout), group)
+        self._apply(reduction, weight, state, group)
         if weight is not parameter:
             parameter.copy_(weight)
 
@@ -241,12 +325,20 @@ class Optimizer(torch.optim.Optimizer):
             # In place, since a module with its own optimizer holds these as buffers.
             state = old.get(parameter) or self._new_state(parameter, saved[1])
             for key, value in state.items():
-                value.copy_(saved[0][key])
+                if is_dtensor(value):
+                    from ._sharded_parameter import load
+
+                    load(value, saved[0][key])
+                else:
+                    value.copy_(saved[0][key])
             self.state[parameter] = state
 
-    def _fitted(self, saved: State, parameter: Tensor, index: int) -> tuple[State, Layout]:
+    def _layout_of(self, parameter: Tensor, index: int) -> Layout:
         owners = [module for module in Queue.owners() if module.weight is parameter]
-        layout = owners[0]._layout if owners else _layout_of_parameter(index, parameter.shape)
+        return owners[0]._layout if owners else _layout_of_parameter(index, parameter.shape)
+
+    def _fitted(self, saved: State, parameter: Tensor, index: int) -> tuple[State, Layout]:
+        layout = self._layout_of(parameter, index)
         needed = {"step": (), **self._state_shapes(parameter, layout)}
         found = {key: tuple(value.shape) for key, value in saved.items()}
         if found != needed:

@@ -33,6 +33,7 @@ class SGD(Optimizer):
     """Plain gradient descent, with no momentum or decay."""
 
     _kind = "sgd"
+    _needs_whole_rows = False
 
     def __init__(
         self,
@@ -51,6 +52,7 @@ class Adagrad(Optimizer):
 
     _kind = "adagrad"
     _state_names = ("sum",)
+    _needs_whole_rows = False
 
     def __init__(
         self,
@@ -144,6 +146,7 @@ class Adam(_WithMoments):
     """Adam. Its weight decay is decoupled, as in torch's AdamW."""
 
     _kind = "adam"
+    _needs_whole_rows = False
 
 
 class PartialRowwiseAdam(_WithMoments):
@@ -202,6 +205,7 @@ class FTRL(Optimizer):
 
     _kind = "ftrl"
     _state_names = ("sum", "clamped_linear")
+    _needs_whole_rows = False
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _kernels, _ops
 from .._devices import allocate
+from .._distributed import is_dtensor, is_in_ddp_forward, refuse_queue
 from .._errors import ArgumentError
 from .._layout import Layout, digest
 from .._optimizer import FORMAT, Optimizer, State, require_format
@@ -59,8 +60,9 @@ class FlatTables(torch.nn.Module):
         if self._queue.owner() is None:  # a shallow copy shares the original's
             self._queue.owner = weakref.ref(self)
         self._queue.steps_at_once = self.optimizer is not None
-        self.gradient_norm.__class__ = NormParameter
-        cast(NormParameter, self.gradient_norm).serve(self._queue)
+        if not is_dtensor(self.gradient_norm):
+            self.gradient_norm.__class__ = NormParameter
+            cast(NormParameter, self.gradient_norm).serve(self._queue)
         if self.optimizer is not None:
             self.optimizer.param_groups[0]["params"] = [self.weight]
             self.optimizer.state.clear()
@@ -90,11 +92,21 @@ class FlatTables(torch.nn.Module):
         if not norm.requires_grad:
             norm.requires_grad_()
         # The norm goes along even for a dense gradient: DistributedDataParallel waits for it.
-        token = self._queue.token if self._is_queued else None
-        return _ops.lookup(layout.key, weight, batch, dtype, norm, token)
+        if not self._is_queued:
+            return _ops.lookup(layout.key, weight, batch, dtype, norm)
+        if type(norm) is not NormParameter:
+            raise refuse_queue(layout.label, "FSDP, or whatever has replaced the parameters,")
+        if is_in_ddp_forward(weight):
+            raise refuse_queue(layout.label, "DistributedDataParallel")
+        return _ops.lookup(layout.key, weight, batch, dtype, norm, self._queue.token)
 
     def _table_view(self, index: int) -> Tensor:
         table, start = self._layout.tables[index], self._layout.offsets[index]
+        if is_dtensor(self.weight):
+            raise ArgumentError(
+                f"table '{table.name}': the flat weight is sharded, so there is no view to read or "
+                "write; do that before sharding, or load a checkpoint"
+            )
         return self.weight.detach()[start : start + table.rows * table.width].view(table[1:3])
 
     def _state_views(self, index: int) -> State:
@@ -108,6 +120,8 @@ class FlatTables(torch.nn.Module):
         return views
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if is_dtensor(self.weight):  # FSDP must find its parameters again
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         # State and norm stay float32. As integers, the state is moved but not cast.
         weight, norm = self.weight, self._parameters.pop("gradient_norm")
         floats = [name for name in self._state() if name != "step"]

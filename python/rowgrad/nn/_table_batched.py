@@ -69,11 +69,12 @@ class TableBatchedEmbedding(FlatTables):
 
     def reset_parameters(self) -> None:
         """Draws each table uniformly within ±1/√rows, and clears the optimizer's state."""
+        views = [self._table_view(index) for index in range(len(self._layout.tables))]
         for tensor in (self.weight, self.gradient_norm, *self._state().values()):
             tensor.detach().zero_()
-        for index, table in enumerate(self._layout.tables):
+        for table, view in zip(self._layout.tables, views, strict=True):
             bound = 1 / math.sqrt(max(table.rows, 1))
-            view = self._table_view(index).uniform_(-bound, bound)
+            view.uniform_(-bound, bound)
             if table.padding_id is not None:
                 view[table.padding_id] = 0
 

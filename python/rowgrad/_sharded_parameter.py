@@ -1,0 +1,92 @@
+"""A DTensor parameter, as an optimizer sees it: each rank steps its own shard."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from ._devices import allocate
+
+
+class Part(NamedTuple):
+    weight: Tensor
+    gradient: Tensor
+    state: dict[str, Tensor]
+    start: Sequence[int]  # in the whole parameter
+
+
+def _split_dim(placement: Placement) -> int | None:
+    # Where FSDP splits a shard again, the placement has a `dim` but is no Shard.
+    return getattr(placement, "dim", None)
+
+
+def splits_rows_apart(parameter: DTensor) -> bool:
+    sizes = parameter.device_mesh.shape
+    return any(
+        _split_dim(placement) and size > 1
+        for placement, size in zip(parameter.placements, sizes, strict=True)
+    )
+
+
+def new_state(parameter: DTensor, shape: Sequence[int], is_one_row: bool) -> DTensor:
+    """Zeros, for each element or each row, that lie where those do."""
+    placements, local_shape = parameter.placements, parameter.to_local().shape
+    if shape != parameter.shape:
+        placements = tuple(
+            each if _split_dim(each) == 0 and not is_one_row else Replicate() for each in placements
+        )
+        local_shape = torch.Size(shape) if is_one_row else local_shape[:1]
+    return DTensor.from_local(
+        allocate(local_shape, torch.float32, parameter.device).zero_(),
+        parameter.device_mesh,
+        placements,
+        shape=torch.Size(shape),
+        stride=torch.empty(shape, device="meta").stride(),
+    )
+
+
+def _local(tensor: Tensor, placements: Sequence[Placement] | None) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if placements is not None and tensor.placements != placements:
+        tensor = tensor.redistribute(placements=placements)
+    local = tensor.to_local()
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
+def load(target: DTensor, saved: Tensor) -> None:
+    if not isinstance(saved, DTensor):
+        saved = distribute_tensor(saved, target.device_mesh, target.placements, src_data_rank=None)
+    target.to_local().copy_(_local(saved, target.placements))
+
+
+@contextlib.contextmanager
+def own_part(
+    parameter: DTensor, gradient: Tensor, state: Mapping[str, Tensor], gathers: bool
+) -> Iterator[Part]:
+    """Plain tensors to step. A small parameter can be gathered, and each rank then steps it all."""
+    mesh = parameter.device_mesh
+    whole = (Replicate(),) * mesh.ndim if gathers else None
+    placements = whole or parameter.placements
+    _, start = compute_local_shape_and_global_offset(parameter.shape, mesh, placements)
+    local_state = {name: _local(each, whole) for name, each in state.items()}
+    part = Part(_local(parameter, whole), _local(gradient, placements), local_state, (*start,))
+    yield part
+    if gathers:
+        pairs = zip((parameter, *state.values()), (part.weight, *local_state.values()), strict=True)
+        for target, value in pairs:
+            if isinstance(target, DTensor):
+                load(target, DTensor.from_local(value, mesh, whole))
+    torch.autograd.graph.increment_version(parameter)
+
+
+def has_nonzero(gradient: DTensor) -> bool:
+    """The same answer on every rank."""
+    mesh = gradient.device_mesh
+    found = _local(gradient, None).any().float()
+    return bool(DTensor.from_local(found, mesh, [Partial()] * mesh.ndim).full_tensor())
