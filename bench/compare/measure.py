@@ -1,6 +1,7 @@
 """Checks that the contenders agree on a workload, then times them in turn."""
 
 import ctypes
+import gc
 import re
 import time
 from collections.abc import Sequence
@@ -83,6 +84,8 @@ def _check(workload: Workload, found: list[Contender], batch: Any, gradient: Ten
 
 
 def measure(workload: Workload, case: Case, rounds: int) -> list[Result]:
+    gc.collect()  # the last workload's modules, which hold gigabytes
+    ctypes.CDLL(None).malloc_trim(0)
     torch.manual_seed(0)
     found, batches = contenders(workload, case), workload.draw(BATCHES)
     gradient = torch.randn_like(found[0].forward(*batches[0]))

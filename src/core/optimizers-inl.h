@@ -41,7 +41,8 @@ struct Stateless {
     return true;
   }
 
-  // Whether phase 0 reads no weight and no state, which spares a GPU a pass over a wide row.
+  // Whether phase 0 sums the squared gradient, if anything. That spares a GPU a pass over a wide
+  // row, and lets the CPU use one sum for many rows.
   static ROWGRAD_INLINE bool opens_with_gradient_alone(const Rule&) { return false; }
 
   float row_state = 0;  // the state of shape `row`, which the back end loads and stores

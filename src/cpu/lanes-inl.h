@@ -89,6 +89,9 @@ struct Part {
   int32_t count;
 };
 
+ROWGRAD_INLINE int32_t count_in(Whole, int32_t vectors) { return vectors * lanes; }
+ROWGRAD_INLINE int32_t count_in(Part part, int32_t) { return part.count; }
+
 // Before AVX-512, Highway's masked operations may touch the neighbouring lanes.
 template <class D>
 constexpr bool has_exact_masks = HWY_TARGET == HWY_AVX3 ||
@@ -168,22 +171,44 @@ ROWGRAD_INLINE Floats padded(Part part, Floats value) {
 }
 
 // Calls visit(extent, column) for each vector of a row.
-template <class Visit>
-ROWGRAD_INLINE void across(int32_t width, const Visit& visit) {
-  int32_t column = 0;
+template <int Unrolled = 1, class Visit>
+ROWGRAD_INLINE void across(ptrdiff_t width, const Visit& visit) {
+  ptrdiff_t column = 0;
+  for (; Unrolled > 1 && column + Unrolled * lanes <= width; column += Unrolled * lanes) {
+    HWY_UNROLL(4)
+    for (ptrdiff_t at = 0; at < Unrolled; ++at) visit(Whole{}, column + at * lanes);
+  }
   for (; column + lanes <= width; column += lanes) visit(Whole{}, column);
-  if (column < width) visit(Part{width - column}, column);
+  if (column < width) visit(Part{static_cast<int32_t>(width - column)}, column);
 }
 
-constexpr int32_t cache_line = 64;
+constexpr ptrdiff_t cache_line = 64;
 
-ROWGRAD_INLINE void prefetch(const void* data, int32_t bytes) {
-  const char* const first = static_cast<const char*>(data);
-  for (int32_t at = 0; at < bytes; at += cache_line) __builtin_prefetch(first + at);
-  if (reinterpret_cast<uintptr_t>(data) % cache_line != 0) __builtin_prefetch(first + bytes - 1);
+// All the lines of `Count` values that start on one.
+template <ptrdiff_t Count, class T>
+ROWGRAD_INLINE void prefetch_aligned(const T* values) {
+  HWY_UNROLL(16)
+  for (ptrdiff_t at = 0; at < Count; at += cache_line / ptrdiff_t{sizeof(T)}) {
+    __builtin_prefetch(values + at);
+  }
+}
+
+// A row's lines in one burst, which is a fifth faster than the same spread over a loop's turns.
+// Callers must be inlined: GCC drops a call that only prefetches.
+template <class T>
+ROWGRAD_INLINE void prefetch(const T* values, ptrdiff_t count) {
+  constexpr ptrdiff_t line = cache_line / sizeof(T);
+  ptrdiff_t at = 0;
+  for (; at + 8 * line <= count; at += 8 * line) prefetch_aligned<8 * line>(values + at);
+  if (at + 4 * line <= count) {
+    prefetch_aligned<4 * line>(values + at);
+    at += 4 * line;
+  }
+  for (; at < count; at += line) __builtin_prefetch(values + at);
+  __builtin_prefetch(values + count - 1);  // a row need not start on a line
 }
 
 // How many rows ahead to prefetch, so that about the same bytes are in flight at any width.
-ROWGRAD_INLINE int32_t rows_ahead(int32_t row_bytes) {
-  return greater(1, lesser(32, 4096 / row_bytes));
+ROWGRAD_INLINE int32_t rows_ahead(int32_t bytes_ahead, int32_t row_bytes) {
+  return greater(1, lesser(48, bytes_ahead / row_bytes));
 }

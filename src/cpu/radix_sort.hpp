@@ -41,7 +41,9 @@ inline void scatter(const Entry* begin, const Entry* end, const Digits& digits, 
 #pragma GCC unroll 4
   for (const Entry* entry = begin; entry != end; ++entry) {
     const Entry value = *entry;
-    to[next[(value >> shift) & mask]++] = value;
+    Entry* const place = to + next[(value >> shift) & mask]++;
+    *place = value;
+    __builtin_prefetch(place + 8);  // the hardware cannot follow so many streams
   }
 }
 
@@ -52,6 +54,11 @@ inline void counts_to_starts(uint32_t* counts, int buckets) {
 
 // The result is in `from` after an even number of passes, and in `to` after an odd one.
 inline void radix_sort(Entry* from, Entry* to, int32_t count, const Digits& digits) {
+  // Any other ids end this test at once.
+  if (std::is_sorted(from, from + count)) {
+    if (digits.passes % 2 != 0) std::copy_n(from, count, to);
+    return;
+  }
   uint32_t next[max_buckets];
   for (int pass = 0; pass < digits.passes; ++pass, std::swap(from, to)) {
     count_digits(from, from + count, digits, pass, next);

@@ -7,6 +7,7 @@
 
 #include "core/host.hpp"
 #include "cpu/gradient_rows.hpp"
+#include "cpu/square_cache.hpp"
 
 namespace rowgrad::detail::cpu {
 namespace {
@@ -48,6 +49,7 @@ class ChunkReducer {
         scratch_(arena, reducer.call_.layout, reducer.reduction_.plan.size),
         gradients_(reducer.kernels_, reducer.call_.layout, reducer.reduction_, workspace_,
                    scratch_),
+        squares_(reducer.kernels_, scratch_),
         sink_(sink) {}
 
   void run(int64_t chunk, bool is_own) {
@@ -76,9 +78,10 @@ class ChunkReducer {
     width_ = reducer_.call_.layout.tables[table].width;
     const int64_t chunks = lesser(table_[1].first_chunk - chunk,
                                   divide_up<int64_t>(reducer_.chunks_, reducer_.workers_));
-    gradients_.open(
-        table, lesser<int64_t>(chunks * table_->chunk_size, table_->entries) / (is_own ? 1 : 2));
-    sink_.open(table);
+    const int64_t share =
+        lesser<int64_t>(chunks * table_->chunk_size, table_->entries) / (is_own ? 1 : 2);
+    gradients_.open(table, share);
+    caches_squares_ = sink_.open(table) && squares_.open(*table_, width_, share);
   }
 
   int64_t rank_before(int64_t chunk) const {
@@ -90,46 +93,63 @@ class ChunkReducer {
             index + 1 + reach(entries_ + index, 1, table_->entries - 1 - index)};
   }
 
-  // Whole rows, none of them hot.
-  void sum_rows(const Range& range, int64_t rank) {
-    const Entry* const entries = entries_ + range.begin;
-    const int32_t count = range.end - range.begin;
+  // Returns how many rows there are. None but the last reaches past the chunk.
+  int32_t find_starts(const Entry* entries, int32_t count) const {
     int32_t* const starts = scratch_.starts;
     int32_t rows = 1;
     starts[0] = 0;
-    // No row but the last reaches past the chunk.
+#pragma GCC unroll 4
     for (int32_t index = 1, end = lesser(count, table_->chunk_size); index < end; ++index) {
       starts[rows] = index;
       rows += (entries[index] ^ entries[index - 1]) > payload_mask ? 1 : 0;
     }
     starts[rows] = count;
+    return rows;
+  }
+
+  // Whole rows, none of them hot.
+  void sum_rows(const Range& range, int64_t rank) {
+    const WorkerScratch scratch = scratch_;  // a copy, so that stores cannot alias it
+    const Entry* const entries = entries_ + range.begin;
+    const int32_t rows = find_starts(entries, range.end - range.begin);
+    const int32_t* const starts = scratch.starts;
 
     // A row that is seen once needs no sum, if its gradient can be used where it lies.
-    const Source source = gradients_.source(entries, count);
+    const Source source = gradients_.source(entries, range.end - range.begin);
     const int32_t in_place = source.is_plain() && source.dtype == DType::fp32 ? 1 : 0;
+    int32_t* end = scratch.summed_rows;
     for (int32_t row = 0; row < rows; ++row) {
-      scratch_.ids[row] = row_of(entries[starts[row]]);
-      scratch_.gradients[row] = source.row<float>(starts[row]);
+      const int32_t start = starts[row];
+      const Entry entry = entries[start];
+      const bool is_summed = starts[row + 1] - start > in_place;
+      scratch.ids[row] = row_of(entry);
+      scratch.gradients[row] = source.row<float>(start);
+      scratch.keys[row] = SquareCache::key_of(entry, is_summed);
+      *end = row;
+      end += is_summed ? 1 : 0;
     }
+    *end = rows;
 
+    // The sink gets as many rows at once as there is room for their sums.
     const int32_t pitch = round_up(width_, max_lanes);
-    for (int32_t first = 0, most = group_rows(width_); first < rows; first += most) {
-      const int32_t size = lesser(most, rows - first);
-      Sum sums[max_group + 1];
-      int32_t owners[max_group + 1];
-      int32_t summed = 0;
-      const bool all_in_place = starts[first + size] - starts[first] == size * in_place;
-      for (int32_t row = first; row < first + size && !all_in_place; ++row) {
-        const int32_t length = starts[row + 1] - starts[row];
-        sums[summed] = {starts[row], length, scratch_.sums + ptrdiff_t{summed} * pitch};
-        owners[summed] = row;
-        summed += length > in_place ? 1 : 0;
+    const int32_t room = greater(WorkerScratch::sum_floats / pitch, 1);
+    const int32_t* next = scratch.summed_rows;
+    for (int32_t first = 0; first < rows; first = *next) {
+      Sum sums[WorkerScratch::sum_floats / max_lanes];
+      int32_t count = 0;
+      for (; count < room && next != end; ++count, ++next) {
+        float* const sum = scratch.sums + ptrdiff_t{count} * pitch;
+        sums[count] = {starts[*next], starts[*next + 1] - starts[*next], sum};
+        scratch.gradients[*next] = sum;
       }
-      if (summed > 0) reducer_.kernels_.sum_rows(source, sums, summed, width_);
-      for (int32_t at = 0; at < summed; ++at) scratch_.gradients[owners[at]] = sums[at].result;
-      sink_.take(
-          {scratch_.ids + first, scratch_.gradients + first, size, rows - first, scratch_.terms},
-          rank + first);
+      if (count > 0) reducer_.kernels_.sum_rows(source, sums, count, width_);
+      SummedRows taken{scratch.ids + first, scratch.gradients + first, *next - first, rows - first,
+                       scratch.terms};
+      if (caches_squares_ && in_place != 0) {
+        squares_.find(taken, scratch.keys + first, scratch.squares);
+        taken.squares = scratch.squares;
+      }
+      sink_.take(taken, rank + first);
     }
   }
 
@@ -172,10 +192,12 @@ class ChunkReducer {
   const Workspace& workspace_;
   const WorkerScratch scratch_;
   GradientRows gradients_;
+  SquareCache squares_;
   Sink& sink_;
   const TablePlan* table_ = nullptr;
   const Entry* entries_ = nullptr;
   int32_t width_ = 0;
+  bool caches_squares_ = false;
 };
 
 Reducer::Reducer(const VectorKernels& kernels, const Call& call, const Reduction& reduction)

@@ -12,10 +12,10 @@ namespace rowgrad::detail::cpu {
 // Each worker has its own.
 class Sink {
  public:
-  // The rows of later calls belong to this table.
-  virtual void open(int32_t table) = 0;
+  // The rows of later calls belong to this table. Returns whether it can use SummedRows::squares.
+  virtual bool open(int32_t table) = 0;
   // After Reducer::rank_rows, `rank` counts the distinct rows before these, over all tables.
-  virtual void take(const RowGroup& group, int64_t rank) = 0;
+  virtual void take(const SummedRows& rows, int64_t rank) = 0;
 
  protected:
   ~Sink() = default;

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/host.hpp"
+#include "core/scalar_lanes.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/reduce.hpp"
 
@@ -16,16 +17,22 @@ class RowSink final : public Sink {
           const Step* step)
       : kernels_(kernels), layout_(layout), storage_(storage), step_(step) {}
 
-  void open(int32_t table) override {
+  bool open(int32_t table) override {
     table_ = &layout_.tables[table];
     rule_ = step_ != nullptr ? make_rule(*table_, table, *step_) : plain_rule();
     update_ = step_ != nullptr ? kernels_.optimizer(layout_.optimizer, table_->dtype)
                                : kernels_.accumulator(table_->dtype);
+    bool takes_squares = false;
+    scalar::Optimizers::at(layout_.optimizer, [&](auto tag) {
+      using Method = typename decltype(tag)::Type;
+      takes_squares = Method::sums0 == 1 && Method::opens_with_gradient_alone(rule_);
+    });
+    return step_ != nullptr && takes_squares;
   }
 
-  void take(const RowGroup& group, int64_t) override {
+  void take(const SummedRows& summed, int64_t) override {
     update_({*table_, rule_, storage_.weights.data, {storage_.state1.data, storage_.state2.data}},
-            group);
+            summed);
   }
 
  private:
@@ -38,18 +45,24 @@ class RowSink final : public Sink {
   UpdateRows update_ = nullptr;
 };
 
-// For the sinks that need only a table's width: calls take(group, rank, width).
+// For the sinks that need only a table's width: calls take(summed, rank, width).
 template <class Take>
 class WidthSink final : public Sink {
  public:
-  WidthSink(const Layout& layout, const Take& take) : layout_(layout), take_(take) {}
+  WidthSink(const Layout& layout, const Take& take, bool takes_squares)
+      : layout_(layout), take_(take), takes_squares_(takes_squares) {}
 
-  void open(int32_t table) override { width_ = layout_.tables[table].width; }
-  void take(const RowGroup& group, int64_t rank) override { take_(group, rank, width_); }
+  bool open(int32_t table) override {
+    width_ = layout_.tables[table].width;
+    return takes_squares_;
+  }
+
+  void take(const SummedRows& summed, int64_t rank) override { take_(summed, rank, width_); }
 
  private:
   const Layout& layout_;
   const Take& take_;
+  const bool takes_squares_;
   int32_t width_ = 0;
 };
 
@@ -100,16 +113,16 @@ void Cpu::sparse_gradient(const Call& call, const Reduction& reduction,
   }
   const Output& values = result.values;
   const int64_t unit = size_of(values.dtype);
-  const auto write = [&](const RowGroup& group, int64_t rank, int32_t width) {
-    std::copy_n(group.ids, group.count, result.rows.data + rank);
-    for (int32_t row = 0; row < group.count; ++row) {
+  const auto write = [&](const SummedRows& summed, int64_t rank, int32_t width) {
+    std::copy_n(summed.ids, summed.count, result.rows.data + rank);
+    for (int32_t row = 0; row < summed.count; ++row) {
       auto* const to =
           static_cast<std::byte*>(values.data) + (rank + row) * values.row_stride * unit;
-      kernels_.store_row(group.gradients[row], 1, width, values.dtype, to);
+      kernels_.store_row(summed.gradients[row], 1, width, values.dtype, to);
       std::memset(to + width * unit, 0, (call.layout.max_width - width) * unit);
     }
   };
-  reducer.run([&] { return WidthSink(call.layout, write); });
+  reducer.run([&] { return WidthSink(call.layout, write, false); });
 }
 
 void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm& result) const {
@@ -117,10 +130,11 @@ void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm
   Reducer reducer(kernels_, call, reduction);
   const int64_t rows = reducer.rank_rows();
   auto* const squares = reinterpret_cast<float*>(reducer.workspace().spare);
-  const auto measure = [&](const RowGroup& group, int64_t rank, int32_t width) {
-    kernels_.square_sums(group, width, squares + rank);
+  const auto measure = [&](const SummedRows& summed, int64_t rank, int32_t width) {
+    if (summed.squares == nullptr) return kernels_.square_sums(summed, width, squares + rank);
+    std::copy_n(summed.squares, summed.count, squares + rank);
   };
-  reducer.run([&] { return WidthSink(call.layout, measure); });
+  reducer.run([&] { return WidthSink(call.layout, measure, true); });
 
   // Each block's sum replaces its first row's.
   const int64_t blocks = divide_up<int64_t>(rows, block_length);

@@ -2,16 +2,24 @@
 
 enum class Loading { plain, scaled, masked };
 
+// Far ahead, because under skew most rows are in a cache and go by quickly.
+template <class T>
+ROWGRAD_INLINE int32_t items_ahead(int32_t width) {
+  return rows_ahead(12288, width * int32_t{sizeof(T)});
+}
+
 template <class T, Loading How, int Vectors, class Extent>
 struct TileSum {
   const Source source;  // a copy, so that stores cannot alias it
   const int32_t column;
   const Extent extent;
-
-  static constexpr int32_t bytes = Vectors * lanes * int32_t{sizeof(T)};
+  const int32_t ahead;
+  const bool is_aligned = ((source.base + column * sizeof(T)) | source.stride) % cache_line == 0;
 
   ROWGRAD_INLINE void add(int32_t index, Floats (&tile)[Vectors]) const {
-    prefetch(source.row<T>(lesser(index + rows_ahead(bytes), source.count - 1)) + column, bytes);
+    const T* const later = source.row<T>(lesser(index + ahead, source.count - 1)) + column;
+    prefetch_aligned<Vectors * lanes>(later);
+    if (!is_aligned) __builtin_prefetch(later + count_in(extent, Vectors) - 1);
     if (How != Loading::plain && source.items[index] == Source::absent) return;
     const T* const row = source.row<T>(index) + column;
     const Floats scale(How != Loading::plain && source.scales != nullptr ? source.scales[index]
@@ -49,8 +57,8 @@ struct TileSum {
 
 template <class T, Loading How, int Vectors, class Extent>
 HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count, int32_t column,
-                           Extent extent) {
-  const TileSum<T, How, Vectors, Extent> tile{source, column, extent};
+                           int32_t width, Extent extent) {
+  const TileSum<T, How, Vectors, Extent> tile{source, column, extent, items_ahead<T>(width)};
   for (const Sum* sum = sums; sum != sums + count; ++sum) {
     const int32_t end = sum->first + sum->count;
     int32_t begin = sum->first;
@@ -67,12 +75,12 @@ template <class T, Loading How, int Vectors>
 void sum_tiles(const Source& source, const Sum* sums, int32_t count, int32_t column,
                int32_t width) {
   for (; column + Vectors * lanes <= width; column += Vectors * lanes) {
-    sum_tile<T, How, Vectors>(source, sums, count, column, Whole{});
+    sum_tile<T, How, Vectors>(source, sums, count, column, width, Whole{});
   }
   if constexpr (Vectors > 1) {
     sum_tiles<T, How, Vectors / 2>(source, sums, count, column, width);
   } else if (column < width) {
-    sum_tile<T, How, 1>(source, sums, count, column, Part{width - column});
+    sum_tile<T, How, 1>(source, sums, count, column, width, Part{width - column});
   }
 }
 
@@ -97,10 +105,9 @@ ROWGRAD_INLINE void for_each_row(const Source& source, const Sum& items, int32_t
                                  const Visit& visit) {
   ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
     using T = typename decltype(tag)::Type;
-    const int32_t bytes = width * int32_t{sizeof(T)};
-    const int32_t ahead = rows_ahead(bytes);
+    const int32_t ahead = items_ahead<T>(width);
     for (int32_t index = items.first; index < items.first + items.count; ++index) {
-      prefetch(source.row<T>(lesser(index + ahead, source.count - 1)), bytes);
+      prefetch(source.row<T>(lesser(index + ahead, source.count - 1)), width);
       if (source.items[index] != Source::absent) visit(index, source.row<T>(index));
     }
   });
@@ -112,7 +119,7 @@ void max_rows(const Source& source, const Sum& items, int32_t first_position, in
   for_each_row(source, items, width, [&](int32_t index, const auto* row) HWY_ATTR {
     const Floats position = as_float(Bits(first_position + index));
     const bool is_first = winners[0] < 0;
-    across(width, [&](auto extent, int32_t column) HWY_ATTR {
+    across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
       Floats value = load(extent, row + column);
       Floats winner = position;
       if (!is_first) {
@@ -133,7 +140,7 @@ void dot_rows(const Source& source, const Sum& items, const float* vector, int32
   if (source.has_absent) std::fill_n(terms, items.count * pitch, 0.0f);
   for_each_row(source, items, width, [&](int32_t index, const auto* row) HWY_ATTR {
     float* const products = terms + ptrdiff_t{index - items.first} * pitch;
-    across(width, [&](auto extent, int32_t column) HWY_ATTR {
+    across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
       const Floats product = load(extent, vector + column) * load(extent, row + column);
       store(Whole{}, padded(extent, product), products + column);
     });
@@ -145,7 +152,7 @@ void dot_rows(const Source& source, const Sum& items, const float* vector, int32
 void store_row(const float* values, float scale, int32_t width, DType dtype, void* row) {
   ElementTypes::at(dtype, [&](auto tag) HWY_ATTR {
     auto* const typed = static_cast<typename decltype(tag)::Type*>(row);
-    across(width, [&](auto extent, int32_t column) HWY_ATTR {
+    across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
       store(extent, load(extent, values + column) * Floats(scale), typed + column);
     });
   });

@@ -11,7 +11,7 @@
 namespace rowgrad::detail::cpu {
 
 inline constexpr int max_lanes = 16;
-inline constexpr int max_group = 64;       // rows in one call of `update_rows` or `square_sums`
+inline constexpr int max_group = 64;       // rows that take a phase of an optimizer together
 inline constexpr int group_floats = 1024;  // and their elements, unless one row has more
 
 // Rows of `width` that make a group. Each takes round_up(width, max_lanes) floats.
@@ -62,12 +62,14 @@ struct Sum {
 };
 
 // Distinct rows of one table with their summed gradients.
-struct RowGroup {
+struct SummedRows {
   const int64_t* ids;
   const float* const* gradients;
   int32_t count;
   int32_t known;  // ids and gradients go on this far, and are prefetched
   float* terms;   // scratch: 2 * group_capacity(width) aligned floats
+  // If set, the sum of each gradient's squares. Such gradients are likely to be in a cache.
+  const float* squares = nullptr;
 };
 
 struct Target {
@@ -77,7 +79,7 @@ struct Target {
   float* state[2];
 };
 
-using UpdateRows = void (*)(const Target& target, const RowGroup& group);
+using UpdateRows = void (*)(const Target& target, const SummedRows& group);
 
 struct VectorKernels {
   // Each sum in runs of 64. An empty one is -0.
@@ -89,7 +91,7 @@ struct VectorKernels {
   void (*dot_rows)(const Source& source, const Sum& items, const float* vector, int32_t width);
   // Stores values * scale, rounded to nearest. It may work in place.
   void (*store_row)(const float* values, float scale, int32_t width, DType dtype, void* row);
-  void (*square_sums)(const RowGroup& group, int32_t width, float* results);
+  void (*square_sums)(const SummedRows& group, int32_t width, float* results);
   UpdateRows (*optimizer)(OptimizerKind kind, DType dtype);
   UpdateRows (*accumulator)(DType dtype);
 };

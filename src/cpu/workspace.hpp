@@ -67,7 +67,13 @@ struct WorkerScratch {
   // The size of a large L2 cache: a slice that does not fit there gains little from packing.
   static constexpr int64_t max_packed_floats = int64_t{1} << 19;
 
+  // The sums that a sink gets at once. They should stay in L1.
+  static constexpr int32_t sum_floats = 4096;
+
   int32_t* starts;
+  int32_t* summed_rows;
+  int32_t* keys;
+  float* squares;
   int64_t* ids;
   const float** gradients;
   uint64_t* items;
@@ -78,21 +84,28 @@ struct WorkerScratch {
   float* terms;
   int64_t packed_floats;
   float* packed;
+  int64_t max_known_squares;
+  float* known_squares;
 
   WorkerScratch(Arena& arena, const Layout& layout, const Capacity& size)
       : starts(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk) + 2)),
+        summed_rows(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk) + 1)),
+        keys(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk))),
+        squares(arena.take<float>(lesser<int64_t>(size.ids, max_chunk))),
         ids(arena.take<int64_t>(lesser<int64_t>(size.ids, max_chunk))),
         gradients(arena.take<const float*>(lesser<int64_t>(size.ids, max_chunk))),
         items(arena.take<uint64_t>(lesser(size.ids, max_items))),
         scales(arena.take<float>(lesser(size.ids, max_items))),
         winners(arena.take<const int32_t*>(layout.has_max ? lesser(size.ids, max_items) : 0)),
         positions(arena.take<int32_t>(layout.has_max ? lesser(size.ids, max_items) : 0)),
-        sums(arena.take<float>(group_capacity(layout.max_width))),
+        sums(arena.take<float>(greater<int64_t>(sum_floats, group_capacity(layout.max_width)))),
         terms(arena.take<float>(2 * group_capacity(layout.max_width))),
         packed_floats(layout.unpooled ? 0
                                       : lesser(lesser(size.bags, size.ids) * layout.max_width,
                                                max_packed_floats)),
-        packed(arena.take<float>(packed_floats)) {}
+        packed(arena.take<float>(packed_floats)),
+        max_known_squares(layout.unpooled ? 0 : lesser<int64_t>(size.bags, int64_t{1} << 16)),
+        known_squares(arena.take<float>(max_known_squares + 1)) {}
 
   static int64_t bytes(const Layout& layout, const Capacity& size) {
     Arena arena;
