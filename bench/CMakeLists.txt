@@ -24,6 +24,10 @@ target_link_libraries(rowgrad_bench PRIVATE rowgrad_floor rowgrad_hardware bench
 target_compile_definitions(rowgrad_bench PRIVATE ROWGRAD_SECONDS_SUFFIX="${seconds}")
 rowgrad_compile_options(rowgrad_bench)
 
+add_executable(rowgrad_sweep sweep.cpp)
+target_link_libraries(rowgrad_sweep PRIVATE rowgrad_floor)
+rowgrad_compile_options(rowgrad_sweep)
+
 if(ROWGRAD_BUILD_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
@@ -31,6 +35,9 @@ if(ROWGRAD_BUILD_TESTS)
   target_link_libraries(rowgrad_bench_test PRIVATE rowgrad_floor GTest::gtest_main)
   rowgrad_compile_options(rowgrad_bench_test)
   add_test(NAME bench.inputs_and_floor COMMAND rowgrad_bench_test)
+
+  add_test(NAME bench.sweep COMMAND rowgrad_sweep batch)
+  set_tests_properties(bench.sweep PROPERTIES PASS_REGULAR_EXPRESSION "\n16384 +[0-9]")
 
   # The summary comes last, so it shows that every workload ran and agreed with the reference.
   add_test(NAME bench.smoke
