@@ -18,6 +18,11 @@ test_help() {
   prints '^rowgrad [0-9]+\.[0-9]+\.[0-9]+$'
 }
 
+test_has_the_listed_interface() {
+  command -v python3 >/dev/null || skip 'no python3'
+  succeeds python3 -B "$root/test/interface/command.py" "$program"
+}
+
 test_info() {
   succeeds env OMP_NUM_THREADS=1 ROWGRAD_BACKEND=reference "$program" info
   prints '^build: .*(static|shared) library'
