@@ -38,6 +38,7 @@ FBGEMM_OPTIMIZERS = [
     "LAMB",
     "PARTIAL_ROWWISE_LAMB",
     "LARS_SGD",
+    "FTRL",
 ]
 
 

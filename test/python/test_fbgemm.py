@@ -96,6 +96,14 @@ def test_optimizers_that_fbgemm_lacks_on_the_cpu(name):
     assert_close(found, [each.float() for each in (w, *expected.values())])
 
 
+def test_ftrl_reads_each_of_its_settings():
+    settings = {"ftrl_l1_reg": 0.5, "ftrl_l2_reg": 4, "ftrl_beta": 1}
+    module = build([(1, 1)], optimizer=OptimType.FTRL, learning_rate=0.5, **settings)
+    module.init_embedding_weights_uniform(0, 0)
+    module(torch.tensor([0]), torch.tensor([0, 1])).backward(torch.tensor([[2.0]]))
+    assert module.weight.item() == pytest.approx(-(2 - 0.5) / ((1 + 2) / 0.5 + 4))
+
+
 def test_max_norm_and_decay_apply_to_an_unshared_table():
     options = {"weight_decay": 0.5, "weight_decay_mode": WeightDecayMode.DECOUPLE, "max_norm": 10}
     module = build([(5, 2)], optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=1, **options)

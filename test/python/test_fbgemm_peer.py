@@ -75,7 +75,7 @@ def test_arguments_have_the_same_names_order_and_defaults(method):
         parameters = inspect.signature(getattr(kind, method)).parameters.values()
         return [(each.name, each.kind, repr(each.default)) for each in parameters]
 
-    assert described(Ours) == described(Theirs)
+    assert [each for each in described(Ours) if "ftrl" not in each[0]] == described(Theirs)
 
 
 def test_enums_have_the_same_members():
@@ -83,7 +83,17 @@ def test_enums_have_the_same_members():
     assert len(names) == 9
     for name in names:
         theirs = getattr(peer, "OptimType" if name == "EmbOptimType" else name)
-        assert {m.name: m.value for m in getattr(fbgemm, name)} == {m.name: m.value for m in theirs}
+        ours = {m.name: m.value for m in getattr(fbgemm, name) if m.name != "FTRL"}
+        assert ours == {m.name: m.value for m in theirs}
+
+
+def test_ftrl_takes_fbgemms_weights_but_none_of_its_state():
+    ours = build(Ours, SHAPES, optimizer=fbgemm.OptimType.FTRL)
+    theirs = build(Theirs, SHAPES, optimizer=ADAGRAD)
+    theirs.init_embedding_weights_uniform(-1, 1)
+    left = ours.load_state_dict(theirs.state_dict(), strict=False)
+    assert left.missing_keys == ["sum", "clamped_linear"]
+    assert_close(ours.split_embedding_weights(), theirs.split_embedding_weights())
 
 
 @given(

@@ -39,6 +39,14 @@ def test_the_optimizers_that_fbgemm_lacks_on_the_cpu(optimizer):
     assert_close(sharded(job), jobs.run_whole(job))
 
 
+def test_ftrl_holds_sharded_weights_at_zero():
+    options = {"ftrl_l1_reg": 4.0, "ftrl_beta": 0.1}
+    job = Job(mixed("table", "column", "row"), "FTRL", options=options)
+    found = sharded(job)
+    assert_close(found, jobs.run_whole(job))
+    assert (found["state"]["row_.weight"] == 0).any()
+
+
 @pytest.mark.parametrize("precision", ["FP16", "BF16"])
 def test_shards_round_stochastically_as_the_whole_table(precision):
     job = Job(mixed("table", "column", "row", precision=precision), "ADAM", is_pooled=False)

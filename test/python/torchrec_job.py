@@ -173,7 +173,8 @@ def sharder_of(job, **more):
         kind = home.EmbeddingCollectionSharder
     if job.optimizer is None:
         return kind(job.options, **more)
-    settings = {"optimizer": EmbOptimType[job.optimizer], "learning_rate": RATE}
+    optimizers = {**fbgemm.OptimType.__members__, **EmbOptimType.__members__}
+    settings = {"optimizer": optimizers[job.optimizer], "learning_rate": RATE}
     return kind({**settings, **job.options}, **more)
 
 
@@ -299,7 +300,7 @@ def _whole_table(job, table):
         [(table.rows, table.width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)],
         [0] * table.features,
         weights_precision=data_type_to_sparse_type(torchrec.DataType[table.precision]),
-        optimizer=EmbOptimType[job.optimizer if table.is_fused else "EXACT_SGD"],
+        optimizer=fbgemm.OptimType[job.optimizer if table.is_fused else "EXACT_SGD"],
         learning_rate=RATE,
         pooling_mode=fbgemm.PoolingMode[table.pooling if job.is_pooled else "NONE"],
         table_names=[table.name],

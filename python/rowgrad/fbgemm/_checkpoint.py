@@ -39,7 +39,8 @@ def take(entries: Entries, prefix: str, layout: Layout, kind: str, names: Sequen
     for key in _BOOKKEEPING:
         entries.pop(prefix + key, None)
     found = {"weight": _take_flat(entries, prefix + "weights", layout, layout.offsets)}
-    for slot, name in enumerate(names):
+    # No optimizer of FBGEMM's keeps what our FTRL does, though the sizes may fit.
+    for slot, name in enumerate(() if kind == "ftrl" else names):
         starts = layout.state_offsets(kind, slot)
         state = _take_flat(entries, f"{prefix}momentum{slot + 1}", layout, starts)
         found[name] = None if state is None else state.float()

@@ -28,6 +28,7 @@ class EmbOptimType(Enum):
     ENSEMBLE_ROWWISE_ADAGRAD = "ensemble_row_wise_adagrad"
     EMAINPLACE_ROWWISE_ADAGRAD = "ema_in_place_row_wise_adagrad"
     NONE = "none"
+    FTRL = "ftrl"  # not in FBGEMM 1.9
 
 
 OptimType = EmbOptimType

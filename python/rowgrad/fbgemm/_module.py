@@ -89,6 +89,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         res_params: object = None,
         is_qr_tbe: bool = False,
         preallocated_host_buffers: Mapping[str, Tensor] | None = None,
+        *,
+        ftrl_l1_reg: float = 0.0,
+        ftrl_l2_reg: float = 0.0,
+        ftrl_beta: float = 0.0,
     ) -> None:
         location = _options.common_location(embedding_specs)
         settings = {
@@ -99,6 +103,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             "max_norm": max_norm,
             "momentum": momentum,
             "trust": eta,
+            "l1": ftrl_l1_reg,
+            "l2": ftrl_l2_reg,
+            "beta": ftrl_beta,
             "max_gradient": max_gradient if gradient_clipping else None,
             "stochastic_rounding": stochastic_rounding,
         }

@@ -53,6 +53,7 @@ _OPTIMIZERS: dict[OptimType, tuple[Callable[..., Optimizer], tuple[str, ...]]] =
     OptimType.LAMB: (optim.LAMB, _MOMENTS),
     OptimType.PARTIAL_ROWWISE_LAMB: (optim.PartialRowwiseLAMB, _MOMENTS),
     OptimType.LARS_SGD: (optim.LARS, ("momentum", "trust", "weight_decay")),
+    OptimType.FTRL: (optim.FTRL, ("l1", "l2", "beta")),
 }
 _HIP_GATE = "FBGEMM_TBE_ROCM_HIP_BACKWARD_KERNEL"
 _BOUNDS_MODE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
