@@ -48,11 +48,13 @@ std::vector<Samples> time_in_turn(const std::vector<std::function<void()>>& call
   return seconds;
 }
 
-// Each lookup's id and row, with the row's state going backward, and each bag's offset and output.
+// Each lookup's id and row, with state and gradient going backward, and each bag's offset and
+// output.
 double bytes_of(const Point& point, Operation operation) {
   double bytes = 0;
   for (const TableShape& table : point.workload.tables) {
     int64_t lookup = 8 + table.width * size_of(point.options.dtype);
+    if (operation == Operation::backward) lookup += 4 * table.width;
     for (int slot = 0; slot < 2 && operation == Operation::backward; ++slot) {
       const StateShape shape = state_shape(point.options.optimizer.kind, slot);
       lookup += shape == StateShape::element ? 4 * table.width : shape == StateShape::row ? 4 : 0;

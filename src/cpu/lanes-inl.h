@@ -89,9 +89,6 @@ struct Part {
   int32_t count;
 };
 
-ROWGRAD_INLINE int32_t count_in(Whole, int32_t vectors) { return vectors * lanes; }
-ROWGRAD_INLINE int32_t count_in(Part part, int32_t) { return part.count; }
-
 // Before AVX-512, Highway's masked operations may touch the neighbouring lanes.
 template <class D>
 constexpr bool has_exact_masks = HWY_TARGET == HWY_AVX3 ||

@@ -8,31 +8,42 @@ ROWGRAD_INLINE int32_t items_ahead(int32_t width) {
   return rows_ahead(12288, width * int32_t{sizeof(T)});
 }
 
+// A tile has two halves. Where its columns are too few for both, they overlap.
 template <class T, Loading How, int Vectors, class Extent>
 struct TileSum {
   const Source source;  // a copy, so that stores cannot alias it
   const int32_t column;
+  const int32_t columns;
   const Extent extent;
   const int32_t ahead;
   const bool is_aligned = ((source.base + column * sizeof(T)) | source.stride) % cache_line == 0;
 
+  static constexpr ptrdiff_t half = (Vectors + 1) / 2;
+
+  ROWGRAD_INLINE ptrdiff_t start(ptrdiff_t vector) const {
+    return vector < half ? vector * lanes : columns - (Vectors - vector) * lanes;
+  }
+
   ROWGRAD_INLINE void add(int32_t index, Floats (&tile)[Vectors]) const {
     const T* const later = source.row<T>(lesser(index + ahead, source.count - 1)) + column;
-    prefetch_aligned<Vectors * lanes>(later);
-    if (!is_aligned) __builtin_prefetch(later + count_in(extent, Vectors) - 1);
+    prefetch_aligned<half * lanes>(later);
+    if constexpr (Vectors > 1 && half * lanes * sizeof(T) >= cache_line) {
+      prefetch_aligned<half * lanes>(later + start(half));
+    }
+    if (!is_aligned) __builtin_prefetch(later + columns - 1);
     if (How != Loading::plain && source.items[index] == Source::absent) return;
     const T* const row = source.row<T>(index) + column;
     const Floats scale(How != Loading::plain && source.scales != nullptr ? source.scales[index]
                                                                          : 1.0f);
     HWY_UNROLL(16)
     for (ptrdiff_t at = 0; at < Vectors; ++at) {
-      Floats term = load(extent, row + at * lanes);
+      Floats term = load(extent, row + start(at));
       if constexpr (How != Loading::plain) {
         if (source.unscale != nullptr) term = unscaled(term, *source.unscale);
         term = term * scale;
       }
       if (How == Loading::masked && source.winners[index] != nullptr) {
-        const Bits winners = as_bits(load(extent, source.winners[index] + column + at * lanes));
+        const Bits winners = as_bits(load(extent, source.winners[index] + column + start(at)));
         term = choose(winners == Bits(source.positions[index]), term, Floats(identity()));
       }
       tile[at] = tile[at] + term;
@@ -47,18 +58,19 @@ struct TileSum {
     if (!is_first) {
       HWY_UNROLL(16)
       for (ptrdiff_t at = 0; at < Vectors; ++at) {
-        tile[at] = load(extent, result + at * lanes) + tile[at];
+        tile[at] = load(extent, result + start(at)) + tile[at];
       }
     }
     HWY_UNROLL(16)
-    for (ptrdiff_t at = 0; at < Vectors; ++at) store(extent, tile[at], result + at * lanes);
+    for (ptrdiff_t at = 0; at < Vectors; ++at) store(extent, tile[at], result + start(at));
   }
 };
 
 template <class T, Loading How, int Vectors, class Extent>
 HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count, int32_t column,
-                           int32_t width, Extent extent) {
-  const TileSum<T, How, Vectors, Extent> tile{source, column, extent, items_ahead<T>(width)};
+                           int32_t columns, int32_t width, Extent extent) {
+  const TileSum<T, How, Vectors, Extent> tile{source, column, columns, extent,
+                                              items_ahead<T>(width)};
   for (const Sum* sum = sums; sum != sums + count; ++sum) {
     const int32_t end = sum->first + sum->count;
     int32_t begin = sum->first;
@@ -74,13 +86,17 @@ HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count,
 template <class T, Loading How, int Vectors>
 void sum_tiles(const Source& source, const Sum* sums, int32_t count, int32_t column,
                int32_t width) {
-  for (; column + Vectors * lanes <= width; column += Vectors * lanes) {
-    sum_tile<T, How, Vectors>(source, sums, count, column, width, Whole{});
+  constexpr int32_t full = Vectors * lanes;
+  // A pass over the rows costs about as much as four more vectors in it.
+  constexpr int32_t least = Vectors == 1 ? lanes : greater(full / 2, full - 4 * lanes) + 1;
+  for (; column + least <= width; column += full) {
+    sum_tile<T, How, Vectors>(source, sums, count, column, lesser(full, width - column), width,
+                              Whole{});
   }
   if constexpr (Vectors > 1) {
     sum_tiles<T, How, Vectors / 2>(source, sums, count, column, width);
-  } else if (column < width) {
-    sum_tile<T, How, 1>(source, sums, count, column, width, Part{width - column});
+  } else if (const int32_t rest = width - column; rest > 0) {
+    sum_tile<T, How, 1>(source, sums, count, column, rest, width, Part{rest});
   }
 }
 

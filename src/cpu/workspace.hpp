@@ -1,6 +1,7 @@
 // What a CPU plan leaves in the workspace, and the scratch that goes with it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -64,8 +65,6 @@ struct Slice {
 // One worker's arrays in the reduction.
 struct WorkerScratch {
   static constexpr int64_t max_items = max_chunk + block_length;
-  // The size of a large L2 cache: a slice that does not fit there gains little from packing.
-  static constexpr int64_t max_packed_floats = int64_t{1} << 19;
 
   // The sums that a sink gets at once. They should stay in L1.
   static constexpr int32_t sum_floats = 4096;
@@ -100,12 +99,18 @@ struct WorkerScratch {
         positions(arena.take<int32_t>(layout.has_max ? lesser(size.ids, max_items) : 0)),
         sums(arena.take<float>(greater<int64_t>(sum_floats, group_capacity(layout.max_width)))),
         terms(arena.take<float>(2 * group_capacity(layout.max_width))),
-        packed_floats(layout.unpooled ? 0
-                                      : lesser(lesser(size.bags, size.ids) * layout.max_width,
-                                               max_packed_floats)),
+        packed_floats(room_to_pack(layout, size)),
         packed(arena.take<float>(packed_floats)),
         max_known_squares(layout.unpooled ? 0 : lesser<int64_t>(size.bags, int64_t{1} << 16)),
         known_squares(arena.take<float>(max_known_squares + 1)) {}
+
+  // For one table's gradient rows. Tables may differ in their bags, so small batches get more than
+  // a share; a copy that is larger than a level 3 cache would gain little.
+  static int64_t room_to_pack(const Layout& layout, const Capacity& size) {
+    constexpr int64_t least = int64_t{1} << 19, most = int64_t{1} << 22;
+    const int64_t all = layout.unpooled ? 0 : lesser(size.bags, size.ids) * layout.max_width;
+    return lesser(all, std::clamp(divide_up<int64_t>(all, layout.view.table_count), least, most));
+  }
 
   static int64_t bytes(const Layout& layout, const Capacity& size) {
     Arena arena;
