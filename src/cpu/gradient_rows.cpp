@@ -11,7 +11,10 @@ void GradientRows::open(int32_t table, int64_t share) {
   const bool ready = table_->segment_count == 1 && !table_->has_mean &&
                      reduction_.gradients[0].dtype == DType::fp32 && unscale_.changes_nothing() &&
                      rows_in(table_->segments[0]).stride == int64_t{width_} * 4;
-  packed_ = !ready && share >= min_reuse * table_->sources &&
+  // A row's entries read the gradient in order, so each row is at most one pass over it.
+  const Entry* const entries = workspace_.entries + table_->first_slot;
+  const int64_t most_passes = row_of(entries[table_->entries - 1]) - row_of(entries[0]) + 1;
+  packed_ = !ready && most_passes >= min_reuse && share >= min_reuse * table_->sources &&
             int64_t{table_->sources} * width_ <= scratch_.packed_floats;
   if (packed_) pack();
 }
