@@ -39,7 +39,9 @@ class Contender(NamedTuple):
     step: Callable[[], object] = lambda: None  # after backward
 
 
-def _rowgrad(workload: Workload, case: Case, is_fused: bool) -> Contender:
+def _rowgrad(workload: Workload, case: Case) -> list[Contender]:
+    """Fused and deferred. They share their tables, to leave room for the peers' on a GPU."""
+
     def make_optimizer(parameters: Any) -> Any:
         # To nearest, as FBGEMM rounds on the CPU.
         if case.is_rowwise:
@@ -49,21 +51,27 @@ def _rowgrad(workload: Workload, case: Case, is_fused: bool) -> Contender:
         return rowgrad.optim.SGD(parameters, RATE, stochastic_rounding=False)
 
     shapes = {str(index): (table.rows, table.width) for index, table in enumerate(workload.tables)}
-    module = rowgrad.nn.TableBatchedEmbedding(
-        shapes,
-        pooling=workload.pooling,
-        optimizer=make_optimizer if is_fused else None,
-        output_dtype=torch.float32,
-        dtype=case.dtype,
+    fused, deferred = (
+        rowgrad.nn.TableBatchedEmbedding(
+            shapes,
+            pooling=workload.pooling,
+            optimizer=optimizer,
+            output_dtype=torch.float32,
+            dtype=case.dtype,
+            device=workload.device,
+        )
+        for optimizer in (make_optimizer, None)
     )
-    tables = [module.table(name) for name in shapes]
-    if is_fused:
-        return Contender("fused", tables, tuple, module)
-    return Contender("deferred", tables, tuple, module, make_optimizer(module.parameters()).step)
+    deferred.weight.data = fused.weight.data
+    tables = [fused.table(name) for name in shapes]
+    return [
+        Contender("fused", tables, tuple, fused),
+        Contender("deferred", tables, tuple, deferred, make_optimizer(deferred.parameters()).step),
+    ]
 
 
 def fbgemm_uses_its_jit() -> bool:
-    """Without it FBGEMM is ten times slower, and silent about it: see scripts/compare.sh."""
+    """Without it FBGEMM is ten times slower, and silent about it: see scripts/common.sh."""
     folder = Path(importlib.import_module("fbgemm_gpu").__path__[0])
     has_avx2 = ctypes.CDLL(str(folder / "fbgemm.so"))["_ZN6fbgemm20fbgemmHasAvx2SupportEv"]
     has_avx2.restype = ctypes.c_bool
@@ -72,7 +80,8 @@ def fbgemm_uses_its_jit() -> bool:
 
 def _fbgemm(workload: Workload, case: Case) -> Contender:
     peer = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
-    place = (peer.EmbeddingLocation.HOST, peer.ComputeDevice.CPU)
+    memory = peer.EmbeddingLocation["HOST" if workload.device == "cpu" else "DEVICE"]
+    place = (memory, peer.ComputeDevice[workload.device.upper()])
     module = peer.SplitTableBatchedEmbeddingBagsCodegen(
         [(table.rows, table.width, *place) for table in workload.tables],
         optimizer=peer.OptimType["EXACT_ROWWISE_ADAGRAD" if case.is_rowwise else "EXACT_SGD"],
@@ -87,7 +96,9 @@ def _fbgemm(workload: Workload, case: Case) -> Contender:
 
 
 def _torch(workload: Workload) -> Contender:
-    weights = [torch.empty(t.rows, t.width, requires_grad=True) for t in workload.tables]
+    weights = [
+        torch.empty(t[:2], device=workload.device, requires_grad=True) for t in workload.tables
+    ]
     optimizer = torch.optim.SGD(weights, RATE)
 
     def prepare(batch: Batch) -> list[Batch]:
@@ -115,14 +126,10 @@ def _torch(workload: Workload) -> Contender:
 
 def contenders(workload: Workload, case: Case) -> list[Contender]:
     """All start from the same random tables. The first is ours, with the update fused."""
-    found = [
-        _rowgrad(workload, case, True),
-        _rowgrad(workload, case, False),
-        _fbgemm(workload, case),
-    ]
+    found = [*_rowgrad(workload, case), _fbgemm(workload, case)]
     if not case.is_rowwise:
         found.append(_torch(workload))
-    for other in found[1:]:
+    for other in found[2:]:
         for table, source in zip(other.tables, found[0].tables, strict=True):
             table.copy_(source)
     return found

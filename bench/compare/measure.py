@@ -38,16 +38,27 @@ def _resident_megabytes(field: str) -> float:
     return int(found[1]) * 1024 / 1e6
 
 
+def _now(tensor: Tensor) -> float:
+    if tensor.is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def _run(contender: Contender, inputs: Sequence[Any], gradient: Tensor) -> tuple[float, float]:
-    start = time.perf_counter()
+    start = _now(gradient)
     output = contender.forward(*inputs)
-    middle = time.perf_counter()
+    middle = _now(gradient)
     torch.autograd.backward(output, gradient)
     contender.step()
-    return middle - start, time.perf_counter() - middle
+    return middle - start, _now(gradient) - middle
 
 
 def _peak_megabytes(contender: Contender, inputs: Sequence[Any], gradient: Tensor) -> float:
+    if gradient.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        _run(contender, inputs, gradient)
+        return (torch.cuda.max_memory_allocated() - held) / 1e6
     # Memory that is kept for reuse would hide what the step needs.
     _kernels._spare_workspaces.clear()
     ctypes.CDLL(None).malloc_trim(0)
@@ -65,19 +76,19 @@ def _require_agreement(actual: Tensor, expected: Tensor, scale: float, what: str
 
 
 def _check(workload: Workload, found: list[Contender], batch: Any, gradient: Tensor) -> None:
-    ids = batch.ids.tensor_split(batch.offsets[workload.batch_size : -1 : workload.batch_size])
-    touched = [own.unique() for own in ids]
-
-    def rows(contender: Contender) -> Tensor:
-        pairs = zip(contender.tables, touched, strict=True)
-        return torch.cat([table[own].flatten() for table, own in pairs]).float()
-
+    starts = batch.offsets[workload.batch_size : -1 : workload.batch_size]
+    touched = [own.unique() for own in batch.ids.tensor_split(starts.tolist())]
     results = []
     for contender in found:
-        inputs, before = contender.prepare(batch), rows(contender)
+        inputs = contender.prepare(batch)
+        saved = [table[own] for table, own in zip(contender.tables, touched, strict=True)]
         output = contender.forward(*inputs).detach()
         _run(contender, inputs, gradient)
-        results.append((output, rows(contender) - before))
+        changes = []
+        for table, own, before in zip(contender.tables, touched, saved, strict=True):
+            changes.append((table[own].float() - before).flatten())
+            table[own] = before
+        results.append((output, torch.cat(changes)))
         for what, actual, ours in zip(("output", "step"), results[-1], results[0], strict=True):
             label = f"{workload.name}: the {what} of {contender.name}"
             _require_agreement(actual, ours, float(torch.linalg.vector_norm(ours)), label)

@@ -40,7 +40,7 @@ def ratios_of(results: Sequence[Result]) -> Ratios:
     return ratios
 
 
-def _summary(values: Sequence[float]) -> str:
+def summary(values: Sequence[float]) -> str:
     median = statistics.median(values)
     return f"{median:.2f} ± {(max(values) - min(values)) / 2 / median:.0%}"
 
@@ -51,7 +51,7 @@ def _mean(by_workload: dict[str, list[float]]) -> float:
 
 def times_line(result: Result) -> str:
     times = "".join(
-        f"{_summary(each):>16}" for each in (result.forward, result.backward, result.step)
+        f"{summary(each):>16}" for each in (result.forward, result.backward, result.step)
     )
     label = f"{result.workload:16}{result.case:14}{result.contender:10}"
     return f"{label}{times}{result.peak_megabytes:9.0f}"
@@ -60,10 +60,16 @@ def times_line(result: Result) -> str:
 TIMES_HEADER = f"{'ms a call':40}{'forward':>16}{'backward':>16}{'step':>16}{'peak MB':>9}"
 
 
+def steps_line(steps: dict[str, list[float]]) -> str:
+    times = ", ".join(f"{name} {summary(own)}" for name, own in steps.items())
+    ratios = [theirs / ours for ours, theirs in zip(*steps.values(), strict=True)]
+    return f"A whole step of the DLRM example, in ms: {times}; theirs over ours {summary(ratios)}"
+
+
 def ratio_table(ratios: Ratios) -> str:
     rows = [["Workload", *ratios], ["---"] * (len(ratios) + 1)]
     for workload in next(iter(ratios.values())):
-        rows.append([f"`{workload}`", *(_summary(own[workload]) for own in ratios.values())])
+        rows.append([f"`{workload}`", *(summary(own[workload]) for own in ratios.values())])
     rows.append(["Geometric mean", *(f"{_mean(own):.2f}" for own in ratios.values())])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -1,4 +1,4 @@
-"""The CPU sizes of ../workloads/workloads.ini, and batches drawn from them."""
+"""The shapes of ../workloads/workloads.ini, and batches drawn from them."""
 
 import configparser
 import itertools
@@ -28,6 +28,7 @@ class Workload(NamedTuple):
     batch_size: int
     distribution: str  # "uniform", "same" or "zipf A"
     pooling: str
+    device: str
 
     def draw(self, count: int) -> list[Batch]:
         size = (count, self.batch_size)
@@ -38,7 +39,9 @@ class Workload(NamedTuple):
         ]
         ends = torch.cat(lengths, 1).cumsum(1)
         return [
-            Batch(torch.cat(parts), torch.constant_pad_nd(own, (1, 0)))
+            Batch(
+                torch.cat(parts).to(self.device), torch.constant_pad_nd(own, (1, 0)).to(self.device)
+            )
             for own, *parts in zip(ends, *ids, strict=True)
         ]
 
@@ -53,13 +56,15 @@ class Workload(NamedTuple):
         return torch.randperm(rows)[ranks]
 
 
-def standard_workloads(scale: float = 1) -> list[Workload]:
+def standard_workloads(scale: float = 1, device: str = "cpu") -> list[Workload]:
     """`scale` is the fraction of the rows and of the batch to keep."""
     parser = configparser.ConfigParser()
     parser.read(Path(__file__).parents[1] / "workloads" / "workloads.ini")
     workloads = []
     for name in parser.sections():
-        section = parser[name]
+        section = dict(parser[name])
+        if device != "cpu":
+            section |= {key[4:]: value for key, value in section.items() if key.startswith("gpu_")}
         lists = (itertools.cycle(section[key].split()) for key in ("rows", "widths", "bags"))
         tables = []
         for rows, width, bags in itertools.islice(
@@ -70,6 +75,6 @@ def standard_workloads(scale: float = 1) -> list[Workload]:
             tables.append(TableShape(kept, int(width), int(least), int(most or least)))
         size = math.ceil(int(section["batch"]) * scale)
         workloads.append(
-            Workload(name, tables, size, section["ids"], section.get("pooling", "sum"))
+            Workload(name, tables, size, section["ids"], section.get("pooling", "sum"), device)
         )
     return workloads
