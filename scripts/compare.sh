@@ -24,4 +24,4 @@ if [[ " $* " != *" --defaults "* ]]; then
   export GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736
   enable_fbgemm_jit
 fi
-PYTHONPATH=bench:. exec "$venv/bin/python" -B -m compare "$@"
+PYTHONPATH=bench:examples exec "$venv/bin/python" -B -m compare "$@"

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import torch
-from examples.dlrm import data, model, training
+from dlrm import data, model, training
 from torch import Tensor
 
 from .contenders import CASES, Contender, contenders

@@ -13,7 +13,7 @@ pytest.importorskip("fbgemm_gpu", reason="fbgemm-gpu-cpu is not installed")
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
 
     def run(*arguments):
         small = ["--scale=0.002", "--rounds=1", "--no-chart", f"--output={tmp_path}"]
