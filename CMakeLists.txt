@@ -12,6 +12,7 @@ option(ROWGRAD_PYTHON "Build the Python modules (needs nanobind); pip turns it o
 option(ROWGRAD_BUILD_TOOLS "Build the rowgrad command" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_BUILD_TESTS "Build the tests (needs GoogleTest)" OFF)
+option(ROWGRAD_BUILD_FUZZER "Build the fuzzer with the tests (see the preset asan)" OFF)
 option(ROWGRAD_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
 option(ROWGRAD_INSTALL "Make the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_WERROR "Treat warnings as errors" OFF)

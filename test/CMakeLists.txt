@@ -30,20 +30,26 @@ rowgrad_test_options(rowgrad_test_support)
 add_library(
   rowgrad_behaviour_objects OBJECT
   behaviour/argument_test.cpp behaviour/data_error_test.cpp behaviour/edge_test.cpp
-  behaviour/lookup_test.cpp behaviour/oracle_test.cpp behaviour/order_test.cpp
-  behaviour/rounding_test.cpp behaviour/training_test.cpp)
+  behaviour/extreme_test.cpp behaviour/lookup_test.cpp behaviour/oracle_test.cpp
+  behaviour/order_test.cpp behaviour/rounding_test.cpp behaviour/training_test.cpp)
 target_link_libraries(rowgrad_behaviour_objects PUBLIC rowgrad_test_support)
 rowgrad_test_options(rowgrad_behaviour_objects)
 
 rowgrad_add_tests(behaviour_tests)
 target_link_libraries(behaviour_tests PRIVATE rowgrad_behaviour_objects GTest::gtest_main)
 
-rowgrad_add_tests(host_tests host/checked_test.cpp host/cpu_test.cpp host/main.cpp
-                  host/select_test.cpp host/tables_test.cpp)
+rowgrad_add_tests(host_tests host/checked_test.cpp host/main.cpp host/select_test.cpp
+                  host/tables_test.cpp)
+
+# All that uses threads, so that ThreadSanitizer needs only this program.
+rowgrad_add_tests(cpu_tests host/concurrency_test.cpp host/cpu_test.cpp)
+target_link_libraries(cpu_tests PRIVATE GTest::gtest_main)
 
 # A program of its own, since it replaces malloc.
-rowgrad_add_tests(allocation_tests host/allocation_test.cpp)
+rowgrad_add_tests(allocation_tests host/allocation_count.cpp host/allocation_test.cpp
+                  host/limit_test.cpp)
 target_link_libraries(allocation_tests PRIVATE GTest::gtest_main)
 
 add_subdirectory(simulator)
 add_subdirectory(gpu)
+add_subdirectory(random)

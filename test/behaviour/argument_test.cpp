@@ -223,6 +223,29 @@ TEST_P(Argument, APlanMustBeCurrentAndForTheseTables) {
   EXPECT_EQ(instance.count(), 1);
 }
 
+TEST_P(Argument, APlanIsRefusedByTablesThatDifferInAnythingItDependsOn) {
+  void (*const changes[])(Problem&) = {
+      [](Problem& other) { other.tables[1].rows = 4; },
+      [](Problem& other) { other.tables[1].width = 2; },
+      [](Problem& other) { other.tables[1].padding_id = 0; },
+      [](Problem& other) { other.tables[1].frozen = true; },
+      [](Problem& other) { other.features[1].table = 0; },
+      [](Problem& other) { other.features[1].pooling = Pooling::mean; },
+      [](Problem& other) { other.features.pop_back(); }};
+  for (const auto change : changes) {
+    Problem other = adam_problem();
+    Instance instance(context(), other);
+    const Records before = snapshot(instance);
+    const Plan plan = instance.plan();
+    change(other);
+    const Tables wrong(context(), other.tables, other.features, other.optimizer);
+    EXPECT_TRUE(throws(ErrorKind::argument, {"other tables"}, [&] {
+      update(context(), wrong, instance.storage, plan, instance.gradients, instance.step);
+    }));
+    EXPECT_TRUE(same_results(snapshot(instance), before));
+  }
+}
+
 TEST_P(Argument, ACapacityPastTheLimitsIsRefused) {
   const Tables tables(context(), {{5, 4}, {5, 4}});
   const std::pair<const char*, std::vector<Capacity>> cases[] = {

@@ -178,38 +178,5 @@ TEST_P(Lookup, APlanDoesNotReadTheBatchAgain) {
             (Floats{0, 1, 2, 3, 9, 10, 11, 12, 18, 19, 20, 21}));
 }
 
-// Looks up and trains the last row. The pages that it does not touch cost a host no memory.
-template <class Id>
-void expect_last_row_trained(const Context& context, int64_t rows, int64_t width) {
-  const Tables tables(context, {{rows, width, DType::fp16}}, {}, {OptimizerKind::sgd, 0.5f});
-  Buffer<Half> weights;
-  try {
-    weights = Buffer<Half>(context, tables.weight_size());
-  } catch (const std::exception& error) {
-    GTEST_SKIP() << "no room for " << tables.weight_bytes() << " bytes: " << error.what();
-  }
-  weights.write(std::vector<Half>(width, to_half(1)), (rows - 1) * width);
-  const Buffer<Id> ids(context, std::vector<Id>{static_cast<Id>(rows - 1)});
-  const Buffer<int32_t> offsets(context, {0, 1});
-  const Batch batch{ids, offsets};
-  Buffer<float> output(context, width);
-  forward(context, tables, weights, batch, output);
-  EXPECT_EQ(output.read(), Floats(width, 1));
-
-  Buffer<std::byte> workspace(context, workspace_size(context, tables, batch));
-  backward(context, tables, {weights}, batch, output, workspace, {0});
-  check(context, tables);
-  for (const Half value : weights.read((rows - 1) * width, width)) EXPECT_EQ(to_float(value), 0.5f);
-  for (const Half value : weights.read(0, width)) EXPECT_EQ(value.bits, 0);
-}
-
-TEST_P(Lookup, ReachesElementsPast2To31) {
-  expect_last_row_trained<int32_t>(context(), (1 << 24) + 1, 128);
-}
-
-TEST_P(Lookup, ReachesRowsPast2To32) {
-  expect_last_row_trained<int64_t>(context(), (int64_t{1} << 32) + 1, 1);
-}
-
 }  // namespace
 }  // namespace rowgrad::test

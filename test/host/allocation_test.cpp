@@ -1,93 +1,28 @@
-// A step allocates nothing, on any thread, through operator new or malloc.
+// A step allocates nothing, on any thread.
 #include <algorithm>
-#include <atomic>
-#include <cerrno>
 #include <cstdlib>
 #include <new>
 
+#include "host/allocation_count.hpp"
 #include "support/support.hpp"
-
-namespace {
-std::atomic<int64_t> allocations{0};
-}
-
-// Names that the sanitizers and the C library fix.
-// NOLINTBEGIN(bugprone-reserved-identifier)
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define ROWGRAD_SANITIZER_OWNS_MALLOC
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
-#define ROWGRAD_SANITIZER_OWNS_MALLOC
-#endif
-#endif
-
-#if defined(ROWGRAD_SANITIZER_OWNS_MALLOC)
-extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, size_t),
-                                                         void (*)(const volatile void*));
-static const bool counting =
-    __sanitizer_install_malloc_and_free_hooks([](const volatile void*, size_t) { ++allocations; },
-                                              [](const volatile void*) {}) != 0;
-#elif defined(__GLIBC__)
-// The standard library's operator new comes through these too.
-extern "C" {
-void* __libc_malloc(size_t);
-void* __libc_calloc(size_t, size_t);
-void* __libc_realloc(void*, size_t);
-void* __libc_memalign(size_t, size_t);
-
-void* malloc(size_t size) noexcept {
-  ++allocations;
-  return __libc_malloc(size);
-}
-void* calloc(size_t count, size_t size) noexcept {
-  ++allocations;
-  return __libc_calloc(count, size);
-}
-void* realloc(void* old, size_t size) noexcept {
-  ++allocations;
-  return __libc_realloc(old, size);
-}
-void* memalign(size_t alignment, size_t size) noexcept {
-  ++allocations;
-  return __libc_memalign(alignment, size);
-}
-void* aligned_alloc(size_t alignment, size_t size) noexcept { return memalign(alignment, size); }
-int posix_memalign(void** result, size_t alignment, size_t size) noexcept {
-  *result = memalign(alignment, size);
-  return *result != nullptr ? 0 : ENOMEM;
-}
-}
-static const bool counting = true;
-#else
-static const bool counting = false;
-#endif
-// NOLINTEND(bugprone-reserved-identifier)
 
 namespace rowgrad::test {
 namespace {
 
 ROWGRAD_SUITE(Allocation, cpu_targets());
 
-constexpr const char* cannot_count = "counting allocations needs glibc or a sanitizer";
-
-template <class Calls>
-int64_t allocations_in(Calls calls) {
-  const int64_t before = allocations;
-  calls();
-  return allocations - before;
-}
-
 TEST(AllocationCount, SeesMallocAndBothKindsOfNew) {
-  if (!counting) GTEST_SKIP() << cannot_count;
-  EXPECT_EQ(allocations_in([] {
-              void* volatile block = std::malloc(8);
-              std::free(block);
-              block = ::operator new(8);
-              ::operator delete(block);
-              block = ::operator new (8, std::align_val_t{256});
-              ::operator delete (block, std::align_val_t{256});
-            }),
-            3);
+  if (!can_count_allocations()) GTEST_SKIP() << cannot_count;
+  const Allocated allocated = allocated_in([] {
+    void* volatile block = std::malloc(8);
+    std::free(block);
+    block = ::operator new(16);
+    ::operator delete(block);
+    block = ::operator new (256, std::align_val_t{256});
+    ::operator delete (block, std::align_val_t{256});
+  });
+  EXPECT_EQ(allocated.blocks, 3);
+  EXPECT_EQ(allocated.bytes, 8 + 16 + 256);
 }
 
 // The first round lets a thread pool start, so it is counted only where there is none.
@@ -120,11 +55,12 @@ void expect_no_allocation(const Context& context, const Problem& problem, bool h
     in.backward();
   };
   if (has_pool) every_call();
-  EXPECT_EQ(allocations_in(every_call), 0) << context.threads << " threads: " << describe(problem);
+  EXPECT_EQ(allocated_in(every_call).blocks, 0)
+      << context.threads << " threads: " << describe(problem);
 }
 
 TEST_P(Allocation, NoneInAStep) {
-  if (!counting) GTEST_SKIP() << cannot_count;
+  if (!can_count_allocations()) GTEST_SKIP() << cannot_count;
   std::vector<Problem> problems = {
       random_problem({{3, 24}, {50000, 16, DType::bf16}}, 6000, 10, OptimizerKind::lamb),
       random_problem({{2, limits::width, DType::fp16}}, 2, 40, OptimizerKind::rowwise_adagrad)};

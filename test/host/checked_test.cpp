@@ -90,6 +90,15 @@ TEST(Selftest, NamesTheFirstDifferentElement) {
   EXPECT_TRUE(contains(first_difference({}, expected), {"0 results"}));
 }
 
+TEST(Selftest, TheDigestSeesEveryBitAndTheOrderButNotWhichNaN) {
+  const uint64_t expected = digest({{"rows", {1, NAN, 0}, {7}}});
+  EXPECT_EQ(digest({{"rows", {1, -NAN, 0}, {7}}}), expected);
+  EXPECT_NE(digest({{"rows", {1, NAN, -0.0f}, {7}}}), expected);
+  EXPECT_NE(digest({{"rows", {0, NAN, 1}, {7}}}), expected);
+  EXPECT_NE(digest({{"rows", {1, NAN, 0}, {6}}}), expected);
+  EXPECT_NE(digest({{"rows", {1, NAN, 0}, {7}}}, 1), expected);
+}
+
 TEST(Selftest, SeesAWriteBetweenRows) {
   Arrays rows(Context{"reference"}, Format{DType::fp32, 1}, {2, 3, false});
   rows.as_floats().data[2] = 0;

@@ -2,9 +2,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
-#include <stdexcept>
-#include <thread>
 
+#include "host/threading.hpp"
 #include "support/support.hpp"
 
 #ifdef __SSE__
@@ -26,29 +25,9 @@ ROWGRAD_SUITE(FloatMode, host_targets());
 
 const Context reference{"reference"};
 
-Context with(Context context, int threads, ParallelFor parallel_for = {}) {
-  context.threads = threads;
-  context.parallel_for = std::move(parallel_for);
-  return context;
-}
-
-void in_turn(int workers, Task task) {
-  for (int worker = 0; worker < workers; ++worker) task(worker);
-}
-
-void in_reverse(int workers, Task task) {
-  while (workers-- > 0) task(workers);
-}
-
-void on_new_threads(int workers, Task task) {
-  std::vector<std::thread> threads(workers);
-  for (int worker = 0; worker < workers; ++worker) threads[worker] = std::thread(task, worker);
-  for (std::thread& thread : threads) thread.join();
-}
-
-// Worth splitting, with hot rows, rows seen once and sums in several levels.
-Problem skewed_problem(OptimizerKind kind = OptimizerKind::lamb) {
-  return random_problem({{3, 24}, {9000, 17, DType::bf16}, {200, 40, DType::fp16}}, 3000, 10, kind);
+// ThreadSanitizer sees only the last, since it runs without OpenMP.
+std::vector<Context> splits(const Context& context) {
+  return {with(context, 1), with(context, 2), with(context, 7, on_new_threads)};
 }
 
 // One test takes every kernel, so that the reference runs once.
@@ -60,9 +39,9 @@ void expect_every_split_matches(const Problem& problem) {
     missing += target.missing;
     if (!target.missing.empty()) continue;
     ++ran;
-    for (const int threads : {1, 2, 7}) {
-      EXPECT_TRUE(same_results(run_all(with(target.context, threads), problem), expected))
-          << target.name << " on " << threads << " threads";
+    for (const Context& split : splits(target.context)) {
+      EXPECT_TRUE(same_results(run_all(split, problem), expected))
+          << target.name << " on " << split.threads << " threads";
     }
   }
   if (ran == 0) GTEST_SKIP() << missing;
@@ -98,9 +77,9 @@ TEST_P(Threads, GeneratedProblemsMatchTheReferenceAtAnyCount) {
   for (uint64_t seed = 500; seed < 548; ++seed) {
     const Problem problem = generate(seed);
     const Records expected = run_all(reference, problem);
-    for (const int threads : {1, 2, 7}) {
-      ASSERT_TRUE(same_results(run_all(with(context(), threads), problem), expected))
-          << "seed " << seed << " on " << threads << " threads: " << describe(problem);
+    for (const Context& split : splits(context())) {
+      ASSERT_TRUE(same_results(run_all(split, problem), expected))
+          << "seed " << seed << " on " << split.threads << " threads: " << describe(problem);
     }
   }
 }
@@ -130,51 +109,6 @@ TEST_P(Threads, APlanServesAnotherThreadCountAndAnotherKernel) {
     instance.update(plan);
     EXPECT_TRUE(instance.weights() == expected) << planning << " then " << updating;
     EXPECT_EQ(instance.stray_bytes(), 0);
-  }
-}
-
-TEST_P(Threads, SeparateWorkspacesMayRunAtOnceOnOneTables) {
-  const Problem problem = skewed_problem();
-  Instance first(with(context(), 2), problem);
-  Instance second(with(context(), 2), problem);
-  second.tables = first.tables;
-  std::thread other([&] { second.backward(); });
-  first.backward();
-  other.join();
-  const TableValues expected = trained(reference, problem);
-  EXPECT_TRUE(first.weights() == expected);
-  EXPECT_TRUE(second.weights() == expected);
-}
-
-TEST_P(Threads, AParallelForThatThrowsLeavesAWholeStepOrNone) {
-  const Problem problem = skewed_problem(OptimizerKind::adam);
-  Instance untroubled(reference, problem);
-  const Records before = snapshot(untroubled);
-  untroubled.backward();
-  const Records after = snapshot(untroubled);
-
-  int calls = 0;
-  Instance(with(context(), 7,
-                [&](int workers, Task task) {
-                  ++calls;
-                  in_turn(workers, task);
-                }),
-           problem)
-      .backward();
-  ASSERT_GT(calls, 0);
-  for (int failing_call = 0; failing_call < calls; ++failing_call) {
-    for (const int workers_run : {0, 1, 7}) {
-      int call = 0;
-      const auto failing = [&](int workers, Task task) {
-        if (call++ != failing_call) return in_turn(workers, task);
-        in_turn(std::min(workers, workers_run), task);
-        throw std::domain_error("the pool failed");
-      };
-      Instance instance(with(context(), 7, failing), problem);
-      EXPECT_THROW(instance.backward(), std::domain_error);
-      EXPECT_TRUE(same_results(snapshot(instance), instance.count() == 0 ? before : after))
-          << "call " << failing_call << " failed after " << workers_run << " workers";
-    }
   }
 }
 

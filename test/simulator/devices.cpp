@@ -29,4 +29,11 @@ void add_tuned_device(const char* name, const char* backend, const detail::gpu::
       {name, backend, "debug", "the tuned HIP kernel in the lane simulator"}, device);
 }
 
+void add_small_devices() {
+  // So few blocks that the loops over a grid iterate.
+  add_device("sim32", "sim", {"sim32", 32, 3, {1, 1}});
+  add_device("sim64", "sim", {"sim64", 64, 2, {2, 1}});
+  add_tuned_device("sim_tuned", "sim", {"gfx942", 64, 2, {1, 1}});
+}
+
 }  // namespace rowgrad::simulator

@@ -5,11 +5,15 @@
 #include <cstring>
 #include <utility>
 
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+
 namespace rowgrad::selftest {
 namespace {
 
 // AddressSanitizer also sees stray reads, which a guard would hide from it.
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 constexpr int64_t guard_bytes = 0;
 #else
 constexpr int64_t guard_bytes = 64;

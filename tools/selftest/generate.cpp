@@ -9,18 +9,16 @@ namespace {
 
 using detail::count_of;
 
-// Roughly the elements that a problem holds in its tables, and that a batch looks up.
-constexpr int64_t table_budget = 80000;
-constexpr int64_t lookup_budget = 60000;
 // Past two levels of runs of 64.
 constexpr int64_t crowd = 4200;
 
 class Generator {
  public:
-  Generator(uint64_t seed, Scope scope) : random_(seed), wild_(scope == Scope::everything) {
+  Generator(uint64_t seed, Scope scope)
+      : random_(seed), wild_(scope != Scope::well_conditioned), small_(scope == Scope::small) {
     kind_ = static_cast<OptimizerKind>(seed % detail::count_of_names<OptimizerKind>);
     usual_shapes_ = wild_ && seed / detail::count_of_names<OptimizerKind> % 3 == 0;
-    crowded_ = random_.one_in(6);
+    crowded_ = random_.one_in(6) && !small_;
     odd_numbers_ = wild_ && random_.one_in(3);
     non_finite_ = odd_numbers_ && random_.one_in(2);
   }
@@ -83,6 +81,8 @@ class Generator {
   }
 
   int64_t width() {
+    if (usual_shapes_ && small_) return 4 * random_.between(1, random_.pick({4, 20}));
+    if (small_) return random_.between(1, random_.pick({4, 20, 70}));
     if (usual_shapes_) return 4 * random_.between(1, crowded_ ? 8 : random_.pick({32, 64, 256}));
     if (crowded_) return random_.pick({1, 3, 4, 8, 17, 32});
     if (random_.one_in(16)) return random_.pick({512, 1024, 1025, 1536, 2051, 4100});
@@ -91,7 +91,8 @@ class Generator {
   }
 
   void add_tables() {
-    const int64_t count = crowded_ ? random_.between(1, 3) : random_.pick({1, 1, 2, 3, 5, 9, 40});
+    const int64_t count =
+        crowded_ || small_ ? random_.between(1, 3) : random_.pick({1, 1, 2, 3, 5, 9, 40});
     const bool one_width = random_.one_in(3);
     const bool one_dtype = !random_.one_in(3);
     const bool own_settings = random_.one_in(3);
@@ -99,7 +100,7 @@ class Generator {
       Table table;
       table.width = one_width && index > 0 ? problem_.tables[0].width : width();
       table.dtype = one_dtype && index > 0 ? problem_.tables[0].dtype : dtype();
-      const int64_t most_rows = 2 + table_budget / count / table.width;
+      const int64_t most_rows = 2 + table_budget_ / count / table.width;
       table.rows = std::min<int64_t>(random_.pick({1, 2, 7, 50, 300, 5000, 80000}), most_rows);
       if (random_.one_in(4)) table.padding_id = random_.one_in(2) ? 0 : random_.below(table.rows);
       if (random_.one_in(40)) table = {0, table.width, table.dtype};
@@ -142,7 +143,7 @@ class Generator {
       stride += table.width;
       rows = std::max(rows, table.rows);
     }
-    if (rows * stride > 4 * table_budget) return;
+    if (rows * stride > 4 * table_budget_) return;
     int64_t column = 0;
     for (Table& table : problem_.tables) {
       table.dtype = problem_.tables[0].dtype;
@@ -228,7 +229,7 @@ class Generator {
     const bool unpooled = problem_.features[0].pooling == Pooling::none;
     int64_t widest = 1;
     for (const Table& table : problem_.tables) widest = std::max(widest, table.width);
-    const int64_t budget = 2 + lookup_budget / features / widest;
+    const int64_t budget = 2 + lookup_budget_ / features / widest;
     const int64_t samples =
         random_.one_in(30) ? 0 : std::min<int64_t>(random_.pick({1, 2, 5, 33, 100, 700}), budget);
     const bool own_sizes = random_.one_in(4);
@@ -286,6 +287,10 @@ class Generator {
 
   Random random_;
   bool wild_;
+  bool small_;
+  // Roughly the elements that a problem holds in its tables, and that a batch looks up.
+  int64_t table_budget_ = small_ ? 500 : 80000;
+  int64_t lookup_budget_ = small_ ? 200 : 60000;
   OptimizerKind kind_;
   bool usual_shapes_ = false;  // those that the tuned HIP kernel serves
   bool crowded_;               // with rows and bags of thousands of ids

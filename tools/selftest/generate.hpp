@@ -36,6 +36,8 @@ class Random {
 
 enum class Scope : uint8_t {
   everything,
+  // The same without the longest rows and bags, and with few enough values to run by the thousand.
+  small,
   // fp32, moderate numbers and no faults, so that exact arithmetic gives nearly the same results.
   well_conditioned,
 };

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <vector>
+
+#include "rowgrad/rowgrad.hpp"
+#include "simulator/devices.hpp"
+
+namespace rowgrad::test {
+
+// A Context for each kernel that runs here but the reference, the simulated GPUs included.
+inline std::vector<Context> start_kernels() {
+  simulator::add_small_devices();
+  std::vector<Context> contexts;
+  for (const KernelInfo& kernel : kernels()) {
+    if (!kernel.missing.empty() || kernel.name == "reference" || kernel.name == "checked") continue;
+    // Two back ends share that kernel.
+    contexts.push_back({kernel.name == "gpu_generic" ? kernel.backend : kernel.name});
+  }
+  return contexts;
+}
+
+}  // namespace rowgrad::test
