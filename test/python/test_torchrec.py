@@ -1,5 +1,7 @@
 """Training under TorchRec on gloo, against one process and against TorchRec's own kernels."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ import ranks
 import torchrec_job as jobs
 from torchrec_job import Job, Table, assert_close, assert_equal, mixed, sharded, tables_for
 
-POOLED = ["table", "column", "row", "table_row", "replicated", "unfused"]
+POOLED = ["table", "column", "row", "table_row", "table_column", "replicated", "unfused"]
 SEQUENCES = ["table", "column", "row", "replicated"]
 ALL = [(True, each) for each in POOLED] + [(False, each) for each in SEQUENCES]
 
@@ -61,6 +63,20 @@ def _run_with_a_seed_for_each_rank(job):
     return jobs.run_sharded(job)
 
 
+def _run_on_two_hosts(job):
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    return jobs.run_sharded(job)
+
+
+def test_a_grid_over_two_hosts_of_two_ranks():
+    tables = (Table("a", 9, "grid", width=256), Table("b", 9, "grid", width=256, pooling="MEAN"))
+    job = Job((*tables, *mixed("table_row")), sizes=(3, 3, 3, 3))
+    try:
+        assert_close(sharded(job, _run_on_two_hosts), jobs.run_whole(job))
+    finally:
+        ranks.close()  # TorchRec keeps the groups that it made for each host
+
+
 def test_widths_need_not_be_multiples_of_four():
     job = Job(mixed("table", "row", "replicated", width=5))
     assert_close(sharded(job), jobs.run_whole(job))
@@ -86,7 +102,7 @@ def test_sample_weights_get_fbgemms_gradient():
 
 
 @pytest.mark.parametrize(
-    ("is_pooled", "sharding"), [each for each in ALL if each[1] != "table_row"]
+    ("is_pooled", "sharding"), [each for each in ALL if "table_" not in each[1]]
 )
 def test_each_feature_has_its_own_batch_size(is_pooled, sharding):
     tables = tuple(table._replace(features=2) for table in tables_for(sharding, is_pooled))
@@ -114,6 +130,13 @@ def test_a_row_wise_mean_leaves_the_other_tables_alone(is_deduplicated):
     means = (Table("m", 9, "row", pooling="MEAN"), Table("n", 9, "table", pooling="MEAN"))
     tables = (*mixed("column", "table", "replicated", "row"), *means)
     job = Job(tables, is_weighted=True, is_deduplicated=is_deduplicated)
+    assert_close(sharded(job), jobs.run_whole(job))
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_an_empty_batch_where_each_feature_has_its_own_size(is_pooled):
+    tables = mixed("table", "replicated", features=2)
+    job = Job(tables, is_pooled=is_pooled, is_deduplicated=True, sizes=(0, 6))
     assert_close(sharded(job), jobs.run_whole(job))
 
 

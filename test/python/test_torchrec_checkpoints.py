@@ -31,7 +31,9 @@ def _train_and_save(job, folder, as_dtensors=False):
 def _load_and_train(job, folder, missing_step=None):
     model = jobs.shard(job)
     state = state_of(model)
-    planner = checkpoint.DefaultLoadPlanner(allow_partial_load=missing_step is not None)
+    planner = checkpoint.DefaultLoadPlanner(
+        flatten_sharded_tensors=False, allow_partial_load=missing_step is not None
+    )
     try:
         checkpoint.load(state, checkpoint_id=folder, planner=planner)
     except checkpoint.CheckpointException as error:  # which cannot be pickled
@@ -53,8 +55,9 @@ def unbroken(job):
     [
         Job((*tables_for("row"), *mixed("table", "column", "replicated")), "ADAM"),
         Job((*tables_for("row"), *mixed("table")), "PARTIAL_ROWWISE_LAMB"),
+        Job(mixed("table", "last"), "EXACT_SGD"),
     ],
-    ids=["Adam", "row-wise state"],
+    ids=["Adam", "row-wise state", "no state, and ranks with no table"],
 )
 def test_saved_on_two_ranks_it_resumes_on_one_and_on_four(job, tmp_path):
     sharded(job, _train_and_save, tmp_path)

@@ -1,8 +1,12 @@
 """The sharders beside TorchRec's planner, optimizers, pipeline and managed collisions."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 import torchrec
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
@@ -139,3 +143,18 @@ def test_managed_collisions_clear_the_state_of_evicted_rows():
     (first,), _ = ranks.run(2, _evicted_state, job)
     # Each of the three steps gives these rows to new ids, with a gradient of 1.
     assert_equal(first[:3], torch.ones(3, 16))
+
+
+def _run_the_manual(folder):
+    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
+    names = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for example in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
+            exec(example, names)
+
+
+def test_the_manuals_examples_run(tmp_path):
+    ranks.run(2, _run_the_manual, tmp_path)
+    saved = checkpoint.FileSystemReader(tmp_path / "saved").read_metadata().state_dict_metadata
+    assert "optimizer.state.embedding_bags.item.weight.item.step" in saved

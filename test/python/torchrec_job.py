@@ -33,6 +33,8 @@ SHARDINGS = {
     "column": lambda _, size: sharding_plan.column_wise([shard % size for shard in range(4)]),
     "row": lambda *_: sharding_plan.row_wise(),
     "table_row": lambda *_: sharding_plan.table_row_wise(host_index=0),
+    "table_column": lambda _, size: sharding_plan.column_wise([*range(size)]),
+    "grid": lambda *_: sharding_plan.grid_shard(host_indexes=[0, 1]),
     "replicated": lambda *_: sharding_plan.data_parallel(),
     "unfused": lambda index, size: sharding_plan.table_wise(index % size),
 }
@@ -184,6 +186,8 @@ def plan_of(job, collection):
     plan = sharding_plan.construct_module_sharding_plan(collection, choices, device_type="cpu")
     for table in job.tables:
         plan[table.name].compute_kernel = "fused" if table.is_fused else "dense"
+        if table.sharding == "table_column":
+            plan[table.name].sharding_type = "table_column_wise"
     return plan
 
 

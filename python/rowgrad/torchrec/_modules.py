@@ -82,15 +82,13 @@ class _ShardedModule:
         lookup._dummy_embs_tensor = lookup._dummy_embs_tensor.detach().to(dtype).requires_grad_()
         self._lookups.append(lookup)
 
-    def _prepared(self, ctx: Any, features: Any, needs_a_sample: bool) -> Any:
+    def _prepared(self, ctx: Any, features: Any) -> Any:
         if torch.compiler.is_compiling():
             return features
         if self._id_limits:
             _ids.require_within(self._id_limits, maybe_td_to_kjt(features))
-        if needs_a_sample and isinstance(features, KeyedJaggedTensor):
-            ctx.is_padded = _repairs.is_empty(features)
-            return _repairs.padded(features) if ctx.is_padded else features
-        return features
+        ctx.is_padded = isinstance(features, KeyedJaggedTensor) and _repairs.is_empty(features)
+        return _repairs.padded(features) if ctx.is_padded else features
 
     def output_dist(self, ctx: Any, output: Any) -> Any:
         return _finished(ctx, super().output_dist(ctx, output))  # type: ignore[misc]
@@ -130,7 +128,7 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
             )
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
-        features = self._prepared(ctx, features, needs_a_sample=self._has_mean_pooling_callback)
+        features = self._prepared(ctx, features)
         awaitable = super().input_dist(ctx, features)
         if self._has_mean_pooling_callback:
             widths = self._dim_per_key, sum(self._embedding_dims)
@@ -156,4 +154,4 @@ class ShardedEmbeddingCollection(_ShardedModule, embedding.ShardedEmbeddingColle
         is_variable = isinstance(features, KeyedJaggedTensor) and features.variable_stride_per_key()
         if is_variable and features.values().is_cpu:
             features = _repairs.expanded(features)
-        return super().input_dist(ctx, self._prepared(ctx, features, needs_a_sample=True))
+        return super().input_dist(ctx, self._prepared(ctx, features))

@@ -11,14 +11,22 @@ Output: TypeAlias = KeyedTensor | dict[str, JaggedTensor]
 
 
 def is_empty(features: KeyedJaggedTensor) -> bool:
-    return not features.variable_stride_per_key() and features.stride() == 0
+    return not any(features.stride_per_key())
 
 
 def padded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """Sequences and row-wise means need a sample. One of empty bags trains nothing."""
+    """Several of TorchRec's reshapes need a sample. One of empty bags trains nothing."""
     keys = features.keys()
     lengths = features.lengths().new_zeros(len(keys))
-    return KeyedJaggedTensor(keys, features.values(), features.weights_or_none(), lengths)
+    is_variable = features.variable_stride_per_key()
+    return KeyedJaggedTensor(
+        keys,
+        features.values(),
+        features.weights_or_none(),
+        lengths,
+        stride_per_key_per_rank=[[1] for _ in keys] if is_variable else None,
+        inverse_indices=(keys, lengths.long()[:, None]) if is_variable else None,
+    )
 
 
 def unpadded(output: Output) -> Output:
