@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,18 +12,10 @@ import rowgrad
 
 from .data import DataError, generate, read_criteo
 from .model import DLRM, make_embeddings
+from .options import at_least
 from .training import evaluate, train
 
 _GENERATED = 100_000
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not least <= int(text) < 2**31:
-            raise argparse.ArgumentTypeError(f"{text} is not from {least} to {2**31 - 1}")
-        return int(text)
-
-    return integer
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -36,13 +28,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="plain or gzip, with a label, 13 integers and 26 hexadecimal categories on each line, "
         "separated by tabs; without one, examples are generated",
     )
-    add("--examples", type=_at_least(2), help=f"to read (all) or to generate ({_GENERATED})")
-    add("--rows", type=_at_least(2), default=20_000, help="in each table (%(default)s)")
-    add("--width", type=_at_least(1), default=16, help="of each table (%(default)s)")
-    add("--epochs", type=_at_least(1), default=1, help="(%(default)s)")
-    add("--batch-size", type=_at_least(1), default=256, help="(%(default)s)")
+    add("--examples", type=at_least(2), help=f"to read (all) or to generate ({_GENERATED})")
+    add("--rows", type=at_least(2), default=20_000, help="in each table (%(default)s)")
+    add("--width", type=at_least(1), default=16, help="of each table (%(default)s)")
+    add("--epochs", type=at_least(1), default=1, help="(%(default)s)")
+    add("--batch-size", type=at_least(1), default=256, help="(%(default)s)")
     add("--lr", type=float, default=0.05, help="the learning rate (%(default)s)")
-    add("--seed", type=_at_least(0), default=0, help="(%(default)s)")
+    add("--seed", type=at_least(0), default=0, help="(%(default)s)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda is also ROCm (%(default)s)")
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -7,12 +7,13 @@ import rowgrad
 
 from .data import CATEGORIES, COUNTS, Examples
 
+NAMES = [f"C{column + 1}" for column in range(CATEGORIES)]  # of the tables
 _HIDDEN = 64
 
 
 def make_embeddings(rows: int, width: int, lr: float) -> rowgrad.nn.TableBatchedEmbedding:
     """A table for each column. With an optimizer of their own, they learn during backward."""
-    tables = {f"C{column + 1}": (rows, width) for column in range(CATEGORIES)}
+    tables = dict.fromkeys(NAMES, (rows, width))
     return rowgrad.nn.TableBatchedEmbedding(tables, optimizer=rowgrad.optim.RowwiseAdagrad, lr=lr)
 
 
