@@ -1,7 +1,6 @@
 """A whole training step of the DLRM example, in which torch's threads share the cores."""
 
 import time
-from typing import Any
 
 import torch
 from dlrm import data, model, training
@@ -32,7 +31,7 @@ def time_steps(rounds: int, scale: float, device: str) -> dict[str, list[float]]
     ours, _, theirs = contenders(Workload("dlrm", tables, size, "", "sum", device), CASES[0])
     batches = list(data.generate(BATCHES * size, rows).to(device).batches(size))
 
-    trainers: dict[str, Any] = {}
+    trainers = {}
     for contender in (ours, theirs):
         torch.manual_seed(0)
         network = model.DLRM(_Embeddings(contender), WIDTH).to(device)
