@@ -13,8 +13,8 @@ namespace {
 
 // Elements of work that repay waking a worker, and that make a piece.
 constexpr int64_t worker_grain = 65536;
-constexpr int64_t piece_grain = 131072;
-constexpr int64_t row_overhead = 16;  // a lookup's fixed cost, in elements
+constexpr int64_t piece_grain = 1048576;  // prefetch starts cold in each
+constexpr int64_t row_overhead = 16;      // a lookup's fixed cost, in elements
 
 constexpr int32_t max_bags = 256;      // in one call of the vector kernels
 constexpr int32_t max_columns = 1024;  // wider rows go in several passes
@@ -58,6 +58,7 @@ class Lookups {
     source.stride = table.weights.stride * size_of(table.dtype);
     source.items = items_;
     source.dtype = table.dtype;
+    source.bytes_ahead = 18432;  // far, because under skew most rows are cached and go by quickly
     source.scales = scales;
     return source;
   }
@@ -310,7 +311,7 @@ int64_t for_each_stretch(const Call& call, const BatchView& batch, const Visit& 
   const int64_t work =
       (offset_at(batch, batch.bag_count) - offset_at(batch, 0) + units) * (width + row_overhead);
   const int workers = workers_for(call.context, work, worker_grain);
-  const int64_t pieces = workers == 1 ? 1 : greater(work / piece_grain, int64_t{4} * workers);
+  const int64_t pieces = workers == 1 ? 1 : greater(work / piece_grain, int64_t{8} * workers);
   const int64_t size = greater<int64_t>(1, divide_up(units, pieces));
 
   BadIdCount bad;

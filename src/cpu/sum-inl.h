@@ -2,12 +2,6 @@
 
 enum class Loading { plain, scaled, masked };
 
-// Far ahead, because under skew most rows are in a cache and go by quickly.
-template <class T>
-ROWGRAD_INLINE int32_t items_ahead(int32_t width) {
-  return rows_ahead(12288, width * int32_t{sizeof(T)});
-}
-
 // A tile has two halves. Where its columns are too few for both, they overlap.
 template <class T, Loading How, int Vectors, class Extent>
 struct TileSum {
@@ -69,8 +63,8 @@ struct TileSum {
 template <class T, Loading How, int Vectors, class Extent>
 HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count, int32_t column,
                            int32_t columns, int32_t width, Extent extent) {
-  const TileSum<T, How, Vectors, Extent> tile{source, column, columns, extent,
-                                              items_ahead<T>(width)};
+  const TileSum<T, How, Vectors, Extent> tile{
+      source, column, columns, extent, rows_ahead(source.bytes_ahead, width * int32_t{sizeof(T)})};
   for (const Sum* sum = sums; sum != sums + count; ++sum) {
     const int32_t end = sum->first + sum->count;
     int32_t begin = sum->first;
@@ -121,7 +115,7 @@ ROWGRAD_INLINE void for_each_row(const Source& source, const Sum& items, int32_t
                                  const Visit& visit) {
   ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
     using T = typename decltype(tag)::Type;
-    const int32_t ahead = items_ahead<T>(width);
+    const int32_t ahead = rows_ahead(source.bytes_ahead, width * int32_t{sizeof(T)});
     for (int32_t index = items.first; index < items.first + items.count; ++index) {
       prefetch(source.row<T>(lesser(index + ahead, source.count - 1)), width);
       if (source.items[index] != Source::absent) visit(index, source.row<T>(index));

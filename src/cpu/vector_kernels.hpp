@@ -34,6 +34,7 @@ struct Source {
   uint64_t mask = ~uint64_t{0};
   int32_t count = 0;
   DType dtype = DType::fp32;
+  int32_t bytes_ahead = 8192;  // of whole rows, to prefetch
 
   // Each of these makes the loop slower.
   bool has_absent = false;           // items equal to `absent` add nothing
