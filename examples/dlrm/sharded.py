@@ -5,19 +5,22 @@ Start it with `./run sharded`. It fails unless our final loss is that of the one
 
 import argparse
 import copy
+import functools
 import itertools
 import math
 import operator
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 import torchrec
 from torch import Tensor, nn
 from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.optim import Optimizer
 from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import RowWiseAdagrad
@@ -67,20 +70,21 @@ class MultiHot(nn.Module):
         return output
 
 
-class InParts(nn.Module):
-    """Runs a network on each rank's part of a batch in turn.
+def step_in_parts(size: int, model: DLRM, optimizer: Optimizer, batch: Examples) -> Tensor:
+    """One lookup and one update, but the dense network takes each rank's part of the batch in turn.
 
     Its gradient then adds up as the ranks' does. Training would amplify any other rounding.
     """
-
-    def __init__(self, network: nn.Module, size: int) -> None:
-        super().__init__()
-        self.network = network
-        self._size = size
-
-    def forward(self, counts: Tensor, embedded: Tensor) -> Tensor:
-        parts = zip(*(torch.split(each, self._size) for each in (counts, embedded)), strict=True)
-        return torch.cat([self.network(*part) for part in parts])
+    optimizer.zero_grad()
+    parts = zip(batch.batches(size), model.embeddings(*batch.bags()).split(size), strict=True)
+    losses = [
+        binary_cross_entropy_with_logits(model.dense(part.counts, embedded), part.labels)
+        for part, embedded in parts
+    ]
+    loss = torch.stack(losses).mean()
+    torch.autograd.backward(loss)
+    optimizer.step()
+    return loss.detach()
 
 
 def shard(
@@ -111,16 +115,17 @@ def shard(
 class Run:
     """A model in training, with the loss and the time of each step."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, take_step: Callable[..., Tensor] = step) -> None:
         dense = [parameter for name, parameter in model.named_parameters() if "dense." in name]
         self._model = model
+        self._take_step = take_step
         self._optimizer = torch.optim.Adagrad(dense, lr=_RATE)
         self._losses: list[float] = []
         self.seconds: list[float] = []
 
     def advance(self, batch: Examples) -> None:
         start = time.perf_counter()
-        self._losses.append(step(self._model, self._optimizer, batch).item())
+        self._losses.append(self._take_step(self._model, self._optimizer, batch).item())
         self.seconds.append(time.perf_counter() - start)
 
     def final_loss(self) -> float:
@@ -178,8 +183,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if rank > 0:
         return
 
-    whole.set_submodule("dense", InParts(whole.dense, size))
-    alone = Run(whole)
+    alone = Run(whole, functools.partial(step_in_parts, size))
     with Progress("in one process", len(batches)) as progress:
         for index, batch in enumerate(batches):
             alone.advance(batch)
