@@ -38,8 +38,16 @@ rowgrad_test_options(rowgrad_behaviour_objects)
 rowgrad_add_tests(behaviour_tests)
 target_link_libraries(behaviour_tests PRIVATE rowgrad_behaviour_objects GTest::gtest_main)
 
-rowgrad_add_tests(host_tests host/checked_test.cpp host/main.cpp host/select_test.cpp
-                  host/tables_test.cpp)
+rowgrad_add_tests(host_tests host/checked_test.cpp host/main.cpp host/manual_test.cpp
+                  host/select_test.cpp host/tables_test.cpp)
+target_include_directories(host_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+foreach(page cpp gpu)
+  set(path ${PROJECT_SOURCE_DIR}/docs/${page}.md)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
+  string(REGEX MATCH "```cpp\n([^`]*)```" fragment "${text}")
+  file(CONFIGURE OUTPUT manual/${page}.inc CONTENT "@CMAKE_MATCH_1@" @ONLY)
+endforeach()
 
 # All that uses threads, so that ThreadSanitizer needs only this program.
 rowgrad_add_tests(cpu_tests host/concurrency_test.cpp host/cpu_test.cpp)
