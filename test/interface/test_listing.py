@@ -1,5 +1,6 @@
 """The public interface is the listed one. The command's part is a test of the C++ build."""
 
+import re
 import shutil
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 import headers
 import package
 import switches
-from listing import ROOT, complaint, listed
-from rowgrad import optim
+from listing import ROOT, complaint, entries, listed
+from rowgrad import _core, optim
 
 BROKEN, GROWN = "have been removed or changed", "run `./run interface`"
 
@@ -17,6 +18,11 @@ BROKEN, GROWN = "have been removed or changed", "run `./run interface`"
 def test_the_interface_is_as_listed(part):
     if text := complaint(listed(part.__name__), part.describe()):
         pytest.fail(text, pytrace=False)
+
+
+def test_each_number_of_an_optimizer_is_in_the_list_that_validates_it():
+    text = "\n".join(entries(headers.describe()))
+    assert re.findall(r"struct Optimizer > field \d+: float (\w+)", text) == _core.setting_names
 
 
 @pytest.mark.parametrize(
