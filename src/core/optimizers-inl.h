@@ -230,6 +230,7 @@ struct Ftrl : Stateless {
 
   template <class V>
   ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
+    if (rule.learning_rate == 0) return;
     const V zero(0.0f);
     const V rate(rule.learning_rate);
     const V sum = e.state1 + e.gradient * e.gradient;
@@ -242,10 +243,9 @@ struct Ftrl : Stateless {
     const V held = choose(linear > most, most, choose(linear < least, least, linear));
     const V moved = choose(held == linear, zero, e.weight - rate * (pull - held) / divisor);
 
-    const auto rests = sum == zero || rate == zero;
-    e.weight = choose(rests, e.weight, moved);
-    e.state1 = choose(rests, e.state1, sum);
-    e.state2 = choose(rests, e.state2, held);
+    e.weight = choose(sum == zero, e.weight, moved);
+    e.state1 = sum;
+    e.state2 = choose(sum == zero, e.state2, held);
   }
 };
 
