@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "hip/tuned.hpp"
+#include "rowgrad/detail/hip_tuned.hpp"
 #include "runtime/explain.hpp"
 #include "support/support.hpp"
 
