@@ -16,6 +16,7 @@ option(ROWGRAD_BUILD_FUZZER "Build the fuzzer with the tests (see the preset asa
 option(ROWGRAD_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
 option(ROWGRAD_INSTALL "Make the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(ROWGRAD_WERROR "Treat warnings as errors" OFF)
+mark_as_advanced(ROWGRAD_BUILD_FUZZER)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
