@@ -55,6 +55,8 @@ class Lookups {
   Source source(int32_t column, const float* scales = nullptr) const {
     Source source = source_;
     source.base = rows_ + column * size_of(table.dtype);
+    // Absent items are prefetched too, and the weights may be null if there are no rows.
+    if (table.rows == 0) source.base = reinterpret_cast<uintptr_t>(items_);
     source.stride = table.weights.stride * size_of(table.dtype);
     source.items = items_;
     source.dtype = table.dtype;

@@ -59,6 +59,8 @@ class RowUpdate {
   };
 
   static ROWGRAD_INLINE Rows<float> state_rows(const Target& target, int index) {
+    // dense_gradient has null states, whatever offsets its tables give them.
+    if (Method::shape1 == StateShape::none && Method::shape2 == StateShape::none) return {};
     const RowLayout& rows = target.table.state[index];
     return {target.state[index] + rows.offset, rows.stride};
   }
