@@ -73,6 +73,36 @@ TEST(Large, TheWidestRows) {
                                             OptimizerKind::partial_rowwise_lamb));
 }
 
+// Most rows are seen once, and share their bag's sum of squares where the optimizer allows.
+TEST(Large, LongBagsOfDistinctRowsWithEveryOptimizerAndDecay) {
+  for (int kind = 0; kind < detail::count_of_names<OptimizerKind>; ++kind) {
+    Problem problem = random_problem({{900, 40}}, 6, 30, static_cast<OptimizerKind>(kind));
+    expect_every_split_matches(problem);
+    if (problem.optimizer.kind != OptimizerKind::rowwise_adagrad) continue;
+    problem.optimizer.weight_decay = 0.5f;
+    for (const Decay decay : {Decay::l2, Decay::decoupled}) {
+      problem.optimizer.decay = decay;
+      expect_every_split_matches(problem);
+    }
+  }
+}
+
+// A sum's tiles overlap differently at each width. The bags have two runs.
+TEST(Large, EveryWidthUpToTwoOfTheWidestTiles) {
+  std::vector<Table> tables;
+  for (int width = 1; width <= 512; ++width) tables.push_back({1, width});
+  expect_every_split_matches(random_problem(tables, 1, 66, OptimizerKind::rowwise_adagrad));
+}
+
+TEST_P(Threads, AnOffsetThatFallsIsFoundWhereTheScreensPiecesMeet) {
+  for (const int64_t index : {16383, 16384, 16385, 32768}) {
+    Problem problem = small_problem(Integers(32768), up_to(32768));
+    problem.batches[0].offsets[index] -= 2;
+    Instance instance(with(context(), 2), problem);
+    EXPECT_TRUE(throws(ErrorKind::bad_offsets, {join(index)}, [&] { instance.plan(); }));
+  }
+}
+
 TEST_P(Threads, GeneratedProblemsMatchTheReferenceAtAnyCount) {
   for (uint64_t seed = 500; seed < 548; ++seed) {
     const Problem problem = generate(seed);

@@ -13,13 +13,12 @@ from listing import FOLDER, breaks, listed
 def main():
     parser = argparse.ArgumentParser(prog="./run interface", description=__doc__)
     parser.add_argument("program", help=argparse.SUPPRESS)
-    parser.add_argument("--allow-breaks", action="store_true", help="for a new major version")
     arguments = parser.parse_args()
     parts = {part.__name__: part.describe() for part in (headers, package, switches)}
     parts["command"] = command.describe(arguments.program)
     lost = "".join(breaks(listed(name), lines) for name, lines in parts.items())
-    if lost and not arguments.allow_breaks:
-        parser.exit(1, f"{lost}Nothing was written. Only --allow-breaks drops them.\n")
+    if lost:
+        parser.exit(1, f"{lost}Nothing was written.\n")
     for name, lines in parts.items():
         if lines != listed(name):
             (FOLDER / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
