@@ -24,8 +24,11 @@ int default_threads(const Context&) { return omp_get_max_threads(); }
 bool run_on_own_threads(const Context& context, int workers, Task task) {
   if (forked) return false;
     // Always the whole team: libgomp allocates, and ends threads, when the team's size changes.
-#pragma omp parallel for num_threads(max_workers(context)) schedule(static, 1)
-  for (int worker = 0; worker < workers; ++worker) task(worker);
+    // And no `omp for`, for which LLVM's runtime allocates every time.
+#pragma omp parallel num_threads(max_workers(context))
+  for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
+    task(worker);
+  }
   return true;
 }
 #else
