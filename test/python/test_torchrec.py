@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import SparseType
+from torchrec import KeyedJaggedTensor
 
 import ranks
 import torchrec_job as jobs
@@ -131,6 +132,21 @@ def test_a_row_wise_mean_leaves_the_other_tables_alone(is_deduplicated):
     tables = (*mixed("column", "table", "replicated", "row"), *means)
     job = Job(tables, is_weighted=True, is_deduplicated=is_deduplicated)
     assert_close(sharded(job), jobs.run_whole(job))
+
+
+def _outputs_of_one_feature(job):
+    collection = jobs.collection_of(job)
+    for config in collection.embedding_bag_configs():
+        config.feature_names[:] = ["shared"]
+    features = KeyedJaggedTensor(["shared"], torch.tensor([1, 7]), lengths=torch.tensor([2]))
+    output = jobs.shard(job, collection)(features)
+    return [output[f"shared@{table.name}"][0].detach() for table in job.tables]
+
+
+def test_a_row_wise_mean_shares_its_feature_with_sums():
+    tables = (Table("mean", 9, "row", pooling="MEAN"), *mixed("row", "table"))
+    mean, *sums = (jobs.first_weights(table)[[1, 7]].sum(0) for table in tables)
+    assert_close(ranks.run(2, _outputs_of_one_feature, Job(tables)), [[mean / 2, *sums]] * 2)
 
 
 @pytest.mark.parametrize("is_pooled", [True, False])

@@ -110,11 +110,11 @@ def test_a_replicated_table_warns_that_it_takes_no_fused_optimizer():
     assert ranks.run(2, _warnings_of, Job(mixed("table", "row"))) == [[], []]
 
 
-def _step_with_id(job, bad_id):
-    """Rank 0 brings the id. Returns the tables after the step."""
+def _step_with_ids(job, *bad_ids):
+    """Rank 0 brings the ids, in a bag with a good one. Returns the tables after the step."""
     model, bags = jobs.shard(job), jobs.own_bags(job, 0)
     if dist.get_rank() == 0:
-        ids = torch.tensor([] if bad_id is None else [bad_id], dtype=torch.int64)
+        ids = torch.tensor([5, *bad_ids])
         bags["t0"][1] = bags["t0"][1]._replace(ids=ids)
     output = model(jobs.features_of(job, bags))["t0"]
     (output if job.is_pooled else output.values()).sum().backward()
@@ -133,16 +133,19 @@ def _step_with_id(job, bad_id):
 )
 def test_a_bad_id_on_one_rank_ends_every_rank(sharding, is_pooled, bad_id, finder):
     job = Job((Table("t", 8, sharding),), is_pooled=is_pooled)
-    outcomes = ranks.outcomes(2, _step_with_id, job, bad_id)
+    outcomes = ranks.outcomes(2, _step_with_ids, job, bad_id)
     assert all(isinstance(outcome, Exception) for outcome in outcomes)
     with pytest.raises(rowgrad.IdError, match=f"id {bad_id} at .* outside .*'t'.* has 8 rows"):
         raise outcomes[finder]
 
 
+@pytest.mark.parametrize("is_deduplicated", [False, True])
+@pytest.mark.parametrize("pooling", ["SUM", "MEAN"])
 @pytest.mark.parametrize("sharding", ["last", "row"])
-def test_a_bad_id_is_left_out_on_request(sharding):
-    job = Job((Table("t", 8, sharding),), options={"bounds_check_mode": BoundsCheckMode.IGNORE})
-    assert_equal(jobs.sharded(job, _step_with_id, 11), jobs.sharded(job, _step_with_id, None))
+def test_a_bad_id_is_left_out_on_request(sharding, pooling, is_deduplicated):
+    job = Job((Table("t", 8, sharding, pooling=pooling),), is_deduplicated=is_deduplicated)
+    job = job.but(options={"bounds_check_mode": BoundsCheckMode.IGNORE})
+    assert_equal(jobs.sharded(job, _step_with_ids, 8, -1, 11), jobs.sharded(job, _step_with_ids))
 
 
 def test_torchrun_ends_with_the_error_of_a_bad_id():
@@ -164,4 +167,4 @@ def test_without_torchrec_the_import_says_what_to_install():
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
-    _step_with_id(JOB, 8)
+    _step_with_ids(JOB, 8)

@@ -17,7 +17,7 @@ from .._errors import ArgumentError
 from ..fbgemm import SparseType, _options
 from . import _ids, _repairs
 from ._lookups import PooledLookup, SequenceLookup
-from ._tables import is_dense, make_tables
+from ._tables import is_dense, make_tables, skips_bad_ids
 
 # With what a kernel is told of each: it must then sum, and TorchRec divides for a mean.
 _SPLIT_BY_ROWS = {
@@ -110,7 +110,7 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
         split = _shards_in(sharding for kind, sharding in pairs if kind in _SPLIT_BY_ROWS)
         self._id_limits = _ids.limits_of(split)
         means = {
-            output: feature
+            output: _repairs.Mean(feature, shard.num_embeddings if skips_bad_ids(shard) else None)
             for shard in split
             if shard.pooling is PoolingType.MEAN
             for output, feature in zip(shard.embedding_names, shard.feature_names, strict=True)

@@ -1,13 +1,20 @@
 """Ways round batches on which TorchRec itself fails, or trains wrongly."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 Output: TypeAlias = KeyedTensor | dict[str, JaggedTensor]
+
+
+class Mean(NamedTuple):
+    """An output that the ranks have summed, and that must still be divided."""
+
+    feature: str
+    skips_from: int | None  # the table's rows, if ids outside it are left out
 
 
 def is_empty(features: KeyedJaggedTensor) -> bool:
@@ -38,38 +45,47 @@ def unpadded(output: Output) -> Output:
     }
 
 
-def _bags_of_samples(features: KeyedJaggedTensor, keys: Sequence[str]) -> Tensor:
+def _bags_of_samples(features: KeyedJaggedTensor) -> Tensor:
     """By key and sample, the bag's index, where each feature has a batch size of its own."""
     names, inverse = features.inverse_indices()
     firsts, first = {}, 0
     for key, size in zip(features.keys(), features.stride_per_key(), strict=True):
         firsts[key], first = first, first + size
-    return torch.stack([inverse[names.index(key)] + firsts[key] for key in keys])
+    return torch.stack([inverse[names.index(key)] + firsts[key] for key in firsts])
 
 
 def expanded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     """With a bag for every sample. On the CPU, TorchRec's backward pass for a sequence that serves
     several samples takes their indices for a permutation, and loses gradients."""
-    bags = _bags_of_samples(features, features.keys()).flatten().int()
+    bags = _bags_of_samples(features).flatten().int()
     lengths, ids, _ = torch.ops.fbgemm.permute_1D_sparse_data(
         bags, features.lengths(), features.values()
     )
     return KeyedJaggedTensor(features.keys(), ids, lengths=lengths)
 
 
+def _counts(features: KeyedJaggedTensor, mean: Mean) -> Tensor:
+    """For each sample, the ids that its mean is taken over."""
+    bags = features[mean.feature]
+    counts: Tensor = bags.lengths()
+    if mean.skips_from is not None:
+        is_inside = (bags.values() >= 0) & (bags.values() < mean.skips_from)
+        inside = torch.constant_pad_nd(is_inside.cumsum(0, dtype=counts.dtype), (1, 0))
+        counts = inside[bags.offsets()].diff()
+    if features.variable_stride_per_key():
+        names, inverse = features.inverse_indices()
+        return counts[inverse[names.index(mean.feature)]]
+    return counts
+
+
 def divisor(
-    features: KeyedJaggedTensor, means: Sequence[str | None], widths: Tensor, total: int
+    features: KeyedJaggedTensor, means: Sequence[Mean | None], widths: Tensor, total: int
 ) -> Tensor:
-    """Of each output. `means` has its feature if it is a mean that was summed over ranks.
+    """Of each output. `means` has None for those that need no division.
 
     TorchRec's own also divides the outputs of tables that are sharded in other ways.
     """
-    keys = [key for key in means if key is not None]
-    if features.variable_stride_per_key():
-        counts = features.lengths()[_bags_of_samples(features, keys)].unbind()
-    else:
-        by_key = features.lengths().view(len(features.keys()), features.stride())
-        counts = tuple(by_key[features.keys().index(key)] for key in keys)
-    found, ones = dict(zip(keys, counts, strict=True)), torch.ones_like(counts[0])
-    columns = torch.stack([ones if key is None else found[key] for key in means], dim=1)
+    found = {mean: _counts(features, mean) for mean in means if mean is not None}
+    ones = torch.ones_like(next(iter(found.values())))
+    columns = torch.stack([ones if mean is None else found[mean] for mean in means], dim=1)
     return columns.clamp(min=1).repeat_interleave(widths, dim=1, output_size=total)
