@@ -1,4 +1,4 @@
-"""A DTensor parameter, as an optimizer sees it: each rank steps its own shard."""
+"""A DTensor parameter, of which each rank changes its own shard."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,6 +63,14 @@ def load(target: DTensor, saved: Tensor) -> None:
     if not isinstance(saved, DTensor):
         saved = distribute_tensor(saved, target.device_mesh, target.placements, src_data_rank=None)
     target.to_local().copy_(_local(saved, target.placements))
+
+
+def zero_row(parameter: DTensor, row: int) -> None:
+    """Indexing it would gather the table, and clear the row of that copy."""
+    place = parameter.shape, parameter.device_mesh, parameter.placements
+    shape, start = compute_local_shape_and_global_offset(*place)
+    if 0 <= (own := row % len(parameter) - start[0]) < shape[0]:
+        parameter.to_local()[own].zero_()
 
 
 @contextlib.contextmanager

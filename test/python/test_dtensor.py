@@ -228,6 +228,21 @@ def test_a_lookup_sends_ids_at_most(plan, expected):
     assert all(seen == expected for seen in run(plan, collectives_of_one_call))
 
 
+def reset_with_padding(plan):
+    for kind, padding in itertools.product((nn.Embedding, nn.EmbeddingBag), (0, 500, 501, -1)):
+        module = sharded(kind(*TABLE, padding_idx=padding), PLANS[plan][0])
+        with watch() as seen:
+            module.reset_parameters()
+        assert not seen.collectives
+        is_zero = (module.weight.full_tensor() == 0).all(1)
+        assert is_zero.nonzero().tolist() == [[padding % TABLE[0]]]
+
+
+@pytest.mark.parametrize("plan", ["rows", "columns"])
+def test_a_reset_clears_the_padding_row_where_it_lies(plan):
+    run(plan, reset_with_padding)
+
+
 def compare_compiled_sizes(plan):
     of_weight, of_inputs, *_ = PLANS[plan]
     module = nn.EmbeddingBag(11, 4, padding_idx=2)

@@ -59,6 +59,9 @@ class Embedding(torch.nn.Embedding):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         keep_gradients_coalesced(self)
 
+    def _fill_padding_idx_with_zero(self) -> None:
+        _zero_padding(self)
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._torch_forward(self.weight, self.max_norm, input)
@@ -122,6 +125,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         keep_gradients_coalesced(self)
+
+    def _fill_padding_idx_with_zero(self) -> None:
+        _zero_padding(self)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -201,6 +207,18 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
 
 DropIn = Embedding | EmbeddingBag
+
+
+def _zero_padding(module: DropIn) -> None:
+    if module.padding_idx is None:
+        return
+    with torch.no_grad():
+        if is_dtensor(module.weight):
+            from .._sharded_parameter import zero_row
+
+            zero_row(module.weight, module.padding_idx)
+        else:
+            module.weight[module.padding_idx].fill_(0)
 
 
 def _is_jit_tracing() -> bool:
