@@ -43,6 +43,7 @@ def assert_refused(words, build, *arguments):
         ({"enable_raw_embedding_streaming": True}, "enable_raw_embedding_streaming is set"),
         ({"weight_decay": 0.5}, "weight_decay is 0.5, but the fused Adagrad has none"),
         ({"max_norm": 2}, "max_norm is 2"),
+        ({"ftrl_l1_reg": 3}, "ftrl_l1_reg is 3, but the fused Adagrad has none"),
         (
             {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "weight_decay": 0.5},
             "only with a weight_decay_mode",
@@ -97,6 +98,12 @@ def test_what_else_is_refused():
     assert_refused("reshard", _resharded, JOB)
 
 
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_rows_that_are_cut_elsewhere_than_the_ids_are_refused(is_pooled):
+    job = Job((Table("t", 9, "uneven"),), is_pooled=is_pooled)
+    assert_refused("'t': the plan's shards have [6, 3] rows", jobs.run_sharded, job)
+
+
 def _warnings_of(job):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -107,6 +114,8 @@ def _warnings_of(job):
 def test_a_replicated_table_warns_that_it_takes_no_fused_optimizer():
     (message,), _ = ranks.run(2, _warnings_of, Job(mixed("table", "replicated")))
     assert "['replicated_']" in message
+    by_default = Job(mixed("replicated"), optimizer=None, options={"learning_rate": 1})
+    assert all(ranks.run(2, _warnings_of, by_default))
     assert ranks.run(2, _warnings_of, Job(mixed("table", "row"))) == [[], []]
 
 

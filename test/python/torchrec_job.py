@@ -32,6 +32,7 @@ SHARDINGS = {
     "last": lambda _, size: sharding_plan.table_wise(size - 1),
     "column": lambda _, size: sharding_plan.column_wise([shard % size for shard in range(4)]),
     "row": lambda *_: sharding_plan.row_wise(),
+    "uneven": lambda *_: sharding_plan.row_wise(num_buckets=3),
     "table_row": lambda *_: sharding_plan.table_row_wise(host_index=0),
     "table_column": lambda _, size: sharding_plan.column_wise([*range(size)]),
     "grid": lambda *_: sharding_plan.grid_shard(host_indexes=[0, 1]),

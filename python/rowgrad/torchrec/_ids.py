@@ -27,6 +27,21 @@ def limits_of(shards: Iterable[ShardedEmbeddingTable]) -> Limits:
     }
 
 
+def uneven_cut(shards: Iterable[ShardedEmbeddingTable]) -> str | None:
+    """What is wrong with the first of these tables that is not cut where TorchRec cuts its ids."""
+    for shard in shards:
+        parts, rows = shard.global_metadata.shards_metadata, shard.global_metadata.size[0]
+        sizes = [part.shard_sizes[0] for part in parts if part.shard_offsets[1] == 0]
+        block = -(-rows // len(sizes))
+        even = [max(0, min(block, rows - index * block)) for index in range(len(sizes))]
+        if sizes != even:
+            return (
+                f"table '{shard.name}': the plan's shards have {sizes} rows, but TorchRec sends "
+                f"ids as if they had {even}, so they would name the wrong rows"
+            )
+    return None
+
+
 def require_within(limits: Limits, features: KeyedJaggedTensor) -> None:
     keys, starts = features.keys(), features.offset_per_key()
     ids = features.values()[: starts[-1]]

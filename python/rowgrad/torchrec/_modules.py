@@ -31,7 +31,7 @@ def _warn_of_unfused(configs: Iterable[GroupedEmbeddingConfig]) -> None:
     names = {
         shard.name
         for config in configs
-        if is_dense(config) and "optimizer" in (config.fused_params or {})
+        if is_dense(config) and {"optimizer", "learning_rate"} & {*(config.fused_params or {})}
         for shard in config.embedding_tables
     }
     if names:
@@ -65,6 +65,7 @@ class _ShardedModule:
     _device: torch.device | None
     _lookups: list[torch.nn.Module]
     _id_limits: _ids.Limits
+    _uneven_cut: str | None
 
     def _add_lookup(self, sharding: EmbeddingSharding, kind: type, **options: Any) -> None:
         everyones = _groups_in(sharding)
@@ -83,6 +84,9 @@ class _ShardedModule:
         self._lookups.append(lookup)
 
     def _prepared(self, ctx: Any, features: Any) -> Any:
+        # Not at construction: managed collisions send the ids themselves, and may cut unevenly.
+        if self._uneven_cut:
+            raise ArgumentError(self._uneven_cut)
         if torch.compiler.is_compiling():
             return features
         if self._id_limits:
@@ -109,6 +113,7 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
         pairs = zip(self._sharding_types, self._embedding_shardings, strict=True)
         split = _shards_in(sharding for kind, sharding in pairs if kind in _SPLIT_BY_ROWS)
         self._id_limits = _ids.limits_of(split)
+        self._uneven_cut = _ids.uneven_cut(split)
         means = {
             output: _repairs.Mean(feature, shard.num_embeddings if skips_bad_ids(shard) else None)
             for shard in split
@@ -139,12 +144,11 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
 class ShardedEmbeddingCollection(_ShardedModule, embedding.ShardedEmbeddingCollection):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        renumbered = _shards_in(
-            sharding
-            for kind, sharding in self._sharding_type_to_sharding.items()
-            if kind in _SPLIT_BY_ROWS or self._use_index_dedup
-        )
+        shardings = self._sharding_type_to_sharding
+        split = _shards_in(shardings[kind] for kind in shardings if kind in _SPLIT_BY_ROWS)
+        renumbered = _shards_in(shardings.values()) if self._use_index_dedup else split
         self._id_limits = _ids.limits_of(renumbered)
+        self._uneven_cut = _ids.uneven_cut(split)
 
     def _create_lookups(self) -> None:
         for sharding in self._sharding_type_to_sharding.values():

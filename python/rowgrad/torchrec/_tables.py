@@ -104,9 +104,11 @@ def _place_of(shard: ShardedEmbeddingTable) -> tuple[int, int, int, int]:
 
 
 def _refuse_unread(options: Mapping[str, Any], group: Mapping[str, Any], optimizer: str) -> None:
-    """FBGEMM ignores these, so a model would train as if they had not been asked for."""
-    for name in ("momentum", "weight_decay", "max_norm"):
-        if options.get(name) and name not in group:
+    """The module ignores these, so a model would train as if they had not been asked for."""
+    settings = {name: name for name in ("momentum", "weight_decay", "max_norm")}
+    settings.update(ftrl_l1_reg="l1", ftrl_l2_reg="l2", ftrl_beta="beta")
+    for name, setting in settings.items():
+        if options.get(name) and setting not in group:
             raise ArgumentError(f"{name} is {options[name]}, but the fused {optimizer} has none")
     if options.get("weight_decay") and group.get("decay") == "none":
         raise ArgumentError(
