@@ -47,6 +47,7 @@ if(ROWGRAD_HIGHWAY_FROM)
     cpu/gradient_rows.cpp
     cpu/plan.cpp
     cpu/reduce.cpp
+    cpu/sample_weights.cpp
     cpu/screen.cpp
     cpu/sinks.cpp
     cpu/vector_kernels.cpp)

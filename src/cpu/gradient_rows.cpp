@@ -5,7 +5,7 @@
 namespace rowgrad::detail::cpu {
 
 void GradientRows::open(int32_t table, int64_t share) {
-  constexpr int64_t min_reuse = 3;
+  constexpr int64_t min_reuse = WorkerScratch::min_reuse;
   table_ = workspace_.tables + table;
   width_ = layout_.tables[table].width;
   const bool ready = table_->segment_count == 1 && !table_->has_mean &&

@@ -61,7 +61,8 @@ int32_t lay_out(const Layout& layout, const PlanData& plan, const Workspace& wor
 
 int64_t bytes_for(int workers, const Layout& layout, const Capacity& capacity) {
   Arena arena = Workspace(nullptr, layout, capacity).arena;
-  const int64_t with_workers = arena.bytes() + WorkerScratch::bytes(layout, capacity) * workers;
+  const int64_t with_workers =
+      arena.bytes() + WorkerScratch::bytes(layout, capacity, workers) * workers;
   const SortScratch measured(arena, layout, workers);
   return greater(arena.bytes(), with_workers);
 }

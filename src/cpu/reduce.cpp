@@ -46,7 +46,7 @@ class ChunkReducer {
   ChunkReducer(const Reducer& reducer, Arena arena, Sink& sink)
       : reducer_(reducer),
         workspace_(reducer.workspace_),
-        scratch_(arena, reducer.call_.layout, reducer.reduction_.plan.size),
+        scratch_(arena, reducer.call_.layout, reducer.reduction_.plan.size, reducer.workers_),
         gradients_(reducer.kernels_, reducer.call_.layout, reducer.reduction_, workspace_,
                    scratch_),
         squares_(reducer.kernels_, scratch_),
@@ -213,10 +213,14 @@ Reducer::Reducer(const VectorKernels& kernels, const Call& call, const Reduction
     work += workspace_.tables[table].entries * (call.layout.tables[table].width + row_overhead);
   }
   // The plan may have been made, and its workspace sized, for fewer threads.
-  worker_bytes_ = WorkerScratch::bytes(call.layout, reduction.plan.size);
-  const int64_t room = (reduction.plan.workspace.size - workspace_.arena.bytes()) / worker_bytes_;
-  workers_ = static_cast<int>(lesser<int64_t>(workers_for(call.context, work, worker_grain),
-                                              lesser(room, greater<int64_t>(chunks_, 1))));
+  const int64_t room = reduction.plan.workspace.size - workspace_.arena.bytes();
+  const auto bytes_for = [&](int workers) {
+    return WorkerScratch::bytes(call.layout, reduction.plan.size, workers);
+  };
+  const auto wanted = static_cast<int>(
+      lesser<int64_t>(workers_for(call.context, work, worker_grain), greater<int64_t>(chunks_, 1)));
+  workers_ = first_where(1, wanted, [&](int fit) { return bytes_for(fit + 1) * (fit + 1) > room; });
+  worker_bytes_ = bytes_for(workers_);
   for (int64_t index = 0; index <= reduction.plan.size.ids / block_length; ++index) {
     workspace_.blocks_done[index].store(0, std::memory_order_relaxed);
   }

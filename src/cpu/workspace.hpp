@@ -86,7 +86,7 @@ struct WorkerScratch {
   int64_t max_known_squares;
   float* known_squares;
 
-  WorkerScratch(Arena& arena, const Layout& layout, const Capacity& size)
+  WorkerScratch(Arena& arena, const Layout& layout, const Capacity& size, int workers)
       : starts(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk) + 2)),
         summed_rows(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk) + 1)),
         keys(arena.take<int32_t>(lesser<int64_t>(size.ids, max_chunk))),
@@ -99,22 +99,28 @@ struct WorkerScratch {
         positions(arena.take<int32_t>(layout.has_max ? lesser(size.ids, max_items) : 0)),
         sums(arena.take<float>(greater<int64_t>(sum_floats, group_capacity(layout.max_width)))),
         terms(arena.take<float>(2 * group_capacity(layout.max_width))),
-        packed_floats(room_to_pack(layout, size)),
+        packed_floats(room_to_pack(layout, size, workers)),
         packed(arena.take<float>(packed_floats)),
         max_known_squares(layout.unpooled ? 0 : lesser<int64_t>(size.bags, int64_t{1} << 16)),
         known_squares(arena.take<float>(max_known_squares + 1)) {}
 
+  // A packed gradient row must serve this many of a worker's entries.
+  static constexpr int64_t min_reuse = 3;
+
   // For one table's gradient rows. Tables may differ in their bags, so small batches get more than
   // a share; a copy that is larger than a level 3 cache would gain little.
-  static int64_t room_to_pack(const Layout& layout, const Capacity& size) {
+  static int64_t room_to_pack(const Layout& layout, const Capacity& size, int workers) {
     constexpr int64_t least = int64_t{1} << 19, most = int64_t{1} << 22;
     const int64_t all = layout.unpooled ? 0 : lesser(size.bags, size.ids) * layout.max_width;
-    return lesser(all, std::clamp(divide_up<int64_t>(all, layout.view.table_count), least, most));
+    const int64_t one = std::clamp(divide_up<int64_t>(all, layout.view.table_count), least, most);
+    // More workers have fewer entries each, so their total does not grow.
+    return std::min({all, one, divide_up(size.ids, min_reuse * workers) * layout.max_width});
   }
 
-  static int64_t bytes(const Layout& layout, const Capacity& size) {
+  // For each of `workers`.
+  static int64_t bytes(const Layout& layout, const Capacity& size, int workers) {
     Arena arena;
-    const WorkerScratch measured(arena, layout, size);
+    const WorkerScratch measured(arena, layout, size, workers);
     return arena.bytes() - Arena().bytes();
   }
 };

@@ -87,6 +87,15 @@ TEST(Large, LongBagsOfDistinctRowsWithEveryOptimizerAndDecay) {
   }
 }
 
+TEST_P(Threads, TheRoomForPackedGradientsDoesNotGrowWithTheThreads) {
+  const auto bytes = [](int threads) {
+    const Context many = with(context(), threads);
+    return workspace_size(many, Tables(many, {{1000, 256}}, {{0}}), {1 << 18, 1 << 12});
+  };
+  // Each thread's lists take under 0.25 MB, and a packed gradient would take 4.
+  EXPECT_LT(bytes(128) - bytes(64), 64 << 18);
+}
+
 // A sum's tiles overlap differently at each width. The bags have two runs.
 TEST(Large, EveryWidthUpToTwoOfTheWidestTiles) {
   std::vector<Table> tables;

@@ -1,0 +1,111 @@
+// For the calls that read the tables straight from a batch. A piece is a stretch of one feature's
+// bags, or of its ids where there is no pooling.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/summation.hpp"
+#include "cpu/screen.hpp"
+#include "cpu/threads.hpp"
+#include "cpu/vector_kernels.hpp"
+
+namespace rowgrad::detail::cpu {
+
+// One feature's ids, a window at a time, as a list of table rows.
+class Lookups {
+ public:
+  Lookups(const Call& call, const void* weights, const BatchView& batch, int32_t feature)
+      : pooling(call.layout.features[feature].pooling),
+        table(call.layout.tables[call.layout.features[feature].table]),
+        batch_(batch),
+        rows_(reinterpret_cast<uintptr_t>(weights) + table.weights.offset * size_of(table.dtype)) {}
+
+  const Pooling pooling;
+  const TableLayout& table;
+
+  // Loads up to block_length ids. Returns how many are outside the table.
+  int64_t load(int64_t begin, int64_t end) {
+    const auto rows = static_cast<uint64_t>(table.rows);
+    const auto padding = static_cast<uint64_t>(pooling == Pooling::none ? -1 : table.padding_id);
+    const auto count = static_cast<int32_t>(end - begin);
+    source_.count = count;
+    source_.has_absent = with_indices(batch_.ids, batch_.ids_are_int64, [&](const auto* ids) {
+      IdScreen screen(table.rows, static_cast<int64_t>(padding));
+      for (int32_t index = 0; index < count; ++index)
+        items_[index] = screen.pass(ids[begin + index]);
+      return !screen.all_good();
+    });
+    int64_t bad = 0;
+    for (int32_t index = 0; source_.has_absent && index < count; ++index) {
+      bad += items_[index] >= rows ? 1 : 0;
+      if (items_[index] >= rows || items_[index] == padding) items_[index] = Source::absent;
+    }
+    return bad;
+  }
+
+  Source source(int32_t column, const float* scales = nullptr) const {
+    Source source = source_;
+    source.base = rows_ + column * size_of(table.dtype);
+    // Absent items are prefetched too, and the weights may be null if there are no rows.
+    if (table.rows == 0) source.base = reinterpret_cast<uintptr_t>(items_);
+    source.stride = table.weights.stride * size_of(table.dtype);
+    source.items = items_;
+    source.dtype = table.dtype;
+    source.bytes_ahead = 18432;  // far, because under skew most rows are cached and go by quickly
+    source.scales = scales;
+    return source;
+  }
+
+  int32_t members(int32_t first, int32_t count) const {
+    if (!source_.has_absent) return count;
+    return count -
+           static_cast<int32_t>(std::count(items_ + first, items_ + first + count, Source::absent));
+  }
+
+ private:
+  const BatchView& batch_;
+  uintptr_t rows_;
+  Source source_;
+  uint64_t items_[block_length];
+};
+
+// Cuts the batch into pieces and calls visit(feature, begin, end), which returns its bad ids.
+// Returns their total under BadIds::skip.
+template <class Visit>
+int64_t for_each_stretch(const Call& call, const BatchView& batch, const Visit& visit) {
+  // Elements of work that repay waking a worker, and that make a piece.
+  constexpr int64_t worker_grain = 65536;
+  constexpr int64_t piece_grain = 1048576;  // prefetch starts cold in each
+  constexpr int64_t row_overhead = 16;      // a lookup's fixed cost, in elements
+
+  screen_offsets(call, {&batch, 1});
+  const int32_t features = call.layout.view.feature_count;
+  const auto boundary = [&](int32_t feature) {
+    const int64_t bag = first_bag(batch, feature);
+    return call.layout.unpooled ? offset_at(batch, bag) : bag;
+  };
+  const int64_t first = boundary(0);
+  const int64_t units = boundary(features) - first;
+  const int64_t width = call.layout.output_width / (call.layout.unpooled ? 1 : features);
+  const int64_t work =
+      (offset_at(batch, batch.bag_count) - offset_at(batch, 0) + units) * (width + row_overhead);
+  const int workers = workers_for(call.context, work, worker_grain);
+  const int64_t pieces = workers == 1 ? 1 : greater(work / piece_grain, int64_t{8} * workers);
+  const int64_t size = greater<int64_t>(1, divide_up(units, pieces));
+
+  BadIdCount bad;
+  for_each_piece(call.context, workers, divide_up(units, size), [&](int64_t piece) {
+    int64_t begin = first + piece * size;
+    const int64_t end = lesser(begin + size, first + units);
+    int32_t feature = first_where(0, features, [&](int32_t f) { return boundary(f + 1) > begin; });
+    for (; begin < end; ++feature) {
+      const int64_t stop = lesser(end, boundary(feature + 1));
+      if (stop > begin) bad.add(visit(feature, begin, stop));
+      begin = stop;
+    }
+  });
+  return bad.settle(call, {&batch, 1});
+}
+
+}  // namespace rowgrad::detail::cpu
