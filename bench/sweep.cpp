@@ -67,6 +67,7 @@ double bytes_of(const Point& point, Operation operation) {
 
 void sweep(const char* title, const std::vector<Point>& points) {
   std::vector<Runner> runners;
+  runners.reserve(points.size());
   for (const Point& point : points)
     runners.emplace_back(Fixture({}, point.workload, point.options));
   std::vector<std::function<void()>> calls;
