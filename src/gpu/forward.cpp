@@ -261,7 +261,7 @@ struct GatherRows {
 void GpuBackend::forward(const Call& call, const void* weights, const BatchView& batch,
                          const Output& output) const {
   const Layout& layout = call.layout;
-  const Lookups lookups{layout.view, batch, weights, call.context.bad_ids};
+  const Lookups lookups = lookups_of(call, weights, batch);
   const OutputView view{output.data, output.dtype, output.row_stride, layout.output_width};
   Stream stream = open(call);
   for_each_dtype(layout, [&](auto tag) {

@@ -22,6 +22,12 @@ struct Lookups {
   }
 };
 
+inline Lookups lookups_of(const Call& call, const void* weights, const BatchView& batch) {
+  // Tables without rows may have null weights. Idle lanes still form addresses, which none reads.
+  return {call.layout.view, batch, weights != nullptr ? weights : call.layout.view.tables,
+          call.context.bad_ids};
+}
+
 // One block's part of one feature.
 struct Share {
   int32_t feature;

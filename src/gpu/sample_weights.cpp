@@ -85,7 +85,7 @@ struct DotMembers {
 void GpuBackend::sample_weight_gradient(const Call& call, const void* weights,
                                         const BatchView& batch, const Input& gradient,
                                         const Scaling& scaling, float* result) const {
-  const Lookups lookups{call.layout.view, batch, weights, call.context.bad_ids};
+  const Lookups lookups = lookups_of(call, weights, batch);
   Stream stream = open(call);
   if (batch.id_count > 0) stream.zero(result, batch.id_count * int64_t{sizeof(float)});
   for_each_dtype(call.layout, [&](auto tag) {
