@@ -36,11 +36,8 @@ class Bound:
     def __init__(
         self, layout: Layout, device: torch.device, dtype: torch.dtype, settings: Settings
     ) -> None:
-        if dtype not in DTYPES:
-            raise ArgumentError(
-                f"{layout.label}: the dtype is {dtype}, but must be float32, float16 or bfloat16"
-            )
         self.label = layout.label
+        code = self.code_of(dtype, "the dtype")
         self.device = device
         self.is_cpu = device.type == "cpu"
         states = zip(*(layout.state_offsets(settings.kind, slot) for slot in (0, 1)), strict=True)
@@ -56,7 +53,7 @@ class Bound:
             self.stream(),
             layout.skip_bad_ids,
             layout.hip_backward,
-            DTYPES[dtype],
+            code,
             tables,
             layout.features,
             settings,
@@ -92,6 +89,11 @@ class Bound:
 
     def refuse(self, message: str) -> ArgumentError:
         return ArgumentError(f"{self.label}: {message}")
+
+    def code_of(self, dtype: torch.dtype, what: str) -> int:
+        if dtype not in DTYPES:
+            raise self.refuse(f"{what} is {dtype}, but must be float32, float16 or bfloat16")
+        return DTYPES[dtype]
 
     def here(self, tensor: Tensor, what: str) -> Tensor:
         if not (tensor.is_cpu if self.is_cpu else tensor.device == self.device):
@@ -148,8 +150,7 @@ class Bound:
         return ids, offsets, sample_weights, winners, sizes
 
     def rows(self, tensor: Tensor, what: str, keep: list[Tensor]) -> "_core._Rows":
-        if tensor.dtype not in DTYPES:
-            raise self.refuse(f"{what} is {tensor.dtype}, but must be float32, float16 or bfloat16")
+        code = self.code_of(tensor.dtype, what)
         size, stride = self.here(tensor, what).numel(), 0
         if not tensor.is_contiguous():
             if tensor.dim() == 2 and tensor.stride(1) == 1 and tensor.stride(0) > tensor.shape[1]:
@@ -158,7 +159,7 @@ class Bound:
             else:
                 tensor = tensor.contiguous()
         keep.append(tensor)
-        return tensor.data_ptr(), size, DTYPES[tensor.dtype], stride
+        return tensor.data_ptr(), size, code, stride
 
     def number(self, value: float | Tensor, keep: list[Tensor]) -> "_core._Number":
         if not isinstance(value, Tensor):
@@ -227,9 +228,7 @@ def forward(
     if layout.unpooled and not _covers_its_ids(batch):
         output.zero_()
     stored = _stored(bound, layout, weight, keep)
-    if dtype not in DTYPES:
-        raise bound.refuse(f"the output is {dtype}, but must be float32, float16 or bfloat16")
-    rows = (output.data_ptr(), output.numel(), DTYPES[dtype], 0)
+    rows = (output.data_ptr(), output.numel(), bound.code_of(dtype, "the output"), 0)
     try:
         bound.native.forward(bound.stream(), stored, fields, rows)
     except ArgumentError as error:
