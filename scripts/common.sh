@@ -85,6 +85,7 @@ need_for() {
   # The presets compile the same kernels, which take most of a build.
   if has_command ccache; then
     export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+    export CMAKE_CUDA_COMPILER_LAUNCHER=${CMAKE_CUDA_COMPILER_LAUNCHER-ccache}
     # With relative paths, a copy of the source finds them too if it builds in its own build/NAME.
     export CCACHE_BASEDIR=${CCACHE_BASEDIR-$root}
     # pip would call it g++, which to ccache is another compiler.
@@ -114,9 +115,24 @@ python_for() {
 
 # Installs rowgrad in $venv, compiling only what has changed.
 install_package() {
-  say "building the Python package in build/wheel"
-  "$venv/bin/pip" install --quiet --no-deps --no-build-isolation \
-    --config-settings build-dir=build/wheel "$root" >&2
+  local folder=build/wheel${venv##*/python}
+  say "building the Python package in $folder"
+  CMAKE_ARGS="${CMAKE_ARGS:-} ${EMUGPU_CMAKE_ARGS:-}" "$venv/bin/python" -m pip install --quiet \
+    --no-deps --no-build-isolation --config-settings "build-dir=$folder" "$root" >&2
+}
+
+has_nvidia_gpu() { nvidia-smi --list-gpus &>/dev/null; }
+
+is_emulated() { [[ -n ${EMUGPU_CMAKE_ARGS:-} ]]; }
+
+# Moves $venv to an environment that has FBGEMM's CUDA build, and takes all else from the old one.
+# FBGEMM's two builds have one name. Builds for the emulator link another runtime, so they stay apart.
+python_for_cuda() {
+  local base=$venv site='import sysconfig; print(sysconfig.get_path("purelib"))'
+  if is_emulated; then venv=$base-emulated; else venv=$base-cuda; fi
+  [[ -x $venv/bin/python ]] || python3 -m venv --without-pip "$venv"
+  "$base/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/base.pth"
+  "$venv/bin/python" -m pip install --quiet --no-deps --group "$root/pyproject.toml:cuda-peers" >&2
 }
 
 # torch has two copies of cpuinfo. FBGEMM reads the one that is never filled in, sees no AVX2, and

@@ -5,17 +5,13 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 cd "$root"
 
-group=compare
-if [[ " $* " != *" --device"* ]] && nvidia-smi --list-gpus &>/dev/null; then
+if [[ " $* " != *" --device"* ]] && has_nvidia_gpu; then
   set -- --device=cuda "$@"
-fi
-if [[ " $* " =~ \ --device[\ =]cuda\  ]]; then
-  # FBGEMM's two builds cannot share an environment.
-  group=compare-cuda venv=$venv-cuda
 fi
 
 need_for release
-python_for "$group"
+python_for compare
+if [[ " $* " =~ \ --device[\ =]cuda\  ]]; then python_for_cuda; fi
 install_package
 
 if [[ " $* " != *" --defaults "* ]]; then

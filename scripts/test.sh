@@ -15,6 +15,7 @@ test_cpp() {
 test_python() {
   need_for release
   python_for test
+  if has_nvidia_gpu; then python_for_cuda; fi
   install_package
   # The installed package is under test, whatever else PYTHONPATH offers.
   env -u PYTHONPATH -u ROWGRAD_BACKEND "$venv/bin/python" -m pytest "$@"
