@@ -30,13 +30,13 @@ tidy() {
 }
 
 need_for dev
-need clang-format clang-tidy shellcheck
+need make clang-format clang-tidy shellcheck
 want libomp-dev
 
 find_files '\.(cpp|hpp|h|cu|cuh|hip)$'
 lint clang-format clang-format --dry-run --Werror "${files[@]}"
 
-find_files '\.sh$|/run$'
+find_files '\.sh$|/(run|emugpu|nvidia-smi)$'
 lint shellcheck shellcheck "${files[@]}"
 
 python_for lint
@@ -44,11 +44,16 @@ find_files '\.pyi?$'
 lint 'ruff format' "$venv/bin/ruff" format --no-cache --check "${files[@]}"
 lint 'ruff check' "$venv/bin/ruff" check --no-cache "${files[@]}"
 
-find_files '^\./(python|scripts|examples|bench)/.*\.pyi?$'
+find_files '^\./(python|scripts|examples|bench|test/emugpu/gpu_model)/.*\.pyi?$'
 lint mypy "$venv/bin/python" -m mypy --strict --cache-dir build/mypy "${files[@]}"
 
 configure dev -B build/tidy -DROWGRAD_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"
 lint clang-tidy tidy
+if [[ $(uname -m) == x86_64 ]] && test/emugpu/emugpu --cmake-args >/dev/null; then
+  lint 'clang-tidy on the emulator' test/emugpu/emugpu --tidy
+else
+  say "skipping clang-tidy on the emulator, which needs x86-64 and the CUDA toolkit"
+fi
 
 if ((${#failed[@]} > 0)); then
   say "these found faults: ${failed[*]}"

@@ -134,7 +134,10 @@ int graph_launch() {
 template <bool InGraph>
 int host_function() {
   static std::atomic<int> seen{-1};
-  const auto look = [] { cudaLaunchHostFunc(first, [](void*) { seen = *pinned; }, nullptr); };
+  const auto look = [] {
+    cudaLaunchHostFunc(
+        first, [](void*) { seen = *pinned; }, nullptr);
+  };
   publish(cured ? first : second);
   if (InGraph) {
     cudaGraphLaunch(graph_of(look), first);
