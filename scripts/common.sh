@@ -146,6 +146,13 @@ enable_fbgemm_jit() {
 # configure PRESET [ARGUMENTS OF cmake]
 configure() { (cd "$root" && cmake --preset "$@" --log-level=WARNING >/dev/null); }
 
+# configure_with_gpu PRESET [ARGUMENTS OF cmake]: under the emulator, it links the shared runtime.
+configure_with_gpu() {
+  local runtime
+  read -ra runtime <<<"${EMUGPU_CMAKE_ARGS:-}"
+  configure "$@" "${runtime[@]}"
+}
+
 # build PRESET [ARGUMENTS OF cmake --build]
 build() {
   say "building in build/$1"

@@ -6,10 +6,15 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 cd "$root"
 
 test_cpp() {
+  local preset=dev
   need_for dev
   want wordnet-base
-  build dev
-  CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-$(nproc)} ctest --preset dev "$@"
+  if is_emulated; then
+    preset=emulated
+    configure_with_gpu emulated
+  fi
+  build "$preset"
+  CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-$(nproc)} ctest --preset "$preset" "$@"
 }
 
 test_python() {
