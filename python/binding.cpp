@@ -229,9 +229,9 @@ void bind_tables(nb::module_& module) {
           unlocked)
       .def(
           "gradient_norm",
-          [](Self self, Address stream, const Plan& ready, Gradients list, Address squared) {
+          [](Self self, Address stream, const Plan& ready, Gradients list, Address pair) {
             gradient_norm(self.on(stream), self.tables, ready, gradients(list),
-                          {at<float>(squared)});
+                          {at<float>(pair), nullptr, at<float>(pair) + 1});
           },
           unlocked);
 }
@@ -262,6 +262,8 @@ void bind(nb::module_& module) {
   // Cached layouts outlive the interpreter on purpose.
   nb::set_leak_warnings(false);
   module.attr("version") = version();
+  const bool has_cpu = detail::find_kernel("cpu", detail::catalog())->plain != nullptr;
+  module.attr("host_backend") = has_cpu ? "cpu" : "reference";
   module.attr("max_batches") = limits::batches;
   module.attr("max_ids") = limits::ids;
   module.attr("max_width") = limits::width;

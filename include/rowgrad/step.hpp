@@ -41,6 +41,7 @@ struct SparseGradient {
 struct Norm {
   float* squared = nullptr;
   float* overflow = nullptr;  // optional: 1 if `squared` is inf or NaN, else 0. Suits Step::skip
+  float* root = nullptr;      // optional: the norm itself, correctly rounded on every back end
 };
 
 // What a workspace must hold. Ids and bags are totals over the batches of one plan.

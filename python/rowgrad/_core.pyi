@@ -16,6 +16,7 @@ _Table = tuple[
 ]
 
 version: str
+host_backend: str
 max_batches: int
 max_ids: int
 max_width: int
@@ -87,5 +88,5 @@ class Tables:
         /,
     ) -> None: ...
     def gradient_norm(
-        self, stream: int, plan: Plan, gradients: Sequence[_Rows], squared: int, /
+        self, stream: int, plan: Plan, gradients: Sequence[_Rows], square_and_root: int, /
     ) -> None: ...

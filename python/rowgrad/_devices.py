@@ -31,7 +31,7 @@ def backend_for(device_type: str) -> str:
     named = os.environ.get("ROWGRAD_BACKEND", "").removeprefix("checked").removeprefix(":")
     names_a_gpu = named.startswith(("cuda", "hip", "gpu"))
     if device_type == "cpu":
-        return "cpu" if names_a_gpu else ""
+        return _core.host_backend if names_a_gpu else ""
     if device_type != "cuda":
         raise ArgumentError(f"rowgrad has no kernels for the device '{device_type}'")
     vendor = "hip" if torch.version.hip else "cuda"

@@ -385,6 +385,7 @@ class Reduction:
 
     def norm(self) -> Tensor:
         bound = self._bound
-        squared = torch.empty(1, dtype=torch.float32, device=bound.device)
-        bound.native.gradient_norm(bound.stream(), self._plan, self._gradients, squared.data_ptr())
-        return squared.sqrt_()
+        # The root is ours: torch's is not correctly rounded on the CPU.
+        both = torch.empty(2, dtype=torch.float32, device=bound.device)
+        bound.native.gradient_norm(bound.stream(), self._plan, self._gradients, both.data_ptr())
+        return both[1:]

@@ -151,7 +151,8 @@ class Checked final : public Backend {
     const TwinReduction copy(twin, reduction, reference_);
     reference_.gradient_norm(twin.call(), copy.reduction,
                              {twin.array(result.squared, 1, written, "the squared norm"),
-                              twin.array(result.overflow, 1, written, "the overflow flag")});
+                              twin.array(result.overflow, 1, written, "the overflow flag"),
+                              twin.array(result.root, 1, written, "the norm")});
     inner_.gradient_norm(call, reduction, result);
     twin.compare("gradient_norm", name_);
   }

@@ -68,6 +68,7 @@ ROWGRAD_INLINE uint32_t row_noise_key(const Rule& rule, const TableLayout& table
 // Adding +0 turns the -0 of an empty sum into +0.
 ROWGRAD_INLINE void write_norm(const Norm& norm, float sum) {
   *norm.squared = sum + 0.0f;
+  if (norm.root != nullptr) *norm.root = square_root(sum + 0.0f);
   if (norm.overflow != nullptr) *norm.overflow = (as_bits(sum) & 0x7f800000) == 0x7f800000 ? 1 : 0;
 }
 

@@ -22,6 +22,9 @@ Outcome outcome_of(cudaError_t error) {
       return Outcome::no_code;
     case cudaErrorMemoryAllocation:
       return Outcome::no_memory;
+    case cudaErrorCudartUnloading:
+    case cudaErrorInitializationError:  // as in a forked child
+      return Outcome::ended;
     default:
       return Outcome::other;
   }
@@ -72,7 +75,14 @@ Reply Calls::allocate(void*& data, size_t bytes) const {
   return reply_to(cudaMalloc(&data, bytes));
 }
 
-Reply Calls::release(void* data) const { return reply_to(cudaFree(data)); }
+// A destructor may run while any thread captures a graph, which only the relaxed mode survives.
+Reply Calls::release(void* data) const {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  const cudaError_t relaxed = cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t freed = cudaFree(data);
+  if (relaxed == cudaSuccess) static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  return reply_to(freed);
+}
 
 Reply Calls::wait(void* stream) const { return reply_to(cudaStreamSynchronize(as_stream(stream))); }
 

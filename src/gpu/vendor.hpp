@@ -11,7 +11,7 @@
 
 namespace rowgrad::detail::gpu {
 
-enum class Outcome : uint8_t { success, no_driver, no_device, no_code, no_memory, other };
+enum class Outcome : uint8_t { success, no_driver, no_device, no_code, no_memory, ended, other };
 
 struct Reply {
   Outcome outcome = Outcome::success;

@@ -1,6 +1,7 @@
 #include "gpu/vendor_runtime.hpp"
 
 #include <algorithm>
+#include <cstdio>
 #include <sstream>
 
 #include "rowgrad/error.hpp"
@@ -111,12 +112,16 @@ void* VendorRuntime::allocate(Queue queue, int64_t bytes) const {
   return data;
 }
 
-void VendorRuntime::release(Queue queue, void* data, int64_t) const noexcept {
+// A destructor cannot throw, so a failure is printed.
+void VendorRuntime::release(Queue queue, void* data, int64_t bytes) const noexcept {
   try {
     const VendorStream stream(*this, queue);
-    vendor_.release(data);
-  } catch (const std::exception&) {
-    // The vendor's runtime has shut down or lost the device, and the memory went with it.
+    stream.check(vendor_.release(data), "free ", bytes, " bytes");
+  } catch (const std::exception& error) {
+    // A runtime that has shut down took the memory with it.
+    int device = 0;
+    if (vendor_.get_device(device).outcome == Outcome::ended) return;
+    std::fprintf(stderr, "rowgrad: warning: %s\n", error.what());
   }
 }
 

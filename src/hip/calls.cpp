@@ -26,6 +26,8 @@ Outcome outcome_of(hipError_t error) {
       return Outcome::no_code;
     case hipErrorOutOfMemory:
       return Outcome::no_memory;
+    case hipErrorDeinitialized:
+      return Outcome::ended;
     default:
       return Outcome::other;
   }
@@ -72,7 +74,14 @@ Reply Calls::get_device(int& number) const { return reply_to(hipGetDevice(&numbe
 
 Reply Calls::allocate(void*& data, size_t bytes) const { return reply_to(hipMalloc(&data, bytes)); }
 
-Reply Calls::release(void* data) const { return reply_to(hipFree(data)); }
+// A destructor may run while any thread captures a graph, which only the relaxed mode survives.
+Reply Calls::release(void* data) const {
+  hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
+  const hipError_t relaxed = hipThreadExchangeStreamCaptureMode(&mode);
+  const hipError_t freed = hipFree(data);
+  if (relaxed == hipSuccess) static_cast<void>(hipThreadExchangeStreamCaptureMode(&mode));
+  return reply_to(freed);
+}
 
 Reply Calls::wait(void* stream) const { return reply_to(hipStreamSynchronize(as_stream(stream))); }
 

@@ -128,6 +128,16 @@ TEST_P(Training, AccumulatedBatchesMakeOneStep) {
   EXPECT_EQ(instance.count(), 1);
 }
 
+TEST_P(Training, TheNormsRootIsCorrectlyRounded) {
+  Instance instance(context(), random_problem({{9, 7}}, 5, 3, OptimizerKind::sgd));
+  Buffer<float> result(context(), 2);
+  gradient_norm(context(), instance.tables, instance.plan(), instance.gradients,
+                {result.data(), nullptr, result.data() + 1});
+  const Floats norm = result.read();
+  EXPECT_GT(norm[0], 1);
+  EXPECT_EQ(norm[1], static_cast<float>(std::sqrt(double{norm[0]})));
+}
+
 TEST_P(Training, APlanTakesTheMostBatches) {
   Problem problem = one_row_problem(OptimizerKind::sgd, 1, 100);
   problem.batches.resize(limits::batches, HostBatch(problem.batches[0]));

@@ -172,6 +172,18 @@ TEST_F(VendorRuntimeTest, MemoryThatCannotBeZeroedIsReleased) {
   EXPECT_EQ(vendor.log.back(), "release");
 }
 
+TEST_F(VendorRuntimeTest, AFailedReleaseIsReportedUnlessTheRuntimeHasEnded) {
+  const auto printed = [&] {
+    testing::internal::CaptureStderr();
+    runtime.release(on(0), scratch.data(), 4);
+    return testing::internal::GetCapturedStderr();
+  };
+  vendor.failures = {{"release", Outcome::other}};
+  EXPECT_TRUE(contains(printed(), {"cannot free 4 bytes", "fakeError"}));
+  vendor.failures = {{"get", Outcome::ended}};
+  EXPECT_EQ(printed(), "");
+}
+
 TEST_F(VendorRuntimeTest, AFullDeviceIsUnavailable) {
   vendor.failures = {{"allocate", Outcome::no_memory}};
   EXPECT_TRUE(throws(ErrorKind::unavailable, {"allocate 4 bytes"}, [&] { use_memory(0); }));
