@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "rowgrad/context.hpp"
@@ -15,6 +17,13 @@ class BatchSizes;
 namespace detail {
 struct Blocks;
 inline const std::shared_ptr<const Blocks>& blocks_of(const BatchSizes& sizes);
+
+// For a framework with memory of its own. `upload` returns where it has put the bytes, and must
+// keep them there. Without it, they go to an allocation of ours.
+using Upload = std::function<const void*(const void* host, int64_t bytes)>;
+BatchSizes make_batch_sizes(const Context& context, const Tables& tables,
+                            const std::vector<int64_t>& sizes,
+                            const std::vector<int64_t>& output_starts, const Upload& upload);
 }  // namespace detail
 
 // A batch size for each feature. The output is then flat, with a block of size x width values for
@@ -27,6 +36,11 @@ class BatchSizes {
 
  private:
   friend const std::shared_ptr<const detail::Blocks>& detail::blocks_of(const BatchSizes& sizes);
+  friend BatchSizes detail::make_batch_sizes(const Context&, const Tables&,
+                                             const std::vector<int64_t>&,
+                                             const std::vector<int64_t>&, const detail::Upload&);
+
+  explicit BatchSizes(std::shared_ptr<const detail::Blocks> blocks) : blocks_(std::move(blocks)) {}
 
   std::shared_ptr<const detail::Blocks> blocks_;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "rowgrad/optimizer.hpp"
 #include "rowgrad/types.hpp"
 
 namespace rowgrad {
@@ -28,6 +29,9 @@ struct Step {
   Span<const float> table_rates{};      // or one rate for each
   Scaling scaling{};
   Scalar<const float> skip{};  // anything but 0 makes the call change nothing
+  // Replaces the settings of every table, for the same kind. It is in host memory, and is read
+  // before the call returns. The rates above win over its own.
+  const Optimizer* optimizer = nullptr;
 };
 
 // The distinct rows of a plan, table by table in ascending order. `rows` and `values` need room

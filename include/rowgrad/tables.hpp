@@ -5,9 +5,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "rowgrad/context.hpp"
+#include "rowgrad/limits.hpp"
 #include "rowgrad/optimizer.hpp"
 #include "rowgrad/types.hpp"
 
@@ -61,6 +63,19 @@ struct Feature {
   Pooling pooling = Pooling::sum;
 };
 
+namespace detail {
+
+// For the Python package.
+struct TableOptions {
+  int64_t most_width = limits::width;  // past the limit, only `plan` and `update` work
+  uint32_t* alarm = nullptr;           // host memory that a GPU sets to 1 when it meets a fault
+};
+
+Tables make_tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features,
+                   const Optimizer& optimizer, const TableOptions& options);
+
+}  // namespace detail
+
 // The layout of a set of tables and their features. It holds no pointer to the caller's buffers.
 // Building it may allocate and upload; copies are cheap.
 class Tables {
@@ -86,6 +101,10 @@ class Tables {
 
  private:
   friend const detail::Layout& detail::layout_of(const Tables& tables);
+  friend Tables detail::make_tables(const Context&, std::vector<Table>, std::vector<Feature>,
+                                    const Optimizer&, const detail::TableOptions&);
+
+  explicit Tables(std::shared_ptr<const detail::Layout> layout) : layout_(std::move(layout)) {}
 
   std::shared_ptr<const detail::Layout> layout_;
 };

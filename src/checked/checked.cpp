@@ -116,7 +116,8 @@ class Checked final : public Backend {
                        twin.scalar(step.learning_rate),
                        {twin.array(step.table_rates.data, tables, read), tables},
                        copy.reduction.scaling,
-                       twin.scalar(step.skip)});
+                       twin.scalar(step.skip),
+                       step.optimizer});
     inner_.update(call, reduction, storage, step);
     twin.compare("update", name_);
   }
@@ -132,6 +133,9 @@ class Checked final : public Backend {
 
   void sparse_gradient(const Call& call, const Reduction& reduction,
                        const SparseGradient& result) const override {
+    // Packed rows have no shape to compare by.
+    const bool is_packed = call.value_starts != nullptr || result.values.data == nullptr;
+    if (is_packed) return inner_.sparse_gradient(call, reduction, result);
     Twin twin(call, memory());
     const TwinReduction copy(twin, reduction, reference_);
     const int64_t rows = reduction.plan.max_rows;

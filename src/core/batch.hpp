@@ -46,6 +46,19 @@ ROWGRAD_INLINE int64_t start_of(const RowLayout& rows, int64_t row) {
   return rows.offset + row * rows.stride;
 }
 
+// Where `sparse_gradient` writes a table's rows, by their rank among all rows, and how many values
+// each gets.
+struct SparseRows {
+  RowLayout rows;
+  int32_t width;
+
+  ROWGRAD_INLINE SparseRows(const TableLayout& table, const int64_t* value_starts, int64_t stride,
+                            int32_t max_width)
+      : rows{value_starts != nullptr ? value_starts[table.index] : 0,
+             value_starts != nullptr ? table.width : stride},
+        width(value_starts != nullptr ? table.width : max_width) {}
+};
+
 ROWGRAD_INLINE bool in_table(const TableLayout& table, int64_t id) {
   return static_cast<uint64_t>(id) < static_cast<uint64_t>(table.rows);
 }

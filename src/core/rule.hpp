@@ -41,15 +41,20 @@ ROWGRAD_INLINE uint64_t mix(uint64_t key, uint64_t value) {
   return x ^ (x >> 31);
 }
 
-ROWGRAD_INLINE Rule make_rule(const TableLayout& table, int32_t index, const Step& step) {
+// `settings` are the step's if it has any, or else the table's.
+ROWGRAD_INLINE Rule make_rule(const Optimizer& settings, const TableLayout& table,
+                              const Step& step) {
   const uint64_t number = static_cast<uint64_t>(value_of(step.count)) + 1;
-  Rule rule{table.optimizer, static_cast<float>(table.width),
-            1 / (1 - power(table.optimizer.beta1, number)),
-            1 / (1 - power(table.optimizer.beta2, number)),
-            mix(mix(mix(0, table.optimizer.seed), number), table.id)};
+  Rule rule{settings, static_cast<float>(table.width), 1 / (1 - power(settings.beta1, number)),
+            1 / (1 - power(settings.beta2, number)),
+            mix(mix(mix(0, settings.seed), number), table.id)};
   if (step.learning_rate.given) rule.learning_rate = value_of(step.learning_rate);
-  if (step.table_rates.data != nullptr) rule.learning_rate = step.table_rates.data[index];
+  if (step.table_rates.data != nullptr) rule.learning_rate = step.table_rates.data[table.index];
   return rule;
+}
+
+inline Rule make_rule(const TableLayout& table, const Step& step) {
+  return make_rule(step.optimizer != nullptr ? *step.optimizer : table.optimizer, table, step);
 }
 
 // For the sinks that are not optimizers.

@@ -51,7 +51,7 @@ class TreeSum {
 
 // Along a row's occurrences, or a bag's members.
 using RunSum = TreeSum<run_length, max_run_levels>;
-// Across a row of up to limits::width elements.
-using PairSum = TreeSum<2, 16>;
+// Across a row of any width.
+using PairSum = TreeSum<2, 31>;
 
 }  // namespace rowgrad::detail

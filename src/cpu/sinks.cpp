@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/batch.hpp"
 #include "core/host.hpp"
 #include "core/scalar_lanes.hpp"
 #include "cpu/cpu.hpp"
@@ -19,7 +20,7 @@ class RowSink final : public Sink {
 
   bool open(int32_t table) override {
     table_ = &layout_.tables[table];
-    rule_ = step_ != nullptr ? make_rule(*table_, table, *step_) : plain_rule();
+    rule_ = step_ != nullptr ? make_rule(*table_, *step_) : plain_rule();
     update_ = step_ != nullptr ? kernels_.optimizer(layout_.optimizer, table_->dtype)
                                : kernels_.accumulator(table_->dtype);
     bool takes_squares = false;
@@ -45,25 +46,25 @@ class RowSink final : public Sink {
   UpdateRows update_ = nullptr;
 };
 
-// For the sinks that need only a table's width: calls take(summed, rank, width).
+// For the sinks that need only a table's layout: calls take(summed, rank, table).
 template <class Take>
-class WidthSink final : public Sink {
+class ReadingSink final : public Sink {
  public:
-  WidthSink(const Layout& layout, const Take& take, bool takes_squares)
+  ReadingSink(const Layout& layout, const Take& take, bool takes_squares)
       : layout_(layout), take_(take), takes_squares_(takes_squares) {}
 
   bool open(int32_t table) override {
-    width_ = layout_.tables[table].width;
+    table_ = &layout_.tables[table];
     return takes_squares_;
   }
 
-  void take(const SummedRows& summed, int64_t rank) override { take_(summed, rank, width_); }
+  void take(const SummedRows& summed, int64_t rank) override { take_(summed, rank, *table_); }
 
  private:
   const Layout& layout_;
   const Take& take_;
   const bool takes_squares_;
-  int32_t width_ = 0;
+  const TableLayout* table_ = nullptr;
 };
 
 float sum_in_runs(const float* values, int64_t count) {
@@ -113,16 +114,18 @@ void Cpu::sparse_gradient(const Call& call, const Reduction& reduction,
   }
   const Output& values = result.values;
   const int64_t unit = size_of(values.dtype);
-  const auto write = [&](const SummedRows& summed, int64_t rank, int32_t width) {
+  const auto write = [&](const SummedRows& summed, int64_t rank, const TableLayout& table) {
     std::copy_n(summed.ids, summed.count, result.rows.data + rank);
-    for (int32_t row = 0; row < summed.count; ++row) {
-      auto* const to =
-          static_cast<std::byte*>(values.data) + (rank + row) * values.row_stride * unit;
-      kernels_.store_row(summed.gradients[row], 1, width, values.dtype, to);
-      std::memset(to + width * unit, 0, (call.layout.max_width - width) * unit);
+    const SparseRows to(table, call.value_starts, values.row_stride,
+                        static_cast<int32_t>(call.layout.max_width));
+    for (int32_t row = 0; values.data != nullptr && row < summed.count; ++row) {
+      auto* const first =
+          static_cast<std::byte*>(values.data) + start_of(to.rows, rank + row) * unit;
+      kernels_.store_row(summed.gradients[row], 1, table.width, values.dtype, first);
+      std::memset(first + table.width * unit, 0, (to.width - table.width) * unit);
     }
   };
-  reducer.run([&] { return WidthSink(call.layout, write, false); });
+  reducer.run([&] { return ReadingSink(call.layout, write, false); });
 }
 
 void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm& result) const {
@@ -130,11 +133,11 @@ void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm
   Reducer reducer(kernels_, call, reduction);
   const int64_t rows = reducer.rank_rows();
   auto* const squares = reinterpret_cast<float*>(reducer.workspace().spare);
-  const auto measure = [&](const SummedRows& summed, int64_t rank, int32_t width) {
-    if (summed.squares == nullptr) return kernels_.square_sums(summed, width, squares + rank);
+  const auto measure = [&](const SummedRows& summed, int64_t rank, const TableLayout& table) {
+    if (summed.squares == nullptr) return kernels_.square_sums(summed, table.width, squares + rank);
     std::copy_n(summed.squares, summed.count, squares + rank);
   };
-  reducer.run([&] { return WidthSink(call.layout, measure, true); });
+  reducer.run([&] { return ReadingSink(call.layout, measure, true); });
 
   // Each block's sum replaces its first row's.
   const int64_t blocks = divide_up<int64_t>(rows, block_length);

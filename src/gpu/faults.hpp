@@ -22,6 +22,7 @@ ROWGRAD_DEVICE int32_t find_first(int64_t begin, int64_t end, const Predicate& i
 // searches the batches again from the start: slow, but a good step pays nothing for it.
 ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView* batches,
                                        int32_t count) {
+  if (lane() == 0 && layout.alarm != nullptr) *layout.alarm = 1;
   if (ballot(lane() == 0 && claim(layout.status)) == 0) return;
   const auto record = [&](ErrorKind kind, const Fault& fault) {
     if (lane() != 0) return;

@@ -22,27 +22,34 @@ struct WriteRows : Reading {
 
   int64_t* ids;
   T* values;
+  const int64_t* value_starts;
   int64_t stride;
   int32_t max_width;
 
   ROWGRAD_DEVICE void take(const TableLayout& table, const Rule&, const Task& task) const {
+    ROWGRAD_UNROLL
+    for (int s = 0; s < Task::slots; ++s) {
+      if (task.leads(s)) ids[task.rank(s)] = task.id(s);
+    }
+    if (values == nullptr) return;
+    const SparseRows to(table, value_starts, stride, max_width);
     for (int tile = 0; tile < task.tiles(); ++tile) {
       typename Task::Tile sums;
       task.gradient(tile, sums);
       Place places[Task::slots];
       ROWGRAD_UNROLL
       for (int s = 0; s < Task::slots; ++s) {
-        places[s] = {values, task.rank(s) * stride + task.column(s, tile), task.count(s, tile)};
+        places[s] = {values, start_of(to.rows, task.rank(s)) + task.column(s, tile),
+                     task.count(s, tile)};
       }
       store_floats<T>(places, sums);
     }
     ROWGRAD_UNROLL
     for (int s = 0; s < Task::slots; ++s) {
       if (!task.is_active(s)) continue;
-      if (task.leads(s)) ids[task.rank(s)] = task.id(s);
-      for (int column = table.width + task.seating().seat_in_row(s); column < max_width;
+      for (int column = table.width + task.seating().seat_in_row(s); column < to.width;
            column += task.seating().row_seats()) {
-        values[task.rank(s) * stride + column] = T{};
+        values[start_of(to.rows, task.rank(s)) + column] = T{};
       }
     }
   }
@@ -113,6 +120,7 @@ void GpuBackend::sparse_gradient(const Call& call, const Reduction& reduction,
                 WriteRows<T>{{},
                              result.rows.data,
                              static_cast<T*>(result.values.data),
+                             call.value_starts,
                              result.values.row_stride,
                              static_cast<int32_t>(call.layout.max_width)});
   });

@@ -108,7 +108,10 @@ struct FinishPieces {
     for (int32_t table = begin; table < lesser(end, tables); ++table) {
       if (applies) tasks += tasks_in(table);
       if (!preparation.optimizes) continue;
-      workspace.rules.set(table, make_rule(reducer.layout.tables[table], table, step));
+      const TableLayout& laid = reducer.layout.tables[table];
+      Optimizer settings = preparation.settings;
+      if (step.optimizer == nullptr) settings = laid.optimizer;
+      workspace.rules.set(table, make_rule(settings, laid, step));
     }
     slice_tasks.set(thread_index(), tasks);
     sync_block();

@@ -15,17 +15,19 @@ struct Lookups {
   BatchView batch;
   const void* weights;
   BadIds policy;
+  bool* faulted;
 
   ROWGRAD_DEVICE void report(Findings& findings, uint64_t* skipped) const {
     findings.look_at(batch);
-    findings.report(layout, &batch, 1, policy, skipped);
+    const bool has_fault = findings.report(layout, &batch, 1, policy, skipped);
+    if (has_fault && faulted != nullptr) *faulted = true;
   }
 };
 
 inline Lookups lookups_of(const Call& call, const void* weights, const BatchView& batch) {
   // Tables without rows may have null weights. Idle lanes still form addresses, which none reads.
   return {call.layout.view, batch, weights != nullptr ? weights : call.layout.view.tables,
-          call.context.bad_ids};
+          call.context.bad_ids, call.faulted};
 }
 
 // One block's part of one feature.

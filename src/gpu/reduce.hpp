@@ -68,6 +68,8 @@ struct Preparation {
   bool optimizes = false;  // make the tables' rules from `step`, and count it
   Step step{};
   int64_t* table_starts = nullptr;  // optional: gets a copy of the plan's
+  // A kernel cannot follow the step's pointer.
+  Optimizer settings = step.optimizer != nullptr ? *step.optimizer : Optimizer{};
 };
 
 // Sums the long rows, and cuts each table's rows into tasks.

@@ -201,7 +201,7 @@ void Reference::update(const Call& call, const Reduction& reduction, const Stora
   open(call, reduction.plan);
   if (is_skipped(step)) return;
   reduce(call, reduction, [&](const Row& row) {
-    const Rule rule = make_rule(row.table, row.table_index, step);
+    const Rule rule = make_rule(row.table, step);
     scalar::Optimizers::at(call.layout.optimizer, [&](auto tag) {
       RowUpdate<typename decltype(tag)::Type>(storage, row, rule).run();
     });
@@ -225,8 +225,10 @@ void Reference::sparse_gradient(const Call& call, const Reduction& reduction,
   };
   reduce(call, reduction, [&](const Row& row) {
     start_tables_through(row.table_index);
-    for (int64_t column = 0; column < call.layout.max_width; ++column) {
-      store(result.values.data, result.values.dtype, count * result.values.row_stride + column,
+    const SparseRows to(row.table, call.value_starts, result.values.row_stride,
+                        static_cast<int32_t>(call.layout.max_width));
+    for (int32_t column = 0; result.values.data != nullptr && column < to.width; ++column) {
+      store(result.values.data, result.values.dtype, start_of(to.rows, count) + column,
             column < row.table.width ? row.gradient[column] : 0);
     }
     result.rows.data[count++] = row.id;

@@ -63,7 +63,7 @@ bool counts_steps(OptimizerKind kind) {
   return counts;
 }
 
-void validate_settings(const Optimizer& optimizer, const std::string& owner) {
+void validate_settings(const Optimizer& optimizer, std::string_view owner) {
   require_named(optimizer.kind, owner, "kind");
   require_named(optimizer.decay, owner, "decay");
   require_named(optimizer.rounding, owner, "rounding");
@@ -83,6 +83,13 @@ void validate_numbers(const char* operation, const Scaling& scaling) {
 
 void validate_numbers(const char* operation, const Step& step) {
   require_amount(step.learning_rate.value, operation, ": Step::learning_rate");
+  if (step.optimizer != nullptr) validate_settings(*step.optimizer, "Step::optimizer's ");
+}
+
+bool needs_step_count(const Layout& layout, const Step& step) {
+  if (step.optimizer == nullptr) return layout.needs_step_count;
+  return counts_steps(layout.optimizer) ||
+         (layout.trains_16_bits && step.optimizer->rounding == Rounding::stochastic);
 }
 
 }  // namespace detail

@@ -16,10 +16,11 @@ namespace rowgrad {
 namespace detail {
 namespace {
 
-void validate_table(const Table& table, const std::string& owner, OptimizerKind kind) {
+void validate_table(const Table& table, const std::string& owner, OptimizerKind kind,
+                    int64_t most_width) {
   const std::string its = "Tables: " + owner + ": its ";
   require_range(table.rows, 0, limits::rows, its, "number of rows");
-  require_range(table.width, 1, limits::width, its, "width");
+  require_range(table.width, 1, most_width, its, "width");
   require_named(table.dtype, its, "dtype");
   if (table.padding_id) require_range(*table.padding_id, 0, table.rows - 1, its, "padding id");
   require_range(table.origin.first_row, 0, limits::elements, its, "first row");
@@ -30,12 +31,12 @@ void validate_table(const Table& table, const std::string& owner, OptimizerKind 
           ", but all must be ", name_of(kind));
 }
 
-void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
+void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_width) {
   std::array buffers{BufferMap("weights"), BufferMap("state1"), BufferMap("state2")};
   layout.common_dtype = layout.given_tables.front().dtype;
   for (Table& table : layout.given_tables) {
     const std::string owner = table_label(layout, count_of(layout.tables));
-    validate_table(table, owner, optimizer.kind);
+    validate_table(table, owner, optimizer.kind, most_width);
     table.origin.table_id = table.origin.table_id.value_or(layout.tables.size());
 
     TableLayout laid{};
@@ -45,6 +46,7 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
     laid.width = static_cast<int32_t>(table.width);
     laid.dtype = table.dtype;
     laid.frozen = table.frozen;
+    laid.index = static_cast<uint16_t>(layout.tables.size());
     laid.id = *table.origin.table_id;
     laid.first_column = static_cast<uint32_t>(table.origin.first_column);
     laid.first_row = table.origin.first_row;
@@ -66,6 +68,7 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer) {
     if (table.frozen) continue;
     layout.trained_rows += table.rows;
     layout.max_trained_width = std::max(layout.max_trained_width, table.width);
+    layout.trains_16_bits |= table.dtype != DType::fp32;
     layout.needs_step_count |=
         counts_steps(optimizer.kind) ||
         (table.dtype != DType::fp32 && laid.optimizer.rounding == Rounding::stochastic);
@@ -136,29 +139,34 @@ void upload(Layout& layout, const Context& context) {
 }
 
 }  // namespace
-}  // namespace detail
 
-Tables::Tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features,
-               const Optimizer& optimizer) {
-  const int64_t count = detail::count_of(tables);
-  detail::require_range(count, 1, limits::tables, "Tables: the number of tables");
-  detail::require_range(detail::count_of(features), 0, limits::features,
-                        "Tables: the number of features");
-  detail::validate_settings(optimizer, "Tables: the optimizer's ");
+Tables make_tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features,
+                   const Optimizer& optimizer, const TableOptions& options) {
+  const int64_t count = count_of(tables);
+  require_range(count, 1, limits::tables, "Tables: the number of tables");
+  require_range(count_of(features), 0, limits::features, "Tables: the number of features");
+  validate_settings(optimizer, "Tables: the optimizer's ");
   if (features.empty()) {
     for (int64_t table = 0; table < count; ++table) features.push_back({table});
   }
-  auto layout = std::make_shared<detail::Layout>();
+  auto layout = std::make_shared<Layout>();
   layout->given_tables = std::move(tables);
   layout->given_features = std::move(features);
   layout->given_optimizer = optimizer;
   layout->optimizer = optimizer.kind;
-  detail::lay_out_tables(*layout, optimizer);
-  detail::lay_out_features(*layout);
-  layout->fingerprint = detail::fingerprint(*layout);
-  detail::upload(*layout, context);
-  layout_ = std::move(layout);
+  lay_out_tables(*layout, optimizer, options.most_width);
+  lay_out_features(*layout);
+  layout->fingerprint = fingerprint(*layout);
+  upload(*layout, context);
+  layout->view.alarm = options.alarm;
+  return Tables(std::move(layout));
 }
+
+}  // namespace detail
+
+Tables::Tables(const Context& context, std::vector<Table> tables, std::vector<Feature> features,
+               const Optimizer& optimizer)
+    : Tables(detail::make_tables(context, std::move(tables), std::move(features), optimizer, {})) {}
 
 const std::vector<Table>& Tables::tables() const { return layout_->given_tables; }
 const std::vector<Feature>& Tables::features() const { return layout_->given_features; }

@@ -138,6 +138,26 @@ TEST_P(Training, TheNormsRootIsCorrectlyRounded) {
   EXPECT_EQ(norm[1], static_cast<float>(std::sqrt(double{norm[0]})));
 }
 
+TEST_P(Training, AStepsSettingsActAsTheTablesOwn) {
+  Problem problem = random_problem({{9, 7, DType::fp16}, {4, 3}}, 5, 3, OptimizerKind::adam);
+  Instance instance(context(), problem);
+  const TableValues by_default = trained(context(), problem);
+  problem.optimizer.beta1 = 0.5f;
+  problem.optimizer.eps = 0.25f;
+  problem.optimizer.learning_rate = 0.3f;
+  problem.optimizer.seed = 7;
+  instance.step.optimizer = &problem.optimizer;
+  instance.backward();
+  EXPECT_EQ(instance.weights(), trained(context(), problem));
+  EXPECT_NE(instance.weights(), by_default);
+
+  problem.optimizer.beta2 = 1;
+  EXPECT_TRUE(throws(ErrorKind::argument, {"beta2 is 1"}, [&] { instance.backward(); }));
+  problem.optimizer = {OptimizerKind::lamb};
+  EXPECT_TRUE(throws(ErrorKind::argument, {"lamb", "adam"}, [&] { instance.backward(); }));
+  EXPECT_EQ(instance.count(), 1);
+}
+
 TEST_P(Training, APlanTakesTheMostBatches) {
   Problem problem = one_row_problem(OptimizerKind::sgd, 1, 100);
   problem.batches.resize(limits::batches, HostBatch(problem.batches[0]));

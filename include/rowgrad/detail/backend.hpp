@@ -65,6 +65,14 @@ struct Reduction {
 struct Call {
   const Context& context;
   const Layout& layout;
+
+  // The rest is optional, is in the back end's memory, and serves the Python package.
+
+  // A GPU's `forward` sets it if the batch has bad data.
+  bool* faulted = nullptr;
+  // With these, `sparse_gradient` pads no row: a row of table t goes to value_starts[t], plus its
+  // rank among all rows times its width. With null values it gives only the rows.
+  const int64_t* value_starts = nullptr;
 };
 
 class Backend {

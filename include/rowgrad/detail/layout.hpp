@@ -25,6 +25,7 @@ struct TableLayout {
   int32_t width;
   DType dtype;
   bool frozen;
+  uint16_t index;  // among the tables
   RowLayout state[2];
   uint32_t id;
   uint32_t first_column;
@@ -55,6 +56,7 @@ struct LayoutView {
   Status* status;
   int32_t table_count;
   int32_t feature_count;
+  uint32_t* alarm = nullptr;  // see TableOptions
 };
 
 struct Layout {
@@ -79,7 +81,8 @@ struct Layout {
   int64_t output_width = 0;
   bool unpooled = false;
   bool has_max = false;
-  bool needs_step_count = false;
+  bool needs_step_count = false;  // under the tables' own settings
+  bool trains_16_bits = false;
   uint64_t fingerprint = 0;  // of all that a plan depends on
 
   Allocation uploaded;
@@ -97,7 +100,8 @@ struct Blocks {
   int64_t bags = 0;
   int64_t output_size = 0;
   uint64_t fingerprint = 0;
-  Allocation uploaded;
+  Allocation uploaded;  // empty if the caller keeps the list
+  const Block* list = nullptr;
 };
 
 [[noreturn]] void throw_fault(const Layout& layout, ErrorKind kind, const Fault& fault);

@@ -15,6 +15,7 @@ namespace rowgrad::detail {
 // Compiled, because a consumer's -ffast-math would remove a test for NaN.
 void validate_numbers(const char* operation, const Scaling& scaling);
 void validate_numbers(const char* operation, const Step& step);
+bool needs_step_count(const Layout& layout, const Step& step);
 
 // The opening of every dispatcher: selects the back end, then checks arguments in the name of
 // the operation.
@@ -165,7 +166,11 @@ class Dispatch {
     array(storage.state2, layout().end_bytes[2] / 4, "state2");
     apart(storage);
     validate_numbers(operation_, given);
-    require(given.count.given || !layout().needs_step_count,
+    if (given.optimizer != nullptr) {
+      require(given.optimizer->kind == layout().optimizer, "Step::optimizer is ",
+              name_of(given.optimizer->kind), ", but the tables' is ", name_of(layout().optimizer));
+    }
+    require(given.count.given || !needs_step_count(layout(), given),
             "Step::count is not set, but Adam, LAMB and stochastic rounding need it; give the "
             "address of a counter, or a number that you advance yourself");
     in_range(given.count.value, 0, INT64_MAX - 1, "Step::count");
@@ -199,7 +204,7 @@ class Dispatch {
     same_memory(blocks.uploaded, "BatchSizes");
     require(count == blocks.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
             blocks.bags + 1);
-    return static_cast<const Block*>(blocks.uploaded.data());
+    return blocks.list;
   }
 
   void apart(const Storage& storage) const {
