@@ -21,18 +21,21 @@ namespace {
 constexpr int epochs = 5;
 constexpr size_t batch_size = 256;
 
-constexpr const char* usage = R"(usage: ./run demo [--rows N] [TRAIN TEST]
+constexpr const char* usage = R"(usage: ./run demo [--backend NAME] [--rows N] [TRAIN TEST]
 
 Trains a text classifier made of two rowgrad tables, then tests it.
 
-  TRAIN TEST  text files with an example a line, in fastText's format: __label__NAME text
-              Without them it learns the categories of WordNet's glosses, from the folder
-              WNSEARCHDIR or /usr/share/wordnet, or else from generated data.
-  --rows N    rows in each table (default 1048576); a row takes 4 bytes a label
+  TRAIN TEST      text files with an example a line, in fastText's format: __label__NAME text
+                  Without them it learns the categories of WordNet's glosses, from the folder
+                  WNSEARCHDIR or /usr/share/wordnet, or else from generated data.
+  --backend NAME  cpu, cuda, hip, or another that `rowgrad info` lists (default: ROWGRAD_BACKEND,
+                  or else cpu); all give the same losses
+  --rows N        rows in each table (default 1048576); a row takes 4 bytes a label
 )";
 
 struct Settings {
   std::vector<std::string> files;
+  rowgrad::Context context;
   int64_t rows = int64_t{1} << 20;
   bool help = false;
 };
@@ -54,6 +57,9 @@ Settings parse(int argc, char** argv) {
     const std::string word = argv[index];
     if (word == "--help" || word == "-h") {
       settings.help = true;
+    } else if (word == "--backend") {
+      if (++index == argc) throw std::runtime_error("--backend needs a name, such as cpu or cuda");
+      settings.context.backend = argv[index];
     } else if (word == "--rows") {
       settings.rows = parse_rows(++index < argc ? argv[index] : "");
     } else if (word.rfind("--", 0) == 0) {
@@ -118,7 +124,7 @@ void run(const Settings& settings) {
     std::printf("test examples that count as wrong, since training lacks their label: %td\n",
                 unseen);
   }
-  Model model(settings.rows, corpus.classes);
+  Model model(settings.context, settings.rows, corpus.classes);
   train(model, corpus.train);
   std::printf("test accuracy %.3f\n", accuracy(model, corpus.test));
   std::printf("%.3g million lookups a second, forward and backward\n",

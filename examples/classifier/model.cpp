@@ -6,6 +6,7 @@
 #include <cmath>
 #include <fstream>
 #include <stdexcept>
+#include <utility>
 
 #include "text.hpp"
 
@@ -75,9 +76,10 @@ double softmax_loss(rowgrad::Span<float> logits, const std::vector<int>& labels)
 
 }  // namespace
 
-Model::Model(int64_t rows, int64_t classes)
+Model::Model(rowgrad::Context context, int64_t rows, int64_t classes)
     : rows_(rows),
       classes_(classes),
+      context_(std::move(context)),
       tables_(context_, tables_that_fit(rows, classes), {}, optimizer),
       weights_(context_, tables_.weight_size()),
       state_(context_, tables_.state_size(0)) {}
@@ -118,6 +120,7 @@ double Model::train(Examples examples) {
 
   auto start = Clock::now();
   rowgrad::forward(context_, tables_, weights_, batch, output_);
+  rowgrad::check(context_, tables_);  // waits for a GPU
   busy_ += Clock::now() - start;
 
   std::vector<float> logits = read_logits(examples.size), gradient;
@@ -131,6 +134,7 @@ double Model::train(Examples examples) {
 
   start = Clock::now();
   rowgrad::backward(context_, tables_, {weights_, state_}, batch, gradient_, scratch_);
+  rowgrad::check(context_, tables_);
   busy_ += Clock::now() - start;
   lookups_ += batch.ids.size;
   return loss;

@@ -17,14 +17,14 @@ using Examples = rowgrad::Span<const Example>;
 class Model {
  public:
   // Throws if the tables would not fit in memory.
-  Model(int64_t rows, int64_t classes);
+  Model(rowgrad::Context context, int64_t rows, int64_t classes);
 
   // One step of row-wise Adagrad. Returns the sum of the examples' losses.
   double train(Examples examples);
   // How many of the examples have the class of the greatest logit among their labels.
   int64_t count_correct(Examples examples);
 
-  // Of training, over the time inside rowgrad's forward and backward calls.
+  // Of training, over the time that rowgrad's forward and backward calls take to finish.
   double lookups_a_second() const { return static_cast<double>(lookups_) / busy_.count(); }
   std::string kernel() const;
 

@@ -56,6 +56,32 @@ test_the_reference_gives_the_same_results() {
   [[ $(results) == "$expected" ]] || fail "the default gave: $expected"
 }
 
+# On every 100th of WordNet's glosses, which is few enough for the emulator.
+gpu_gives_the_results_of_the_cpu() {
+  local wordnet=${WNSEARCHDIR:-/usr/share/wordnet} part expected
+  [[ -r $wordnet/data.noun ]] || skip "wordnet-base is not installed"
+  for part in noun verb adj adv; do awk 'NR % 100 == 0' "$wordnet/data.$part" >"data.$part"; done
+  export WNSEARCHDIR=$scratch
+  succeeds "${small[@]}" --backend cpu
+  prints "WordNet's glosses"
+  prints '^epoch 5/5 '
+  expected=$(results)
+  if ! output=$("${small[@]}" --backend "$1" 2>&1); then
+    [[ $output != *"'$1' is not available"* ]] || skip "${output##*demo: }"
+    fail "it did not train on $1"
+  fi
+  prints '^kernel: (gpu_generic|hip_tuned)$'
+  [[ $(results) == "$expected" ]] || fail "the CPU gave: $expected"
+}
+
+test_cuda_gives_the_results_of_the_cpu() {
+  gpu_gives_the_results_of_the_cpu cuda
+}
+
+test_hip_gives_the_results_of_the_cpu() {
+  gpu_gives_the_results_of_the_cpu hip
+}
+
 test_reads_files_as_people_save_them() {
   write_sample
   succeeds "${small[@]}" plain.txt plain.txt
@@ -116,6 +142,8 @@ test_bad_files_and_arguments() {
   refuses 'cannot read \.: ' "${small[@]}" . plain.txt
   refuses 'give two files' "${small[@]}" plain.txt
   refuses "--rows is '0'" "$program" --rows 0
+  refuses '--backend needs a name' "$program" --backend
+  refuses "unknown back end 'tpu'" "${small[@]}" --backend tpu plain.txt plain.txt
   refuses "unknown option '--fast'" "$program" --fast
 }
 

@@ -1,0 +1,1 @@
+"""rowgrad beside FBGEMM under the emulator's model of an H100."""
