@@ -10,8 +10,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 # A build without pip's isolation ignores pyproject.toml's pin, and would fail only when it is used.
-if(nanobind_VERSION VERSION_LESS 2.11)
-  message(FATAL_ERROR "The Python package needs nanobind 2.11 or later, not ${nanobind_VERSION}")
+if(nanobind_VERSION VERSION_LESS 2.12)
+  message(FATAL_ERROR "The Python package needs nanobind 2.12 or later, not ${nanobind_VERSION}")
 endif()
 find_package(Threads REQUIRED)
 
