@@ -2,7 +2,7 @@
 
 Instructions are counted. DRAM bytes and times come from a MODEL, and are not measurements.
 
-A large workload runs on one N-th of the chip with one N-th of its batch, and takes about a minute.
+A large workload runs on one N-th of the chip with one N-th of its batch, to save time.
 Its time then stands for the full workload's as it is, and its counts are printed times N. Only the
 L1 is not scaled, which flatters lookups of skewed ids. `--slice 1` runs the real thing.
 """

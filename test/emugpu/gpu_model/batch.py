@@ -10,7 +10,7 @@ Integers = NDArray[np.int64]
 
 
 def default_slice(workload: Workload) -> int:
-    """It leaves about a million ids, which take a minute."""
+    """It leaves about a million ids."""
     ids = workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in workload.tables) / 2
     return 12 if ids > 8e6 else 6 if ids > 2e6 else 1
 
