@@ -7,37 +7,74 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 usage() {
   cat <<'END'
-usage: ./run gpu-check [cuda | hip] [-B FOLDER] [-DNAME=VALUE ...]
+usage: ./run gpu-check [cuda | hip] [STAGE ...] [OPTION ...] [-B FOLDER] [-DNAME=VALUE ...]
 
-Builds for this machine's GPU, compares it with the reference, replays a graph, times the workloads
-and writes FOLDER/report.txt. It needs the vendor's toolkit, a C++ compiler, CMake, and make or Ninja.
+Runs the named stages, or all, on this machine's GPU. Results go to the screen and to
+FOLDER/report.txt, which `build` starts afresh. A failure in one stage does not stop the next.
 
-  cuda, hip      the back end, on a machine with both kinds of GPU (default: cuda)
-  -B FOLDER      where to build (default: build/gpu-check)
-  -DNAME=VALUE   goes to CMake, such as -DCMAKE_CUDA_COMPILER=PATH
+  build       the checker and the Python package, which the other stages use
+  cpp         generated cases and the workloads against the reference, a large table, graphs
+  python      the Python tests that use the GPU, with python3 and its packages
+  timings     each workload's calls, beside the copy bandwidth
+  kernels     each launch's time, beside the emulator's model of it (sm_90 only)
+  sanitizer   cases and workloads under compute-sanitizer's memcheck, synccheck and racecheck
 
-It takes the first GPU that CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES leaves visible.
+  cuda, hip          the back end, on a machine with both kinds of GPU (default: cuda)
+  --seed N           only the generated case of this seed, or with --cases those from it on
+  --workload NAME    only this workload
+  --only PART        in cpp and sanitizer, only: cases, workloads, large-table or graphs
+  -k PATTERN         only the Python tests that match
+  --scale FRACTION   keep at most this much of each workload's rows and batch
+  --cases N          how many generated cases (default: 1000, and 30 under the sanitizer)
+  --rounds N         how many rounds of each timing (default: 7)
+  --small            sizes for the emulator: --scale 0.001 --cases 20 --rounds 1, brief tests
+  --limit SECONDS    for each stage but build (default: 280)
+  -B FOLDER          where to build (default: build/gpu-check, or build/gpu-check-emulated)
+  -DNAME=VALUE       goes to CMake, such as -DCMAKE_CUDA_COMPILER=PATH
+
+It needs the vendor's toolkit, a C++ compiler, CMake, and make or Ninja. It takes the first GPU that
+CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES leaves visible.
 END
 }
 
-backend='' folder=$root/build/gpu-check settings=()
+misuse() { say "$1" && exit 2; }
+
+backend='' folder=$root/build/gpu-check limit=280 marker=gpu
+! is_emulated || folder+=-emulated
+stages=() settings=() parts=() pattern=() presets=() options=()
 while (($# > 0)); do
   case $1 in
     cuda | hip) backend=$1 ;;
+    build | cpp | python | timings | kernels | sanitizer) stages+=("$1") ;;
     -D?*) settings+=("$1") ;;
-    -B)
-      (($# > 1)) || { say "-B needs a folder" && exit 2; }
-      folder=$2
+    --small) presets=(--scale 0.001 --cases 20 --rounds 1 "${presets[@]}") marker='gpu and brief' ;;
+    --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+    -B | -k | --limit | --only | --seed | --workload | --scale | --cases | --rounds)
+      (($# > 1)) || misuse "$1 needs a value"
+      case $1 in
+        -B) folder=$2 ;;
+        -k) pattern=(-k "$2") ;;
+        --limit) limit=$2 ;;
+        --only) parts+=("$2") ;;
+        --seed) parts+=(cases) presets+=(--cases 1) options+=("$1" "$2") ;;
+        --workload) parts+=(workloads) options+=("$1" "$2") ;;
+        *) options+=("$1" "$2") ;;
+      esac
       shift
       ;;
     -h | --help) usage && exit ;;
-    *) say "gpu-check does not take '$1'; try --help" && exit 2 ;;
+    *) misuse "gpu-check does not take '$1'; try --help" ;;
   esac
   shift
 done
-
-# A kernel that hangs must still leave a report.
-time_limit=15m
+[[ $limit =~ ^[1-9][0-9]*$ ]] || misuse "--limit is '$limit', but must be a number of seconds"
+if ((${#stages[@]} == 0)); then
+  ((${#parts[@]} + ${#pattern[@]} == 0)) || misuse "name the stage to narrow down, as in: cpp --seed 7"
+  stages=(build cpp python timings kernels sanitizer)
+fi
+# The last of two values counts.
+options=("${presets[@]}" "${options[@]}")
+folder=$(realpath -m "$folder")
 
 field() { printf '%-10s %s\n' "$1:" "${2:-unknown}"; }
 
@@ -65,7 +102,6 @@ compiler() {
 }
 
 choose_backend() {
-  local targets
   targets=$(cmake -DTARGETS=native -P "$root/cmake/GpuTargets.cmake" 2>/dev/null) || targets=''
   field found "${targets:-no GPU}"
   if [[ $backend != hip && $targets == *sm_* ]]; then
@@ -78,34 +114,167 @@ nvidia-smi and AMD's by rocm_agent_enumerator. './run gpu-build' compiles withou
   fi
 }
 
-# logged WHAT COMMAND...
-logged() {
-  "${@:2}" >>"$folder/build.log" 2>&1 && return
-  printf '\nThe first errors in build.log, and its end:\n'
-  grep -i -m 10 -E 'error( |:)' "$folder/build.log" | cut -c 1-400 || true
-  echo ...
-  tail -n 30 "$folder/build.log" | cut -c 1-400
-  fail "$1 did not succeed, so nothing was checked"
+# These two mark the stage, which goes on.
+failed() { echo "FAILED: $1" && verdict=FAILED; }
+skipped() { echo "skipped: $1" && verdict=skipped; }
+
+# attempt WHAT LATER COMMAND...: runs it in what is left of the stage's time. A kernel that hangs
+# leaves some for each of the LATER commands. Status 1 is a failure that the command has explained.
+attempt() {
+  local left=$((deadline - SECONDS - $2 * limit / 12)) status=0
+  ((left > 0)) || left=1
+  # timeout ends the command's children too, but so takes them out of the reach of Ctrl-C.
+  # An interrupted pytest still explains its failures.
+  timeout --signal=INT --kill-after=10 "$left" "${@:3}" &
+  trap 'kill $! && exit 130' INT TERM
+  wait $! || status=$?
+  trap - INT TERM
+  case $status in
+    0) ;;
+    1) verdict=FAILED ;;
+    124) echo && failed "$1 had not ended after $left s; see --limit" ;;
+    *) echo && failed "$1 ended with status $status in the last step above" ;;
+  esac
 }
 
-build_checker() {
-  local language=${backend^^} build=$folder/$backend
+# Adds the folder of the build's nvcc to the PATH, for the tools beside it.
+reach_toolkit() {
+  local tools
+  tools=$(sed -n 's/^CUDAToolkit_BIN_DIR:[A-Z]*=//p' "$build/CMakeCache.txt" 2>/dev/null) || true
+  PATH+=${tools:+:$tools}
+}
+
+# logged WHAT COMMAND...
+logged() {
+  local start
+  start=$(($(wc -l <"$folder/build.log") + 1))
+  "${@:2}" >>"$folder/build.log" 2>&1 && return
+  printf '\nThe first errors in build.log, and its end:\n'
+  tail -n "+$start" "$folder/build.log" | grep -i -m 10 -E 'error( |:)' | cut -c 1-400 || true
+  echo ...
+  tail -n 30 "$folder/build.log" | cut -c 1-400
+  failed "$1 did not succeed"
+  return 1
+}
+
+build_target() {
+  logged "building $1" cmake --build "$build" --target "$1" \
+    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+}
+
+# In the checker's folder, so that the kernels are compiled once.
+build_package() {
+  local python
+  python=$(python3 -c 'import nanobind, sys; print(sys.executable)' 2>/dev/null) ||
+    { field package 'not built, as there is no python3 with nanobind' && return; }
+  logged 'configuring the package' cmake -S "$root" -B "$build" -DROWGRAD_PYTHON=ON \
+    "-DPython_EXECUTABLE=$python" &&
+    build_target rowgrad_python &&
+    logged 'copying the package' cmake --install "$build" --component python --prefix "$site" &&
+    cp -r "$root/python/rowgrad" "$site" &&
+    field package "for $(python3 -V), in $site"
+}
+
+stage_build() {
+  local language=${backend^^} emulated
+  read -ra emulated <<<"${EMUGPU_CMAKE_ARGS:-}"
   if has_command ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
   # An earlier run's settings or toolkit must not reach this report.
-  rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles"
+  rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles" "$site"
   : >"$folder/build.log"
   logged configuring cmake -S "$root" -B "$build" -DCMAKE_BUILD_TYPE=Release \
     "-DROWGRAD_$language=ON" -DROWGRAD_GPU_TARGETS=native -DROWGRAD_HIGHWAY=OFF \
-    -DROWGRAD_BUILD_EXAMPLES=OFF -DROWGRAD_INSTALL=OFF "${settings[@]}"
+    -DROWGRAD_BUILD_EXAMPLES=OFF -DROWGRAD_INSTALL=OFF "${emulated[@]}" "${settings[@]}" || no_checker
   field compiler "$(compiler CXX)"
   field toolkit "$(compiler "$language")"
-  logged building cmake --build "$build" --target rowgrad_gpu_check \
-    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
-  field built "in $SECONDS s"
+  build_target rowgrad_gpu_check || no_checker
+  attempt 'the checker' 0 "$checker" "$backend" --describe
+  build_package || verdict=FAILED
 }
 
-check() {
-  echo "rowgrad GPU check"
+# A later stage must not take an older one for this source's.
+no_checker() {
+  rm -f "$checker"
+  fail "there is no checker, so nothing was checked"
+}
+
+# check_parts TITLE LATER COMMAND...: each part has a process, as a fault on the GPU ruins one.
+check_parts() {
+  local part later=$(($2 + ${#parts[@]}))
+  for part in "${parts[@]}"; do
+    printf '\n-- %s\n' "$1$part"
+    attempt 'the checker' $((--later)) "${@:3}" --only "$part" "${options[@]}"
+  done
+}
+
+stage_cpp() {
+  local parts=("${parts[@]}")
+  ((${#parts[@]} > 0)) || parts=(cases large-table graphs workloads)
+  check_parts '' 0 "$checker" "$backend"
+}
+
+stage_python() {
+  local module find='import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))'
+  for module in nanobind torch numpy pytest hypothesis; do
+    python3 -c "$find" "$module" 2>/dev/null || { skipped "there is no python3 with $module" && return; }
+  done
+  [[ -d $site ]] || { failed "the build stage has left no package" && return; }
+  local -x PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+  attempt 'asking torch for its GPU' 1 python3 -c 'import torch
+print("torch", torch.__version__, "on", torch.cuda.get_device_name())'
+  # Without a GPU they would all skip, and pytest would succeed.
+  [[ $verdict != FAILED ]] || return 0
+  # -v writes a line for each test as it ends.
+  attempt pytest 0 env -C "$root" python3 -m pytest test/python -m "$marker" -v --tb=short \
+    --continue-on-collection-errors "${pattern[@]}"
+}
+
+stage_timings() {
+  local clock=()
+  # The emulator's events keep time only while it profiles.
+  ! is_emulated || clock=("$root/test/emugpu/emugpu" --profile /dev/null)
+  attempt 'the checker' 0 "${clock[@]}" "$checker" "$backend" --only timings "${options[@]}"
+}
+
+stage_kernels() {
+  local program=$build/tools/gpu_check/rowgrad_gpu_launches tool
+  if [[ $backend != cuda || $targets != sm_90 || ! -x $program ]]; then
+    skipped "the emulator models only sm_90, under CUDA 13"
+    return
+  fi
+  local -x EMUGPU_CACHE=${EMUGPU_CACHE:-$root/build/emugpu}
+  local -x PATH=$PATH:${EMUGPU_TOOLS:-$EMUGPU_CACHE/tools/bin}
+  reach_toolkit
+  # The emulator would try to install the last two.
+  for tool in python3 make g++ nvdisasm cuobjdump; do
+    has_command "$tool" || { skipped "the model needs $tool" && return; }
+  done
+  attempt 'the comparison' 0 python3 "$root/scripts/kernel_times.py" "$program" \
+    "$folder/kernels.tsv" "${options[@]}"
+}
+
+stage_sanitizer() {
+  local sanitizer=compute-sanitizer parts=("${parts[@]}") tool later=3
+  [[ $backend == cuda ]] || { skipped "compute-sanitizer is for CUDA" && return; }
+  ! is_emulated || { skipped "compute-sanitizer cannot watch the emulator" && return; }
+  reach_toolkit
+  has_command "$sanitizer" ||
+    { skipped "compute-sanitizer is not on the PATH, nor beside nvcc" && return; }
+  # The checker tests every call's status itself.
+  local common=(--error-exitcode 1 --print-limit 10 --report-api-errors no "$checker" cuda)
+  if [[ $(timeout 30 "$sanitizer" "${common[@]}" --only graphs 2>&1) == *'Device not supported'* ]]; then
+    skipped "compute-sanitizer does not support this device"
+    return
+  fi
+  ((${#parts[@]} > 0)) || parts=(cases workloads)
+  for tool in memcheck synccheck racecheck; do
+    check_parts "$tool: " $((--later * ${#parts[@]})) "$sanitizer" --tool "$tool" "${common[@]}" \
+      --cases 30 --scale 0.002
+  done
+}
+
+introduce() {
+  echo rowgrad GPU check: "${stages[@]}" "${options[@]}" "${pattern[@]}"
   field date "$(date -u '+%F %R UTC')"
   field commit "$(commit)"
   field system "$(uname -srm), $(nproc) cores"
@@ -114,17 +283,30 @@ check() {
   cmake -DTARGETS=all -P "$root/cmake/GpuTargets.cmake" >/dev/null || fail "this CMake cannot read the project"
   choose_backend
   field driver "$(driver)"
-  build_checker
-  local status=0
+  ! is_emulated || field emulated 'yes, so every time of the GPU below is modelled, not measured'
+}
+
+check() {
+  introduce
+  local build=$folder/$backend stage start deadline verdict summary=''
+  local checker=$build/tools/gpu_check/rowgrad_gpu_check site=$build/site
   # The checker chooses its kernels itself, and `checked` cannot be captured or timed.
-  env -u ROWGRAD_BACKEND timeout --foreground --kill-after=30 "$time_limit" \
-    "$folder/$backend/tools/gpu_check/rowgrad_gpu_check" "$backend" || status=$?
-  ((status != 124)) || fail "the last step above had not ended after $time_limit"
-  ((status <= 1)) || fail "the checker ended with status $status in the last step above"
-  echo "It took $SECONDS s in all."
-  return "$status"
+  unset ROWGRAD_BACKEND
+  export PYTHONUNBUFFERED=1
+  for stage in "${stages[@]}"; do
+    [[ $stage == build || -x $checker ]] || fail "there is no checker yet; run the stage build"
+    printf '\n== %s\n' "$stage"
+    start=$SECONDS deadline=$((SECONDS + limit)) verdict=passed
+    "stage_$stage"
+    summary+=$'\n'$(field "$stage" "$verdict, in $((SECONDS - start)) s")
+    echo "== ${summary##*$'\n'}"
+  done
+  ((${#stages[@]} == 1)) || echo "$summary"
+  echo
+  [[ $summary != *FAILED* ]]
 }
 
 mkdir -p "$folder"
+[[ " ${stages[*]} " != *" build "* ]] || : >"$folder/report.txt"
 trap 'say "the report is in $folder/report.txt"' EXIT
-check 2>&1 | tee "$folder/report.txt"
+check 2>&1 | tee -a "$folder/report.txt"

@@ -7,6 +7,7 @@ namespace rowgrad::bench {
 namespace {
 
 constexpr int64_t largest_copy = int64_t{2} << 30;
+constexpr int64_t page = 4096;
 constexpr int copy_rounds = 7;
 constexpr int copies_per_round = 4;
 
@@ -50,9 +51,10 @@ std::string why_no_room(const Gpu& gpu, int64_t bytes) {
   return detail::join("it needs ", gigabytes(needed), " GB, and ", gigabytes(free), " GB is free");
 }
 
-Samples copy_bandwidth(Gpu& gpu, const Context& context) {
+Samples copy_bandwidth(Gpu& gpu, const Context& context, double scale) {
+  const auto wanted = std::max(page, static_cast<int64_t>(largest_copy * scale));
   // Whole pages, as a ragged size can put the runtime on a slower path.
-  const int64_t bytes = std::min(largest_copy, gpu.free_bytes() / 4) / 4096 * 4096;
+  const int64_t bytes = std::min(wanted, gpu.free_bytes() / 4) / page * page;
   const Buffer<std::byte> source(context, bytes);
   Buffer<std::byte> target(context, bytes);
   const auto copies = [&] {

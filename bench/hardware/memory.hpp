@@ -20,8 +20,8 @@ inline auto copy_on(Gpu& gpu) {
 std::string why_no_room(const Gpu& gpu, int64_t bytes);
 
 // Bytes read plus bytes written in a second, by copies far larger than any cache. The Context must
-// be on the Gpu's stream.
-Samples copy_bandwidth(Gpu& gpu, const Context& context);
+// be on the Gpu's stream. `scale` shrinks the copies.
+Samples copy_bandwidth(Gpu& gpu, const Context& context, double scale = 1);
 
 // Each touched row and its state read and written once, and the ids and the gradient read once.
 // It is the mean over the fixture's batches.

@@ -95,7 +95,10 @@ class Checker : public testing::Test {
 TEST_F(Checker, PassesInTheSimulator) {
   Simulated gpu;
   EXPECT_TRUE(run(gpu, {side("simulated")})) << report;
-  EXPECT_TRUE(contains(report, {"not a GPU (sim32", "tiny fp32", "tiny fp16", "PASSED: 8 steps"}));
+  EXPECT_TRUE(contains(report, {"tiny fp32", "tiny fp16", "PASSED: 9 steps"}));
+  std::ostringstream facts;
+  gpu_check::describe_gpu(gpu, Context{"simulated"}, facts);
+  EXPECT_TRUE(contains(facts.str(), {"not a GPU (sim32"}));
 }
 
 TEST_F(Checker, TakesEveryWorkloadAndSkipsWhatDoesNotFit) {
@@ -106,22 +109,36 @@ TEST_F(Checker, TakesEveryWorkloadAndSkipsWhatDoesNotFit) {
   }
   EXPECT_TRUE(run(gpu, {side("reference")})) << report;
   EXPECT_TRUE(contains(report, {"skipped: it needs 0.2", "\ntokens fp16 ", "0 failed, 3 skipped"}));
-  EXPECT_FALSE(contains(report, {"\nzipf fp32 "}));
+  EXPECT_TRUE(contains(report, {"\nzipf fp32            skipped"}));
 }
 
-TEST_F(Checker, FailsAWrongKernelAtEveryStepAndTimesOnlyTheOther) {
+TEST_F(Checker, FailsAWrongKernelAtEveryStepAndGoesOn) {
   StandIn gpu;
   gpu.room = 2 * gpu_check::large_table_bytes;
   options.workloads[0].batch_size = 256;
+  options.workloads.push_back(options.workloads[0]);
+  options.workloads[1].name = "next";
+  options.scale = 0.01;
   EXPECT_FALSE(run(gpu, {side("wrong_sign")}));
-  EXPECT_TRUE(contains(report, {" of 3 cases match", "seed ", "workload 'tiny': byte",
-                                "FAILED: 0 steps passed, 6 failed"}));
+  EXPECT_TRUE(contains(
+      report, {" of 3 cases match", "seed ", "workload 'tiny': byte", "workload 'next': byte",
+               "next fp16            wrong_sign", "FAILED: 5 steps passed, 10 failed"}));
   EXPECT_NO_THROW(gpu_check::check_large_table(Context{"reference"}));
+}
 
-  gpu.room = 1 << 20;
-  EXPECT_FALSE(run(gpu, {side("reference"), side("wrong_sign")}));
-  EXPECT_TRUE(contains(report, {"tiny fp32            reference"}));
-  EXPECT_FALSE(contains(report, {"tiny fp32            wrong_sign"}));
+TEST_F(Checker, RunsOneSeedAlone) {
+  StandIn gpu;
+  options = gpu_check::parse_options({"--only", "cases", "--seed", "12", "--cases", "1"});
+  EXPECT_FALSE(run(gpu, {side("wrong_sign")}));
+  EXPECT_TRUE(contains(report, {"seeds 12 to 12", "seed 12 (", "0 steps passed, 1 failed, 0"}));
+}
+
+// The 40 million rows of its full size would not fit.
+TEST_F(Checker, TimesOneWorkloadAloneAtASmallSize) {
+  StandIn gpu;
+  options = gpu_check::parse_options({"--only=timings", "--workload=zipf", "--scale=1e-4"});
+  EXPECT_TRUE(run(gpu, {side("reference")})) << report;
+  EXPECT_TRUE(contains(report, {"zipf fp16            reference", "3 steps passed, 0 failed, 0"}));
 }
 
 TEST_F(Checker, FailsIfNothingWasChecked) {

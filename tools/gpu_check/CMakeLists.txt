@@ -2,13 +2,26 @@ if(NOT TARGET rowgrad_hardware)
   add_subdirectory(${PROJECT_SOURCE_DIR}/bench/hardware hardware)
 endif()
 
-add_library(rowgrad_gpu_checks STATIC cases.cpp checker.cpp report.cpp timing.cpp)
+add_library(rowgrad_gpu_checks STATIC cases.cpp checker.cpp options.cpp report.cpp timing.cpp
+                                      ../command/arguments.cpp)
 target_link_libraries(rowgrad_gpu_checks PUBLIC rowgrad_hardware rowgrad_selftest)
 rowgrad_compile_options(rowgrad_gpu_checks)
 
 add_executable(rowgrad_gpu_check main.cpp)
 target_link_libraries(rowgrad_gpu_check PRIVATE rowgrad_gpu_checks)
 rowgrad_compile_options(rowgrad_gpu_check)
+
+# The same program must run on the GPU and on the emulator, which stands in for CUDA 13's shared
+# runtime. That comes first on the linker's line, so nothing is taken from the static one.
+if(ROWGRAD_CUDA AND CUDAToolkit_VERSION_MAJOR EQUAL 13 AND TARGET CUDA::cudart)
+  add_executable(rowgrad_gpu_launches launch_clock.cpp launches.cpp)
+  target_link_libraries(rowgrad_gpu_launches PRIVATE rowgrad_gpu_checks CUDA::cudart)
+  target_link_options(rowgrad_gpu_launches PRIVATE
+    LINKER:--push-state,--no-as-needed,$<TARGET_FILE:CUDA::cudart>,--pop-state
+    LINKER:--wrap=cudaLaunchKernel,--wrap=__cudaLaunchKernel,--wrap=cudaLaunchKernelExC)
+  rowgrad_compile_options(rowgrad_gpu_launches)
+  add_dependencies(rowgrad_gpu_check rowgrad_gpu_launches)
+endif()
 
 if(ROWGRAD_BUILD_TESTS)
   include(${PROJECT_SOURCE_DIR}/test/programs/ProgramTests.cmake)

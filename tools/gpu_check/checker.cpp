@@ -1,5 +1,6 @@
 #include "gpu_check/checker.hpp"
 
+#include <algorithm>
 #include <sstream>
 
 #include "gpu_check/cases.hpp"
@@ -23,47 +24,54 @@ constexpr Comparison comparisons[] = {
     {OptimizerKind::adam, DType::bf16, {1.0 / 512, 1.0 / 64}},
 };
 
-void describe_gpu(const bench::Gpu& gpu, const Context& context, Report& report) {
-  const bench::GpuFacts facts = gpu.facts();
-  report.line(join("gpu:       ", facts.name, " (",
-                   detail::backend_for(context).architecture(context), ", ", facts.multiprocessors,
-                   " multiprocessors, ", gpu.free_bytes() >> 20, " MiB free)"));
-  report.line(join("runtime:   ", facts.versions));
-  report.line(join("rowgrad:   ", version()));
-}
+// Each step's result is written as it ends, so a crash loses few.
+constexpr int cases_per_step = 100;
 
-void run_selftest(const Context& context, int cases) {
+void run_selftest(const Context& context, const selftest::Options& options) {
   std::ostringstream stream;
-  if (selftest::run(context, {cases}, stream)) return;
+  if (selftest::run(context, options, stream)) return;
   // The summary is the last line, and a report keeps only the first few.
   const std::string log = stream.str();
   const size_t summary = log.rfind('\n', log.size() - 2) + 1;
   throw Error(ErrorKind::mismatch, log.substr(summary) + log.substr(0, summary));
 }
 
-bool check_side(bench::Gpu& gpu, const Context& context, const Options& options, Report& report) {
-  bool passed = report.step(join(options.cases, " generated cases against the reference"),
-                            [&] { run_selftest(context, options.cases); });
+void check_cases(const Context& context, const Options& options, Report& report) {
+  for (int done = 0; done < options.cases; done += cases_per_step) {
+    const selftest::Options own{std::min(cases_per_step, options.cases - done),
+                                options.seed + static_cast<uint64_t>(done)};
+    report.step(join("generated cases, seeds ", own.seed, " to ", own.seed + own.cases - 1),
+                [&] { run_selftest(context, own); });
+  }
+}
+
+void check_workloads(const Context& context, const Options& options, Report& report) {
   for (const Comparison& comparison : comparisons) {
-    const std::string name =
-        join("workloads against the reference: ", detail::name_of(comparison.optimizer), ", ",
-             detail::name_of(comparison.dtype));
-    passed &= report.step(name, [&] {
-      for (const bench::Workload& workload : options.workloads) {
-        bench::compare_with_reference(context, bench::scaled(workload, comparison.scale),
+    for (const bench::Workload& workload : options.workloads) {
+      const std::string name = join(workload.name, ", ", detail::name_of(comparison.optimizer),
+                                    ", ", detail::name_of(comparison.dtype));
+      report.step(name, [&] {
+        bench::compare_with_reference(context, options.shrunk(workload, comparison.scale),
                                       {{comparison.optimizer}, comparison.dtype});
-      }
+      });
+    }
+  }
+}
+
+void check_side(bench::Gpu& gpu, const Context& context, const Options& options, Report& report) {
+  if (options.has(Part::cases)) check_cases(context, options, report);
+  if (options.has(Part::workloads)) check_workloads(context, options, report);
+  if (options.has(Part::large_table)) {
+    report.step("a table past 4 GiB", [&] {
+      require_room(gpu, large_table_bytes);
+      check_large_table(context);
     });
   }
-  passed &= report.step("a table past 4 GiB", [&] {
-    require_room(gpu, large_table_bytes);
-    check_large_table(context);
-  });
-  passed &= report.step("graph replay", [&] {
-    check_graph_replay(gpu, context);
-    check_replayed_sort(gpu, context, int64_t{2000} * options.cases);
-  });
-  return passed;
+  if (options.has(Part::graphs)) {
+    report.step("graph replay", [&] { check_graph_replay(gpu, context); });
+    report.step("a replayed sort",
+                [&] { check_replayed_sort(gpu, context, int64_t{2000} * options.cases); });
+  }
 }
 
 std::string why_gate_is_idle(const detail::Gate& gate, const Context& open,
@@ -92,24 +100,30 @@ std::vector<Side> sides_of(const std::string& backend, const std::string& archit
   return {{backend, Context{backend}}};
 }
 
+void describe_gpu(const bench::Gpu& gpu, const Context& context, std::ostream& out) {
+  const bench::GpuFacts facts = gpu.facts();
+  out << "gpu:       " << facts.name << " (" << detail::backend_for(context).architecture(context)
+      << ", " << facts.multiprocessors << " multiprocessors, " << (gpu.free_bytes() >> 20)
+      << " MiB free)\nruntime:   " << facts.versions << "\nrowgrad:   " << version() << '\n';
+}
+
 bool run(bench::Gpu& gpu, const std::vector<Side>& sides, const Options& options,
          std::ostream& out) {
   Report report(out);
-  describe_gpu(gpu, sides.at(0).context, report);
-  std::vector<Context> correct;
+  std::vector<Context> contexts;
   for (const Side& side : sides) {
-    report.line("\nChecking " + side.name);
-    Context context = side.context;
-    context.stream = gpu.stream();
     if (!side.missing.empty()) {
-      report.step("every check", [&] { throw Skip(side.missing); });
-    } else if (check_side(gpu, context, options, report)) {
-      correct.push_back(context);
-    } else {
-      report.line("  It failed, so it is not timed.");
+      report.step(side.name, [&] { throw Skip(side.missing); });
+      continue;
     }
+    contexts.push_back(side.context);
+    contexts.back().stream = gpu.stream();
+    if (options.only == Part::timings) continue;
+    report.line("Checking " + side.name);
+    check_side(gpu, contexts.back(), options, report);
   }
-  if (!correct.empty()) time_workloads(gpu, correct, options.workloads, options.rounds, report);
+  if (options.has(Part::timings) && !contexts.empty())
+    time_workloads(gpu, contexts, options, report);
   return report.finish();
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "gpu_check/options.hpp"
 #include "hardware/gpu.hpp"
 #include "workloads/fixture.hpp"
 
@@ -20,13 +21,9 @@ struct Side {
 // For "cuda" or "hip". It needs no device.
 std::vector<Side> sides_of(const std::string& backend, const std::string& architecture);
 
-struct Options {
-  int cases = 1000;  // of the self-test
-  std::vector<bench::Workload> workloads = bench::standard_workloads(bench::Sizes::gpu);
-  int rounds = 7;
-};
+void describe_gpu(const bench::Gpu& gpu, const Context& context, std::ostream& out);
 
-// Writes the report, and returns whether all of it passed. Only sides that pass are timed.
+// Writes the report, and returns whether all of it passed. A failed step stops no other.
 bool run(bench::Gpu& gpu, const std::vector<Side>& sides, const Options& options,
          std::ostream& out);
 

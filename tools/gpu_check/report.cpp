@@ -24,10 +24,18 @@ std::string padded(std::string text, size_t width) {
 void Report::line(const std::string& text) { out_ << text << '\n' << std::flush; }
 
 bool Report::step(const std::string& name, const std::function<void()>& work) {
-  out_ << "  " << padded(name, 56) << std::flush;
-  const auto start = std::chrono::steady_clock::now();
-  try {
+  return measure("  " + padded(name, 56), [&] {
+    const auto start = std::chrono::steady_clock::now();
     work();
+    const auto taken = std::chrono::steady_clock::now() - start;
+    return join("ok (", std::chrono::ceil<std::chrono::seconds>(taken).count(), " s)");
+  });
+}
+
+bool Report::measure(const std::string& start, const std::function<std::string()>& work) {
+  out_ << start << std::flush;
+  try {
+    line(work());
   } catch (const Skip& reason) {
     ++skipped_;
     line(join("skipped: ", reason.what()));
@@ -43,15 +51,13 @@ bool Report::step(const std::string& name, const std::function<void()>& work) {
     return false;
   }
   ++passed_;
-  const auto taken = std::chrono::steady_clock::now() - start;
-  line(join("ok (", std::chrono::ceil<std::chrono::seconds>(taken).count(), " s)"));
   return true;
 }
 
 bool Report::finish() {
   const bool passed = failed_ == 0 && passed_ > 0;
-  line(join("\n", passed ? "PASSED" : "FAILED", ": ", passed_, " steps passed, ", failed_,
-            " failed, ", skipped_, " skipped"));
+  line(join(passed ? "PASSED" : "FAILED", ": ", passed_, " steps passed, ", failed_, " failed, ",
+            skipped_, " skipped"));
   return passed;
 }
 

@@ -22,6 +22,8 @@ class Report {
   void line(const std::string& text);
   // A step fails by throwing, and the next still runs. Returns false if it failed.
   bool step(const std::string& name, const std::function<void()>& work);
+  // A step whose line begins with `start`, and ends with what `work` returns.
+  bool measure(const std::string& start, const std::function<std::string()>& work);
   // Writes the verdict. A report in which nothing passed has failed.
   bool finish();
 

@@ -19,6 +19,7 @@ constexpr std::array operations{Operation::forward, Operation::plan, Operation::
                                 Operation::backward};
 // Of device time. A slow GPU gets fewer rounds instead of a longer check.
 constexpr double seconds_per_workload = 4;
+constexpr size_t name_width = 21;
 
 // Of one workload under one Context.
 struct Timing {
@@ -26,12 +27,6 @@ struct Timing {
   std::array<Samples, bench::operation_names.size()> milliseconds{};
 
   Samples& of(Operation operation) { return milliseconds[static_cast<size_t>(operation)]; }
-};
-
-struct Result {
-  std::string workload;
-  double floor_milliseconds = 0;
-  std::vector<Timing> timings{};
 };
 
 std::string kernel_for(const Context& context, const Tables& tables) {
@@ -68,16 +63,15 @@ std::vector<Timing> time_rounds(bench::Gpu& gpu, const std::vector<Context>& con
   return timings;
 }
 
-std::string row(const std::string& workload, const std::string& kernel,
-                const std::vector<std::string>& cells) {
-  std::string text = padded(workload, 21) + padded(kernel, 13);
+std::string row(const std::string& kernel, const std::vector<std::string>& cells) {
+  std::string text = padded(kernel, 13);
   for (const std::string& cell : cells) text += padded(cell, 12);
   return text.erase(text.find_last_not_of(' ') + 1);
 }
 
-void print(std::vector<Result>& results, bool compares, Report& report) {
+void print_heads(bool compares, Report& report) {
   report.line(
-      "\nMilliseconds a call: the median of the rounds ~ half their range.\n"
+      "Milliseconds a call, with row-wise Adagrad: the median of the rounds ~ half their range.\n"
       "floor: the touched rows and their state read and written once, and the ids and gradient\n"
       "read once, at the copy bandwidth. share: floor / update.");
   std::vector<std::string> heads{"forward", "plan", "update", "backward", "floor", "share"};
@@ -85,53 +79,60 @@ void print(std::vector<Result>& results, bool compares, Report& report) {
     report.line("speed-up: the first kernel's update / this one's.");
     heads.emplace_back("speed-up");
   }
-  report.line("\n" + row("workload", "kernel", heads));
-  for (Result& result : results) {
-    for (Timing& timing : result.timings) {
-      std::vector<std::string> cells;
-      cells.reserve(heads.size());
-      for (const Operation operation : operations) cells.push_back(describe(timing.of(operation)));
-      const Samples& update = timing.of(Operation::update);
-      cells.push_back(describe({result.floor_milliseconds}));
-      cells.push_back(
-          join(std::lround(100 * result.floor_milliseconds / bench::median(update)), "%"));
-      if (Timing& first = result.timings.front(); &timing != &first) {
-        cells.push_back(describe(bench::ratios(first.of(Operation::update), update)));
-      }
-      report.line(row(result.workload, timing.kernel, cells));
+  report.line("\n" + padded("workload", name_width) + row("kernel", heads));
+}
+
+// A row for each Timing. The first continues a line that already has the name.
+std::string rows(const std::string& name, double floor_milliseconds, std::vector<Timing> timings) {
+  std::string text;
+  for (Timing& timing : timings) {
+    std::vector<std::string> cells;
+    cells.reserve(operations.size() + 3);
+    for (const Operation operation : operations) cells.push_back(describe(timing.of(operation)));
+    const Samples& update = timing.of(Operation::update);
+    cells.push_back(describe({floor_milliseconds}));
+    cells.push_back(join(std::lround(100 * floor_milliseconds / bench::median(update)), "%"));
+    if (Timing& first = timings.front(); &timing != &first) {
+      cells.push_back(describe(bench::ratios(first.of(Operation::update), update)));
+      text += "\n" + padded(name, name_width);
     }
+    text += row(timing.kernel, cells);
   }
+  return text;
 }
 
 }  // namespace
 
-void time_workloads(bench::Gpu& gpu, const std::vector<Context>& contexts,
-                    const std::vector<bench::Workload>& workloads, int rounds, Report& report) {
+void time_workloads(bench::Gpu& gpu, const std::vector<Context>& contexts, const Options& options,
+                    Report& report) {
   const Context& context = contexts.at(0);
-  report.line("\nTiming, with row-wise Adagrad");
-  Samples bandwidth;
-  if (!report.step("copy bandwidth", [&] { bandwidth = bench::copy_bandwidth(gpu, context); }))
-    return;
+  double bandwidth = 0;
+  const bool has_bandwidth = report.measure("Copy bandwidth: ", [&] {
+    Samples rates = bench::copy_bandwidth(gpu, context, options.scale);
+    bandwidth = bench::median(rates);
+    for (double& rate : rates) rate /= 1e9;
+    return describe(rates) + " GB/s, read plus written";
+  });
+  if (!has_bandwidth) return;
 
-  std::vector<Result> results;
+  print_heads(contexts.size() > 1, report);
   for (const DType dtype : {DType::fp32, DType::fp16}) {
-    bench::FixtureOptions options;
-    options.dtype = dtype;
-    options.copy = bench::copy_on(gpu);
-    for (const bench::Workload& workload : workloads) {
+    bench::FixtureOptions fixture;
+    fixture.dtype = dtype;
+    fixture.copy = bench::copy_on(gpu);
+    // Many batches keep the rows out of the cache, which tables this small fit in anyway.
+    if (options.scale < 0.01) fixture.batches = 2;
+    for (const bench::Workload& full : options.workloads) {
+      const bench::Workload workload = options.shrunk(full);
       const std::string name = join(workload.name, " ", detail::name_of(dtype));
-      report.step(name, [&] {
-        require_room(gpu, bench::bytes_needed(context, workload, options));
-        bench::Runner runner(bench::Fixture(context, workload, options));
-        const double floor =
-            bench::least_backward_bytes(runner.fixture()) / bench::median(bandwidth);
-        results.push_back({name, 1e3 * floor, time_rounds(gpu, contexts, runner, rounds)});
+      report.measure(padded(name, name_width), [&] {
+        require_room(gpu, bench::bytes_needed(context, workload, fixture));
+        bench::Runner runner(bench::Fixture(context, workload, fixture));
+        const double floor = bench::least_backward_bytes(runner.fixture()) / bandwidth;
+        return rows(name, 1e3 * floor, time_rounds(gpu, contexts, runner, options.rounds));
       });
     }
   }
-  for (double& rate : bandwidth) rate /= 1e9;
-  report.line(join("\nCopy bandwidth: ", describe(bandwidth), " GB/s, read plus written"));
-  if (!results.empty()) print(results, contexts.size() > 1, report);
 }
 
 void require_room(const bench::Gpu& gpu, int64_t bytes) {

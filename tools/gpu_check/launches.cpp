@@ -1,0 +1,114 @@
+// Runs one training step of a workload on CUDA, launch by launch, for scripts/kernel_times.py.
+//
+//   time   prints each launch's call, blocks, threads and microseconds in each round
+//   mark   runs the same step once between cudaProfilerStart and cudaProfilerStop
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <exception>
+#include <iostream>
+#include <string>
+
+#include "gpu_check/launch_clock.hpp"
+#include "gpu_check/options.hpp"
+#include "hardware/memory.hpp"
+#include "workloads/runner.hpp"
+
+// Their header is a package of its own, which a toolkit may lack.
+extern "C" cudaError_t cudaProfilerStart();
+extern "C" cudaError_t cudaProfilerStop();
+
+namespace rowgrad::gpu_check {
+namespace {
+
+using bench::Operation;
+
+// Enough to fill the chip and overflow its cache, and few enough to emulate.
+constexpr double most_lookups = 1.5e6;
+// Over a millisecond on an H100.
+constexpr int64_t delay_bytes = int64_t{128} << 20;
+constexpr int delay_copies = 16;
+
+bench::Workload sized(const Options& options) {
+  const bench::Workload& full = options.workloads.at(0);
+  double lookups = 0;
+  for (const bench::TableShape& table : full.tables) {
+    lookups += static_cast<double>(full.batch_size * (table.shortest_bag + table.longest_bag)) / 2;
+  }
+  const double fraction = std::min(1.0, most_lookups / lookups);
+  return options.shrunk(full, {fraction, fraction});
+}
+
+void step(bench::Fixture& fixture, int& call) {
+  call = static_cast<int>(Operation::forward);
+  fixture.forward(0);
+  call = static_cast<int>(Operation::plan);
+  const Plan plan = fixture.plan(0, fixture.workspace);
+  call = static_cast<int>(Operation::update);
+  fixture.update(plan);
+}
+
+void print_times(bench::Gpu& gpu, bench::Fixture& fixture, int rounds) {
+  const auto timed_step = [&] { return time_launches([&](int& call) { step(fixture, call); }); };
+  const std::vector<LaunchTime> launches = timed_step();  // which loads the kernels
+  std::vector<bench::Samples> times(launches.size());
+  Buffer<std::byte> room(fixture.context, 2 * delay_bytes);
+  for (int round = 0; round < rounds; ++round) {
+    // The copies take the last round's rows out of the cache. Meanwhile the whole step is queued,
+    // so no launch waits for the host.
+    for (int copy = 0; copy < delay_copies; ++copy) {
+      gpu.copy(room.data(), room.data() + delay_bytes, delay_bytes);
+    }
+    const std::vector<LaunchTime> latest = timed_step();
+    for (size_t at = 0; at < times.size(); ++at) times[at].push_back(latest.at(at).microseconds);
+  }
+  fixture.wait();
+  for (size_t at = 0; at < times.size(); ++at) {
+    std::cout << bench::operation_names.at(static_cast<size_t>(launches[at].call)) << ' '
+              << launches[at].blocks << ' ' << launches[at].threads;
+    for (const double time : times[at]) std::cout << ' ' << time;
+    std::cout << '\n';
+  }
+}
+
+void mark_step(bench::Fixture& fixture) {
+  int call = 0;
+  fixture.wait();
+  cudaProfilerStart();
+  step(fixture, call);
+  fixture.wait();
+  cudaProfilerStop();
+}
+
+void run(bool marks, const Options& options) {
+  Context context{"cuda"};
+  const auto gpu = bench::open_gpu(context);
+  context.stream = gpu->stream();
+  bench::FixtureOptions settings;
+  settings.batches = 1;
+  settings.copy = bench::copy_on(*gpu);
+  const bench::Workload workload = sized(options);
+  bench::Fixture fixture(context, workload, settings);
+  std::cout << "a batch of " << workload.batch_size << ", " << fixture.batches[0].ids.size()
+            << " ids, " << fixture.tables.weight_bytes() / 1000000 << " MB of tables\n";
+  if (marks) return mark_step(fixture);
+  print_times(*gpu, fixture, options.rounds);
+}
+
+}  // namespace
+}  // namespace rowgrad::gpu_check
+
+int main(int argc, char** argv) try {
+  const std::string mode = argc > 1 ? argv[1] : "";
+  if (mode != "time" && mode != "mark") {
+    std::cerr << "usage: rowgrad_gpu_launches time|mark [--workload NAME] [--scale FRACTION] "
+                 "[--rounds N]\n";
+    return 2;
+  }
+  rowgrad::gpu_check::run(mode == "mark",
+                          rowgrad::gpu_check::parse_options({argv + 2, argv + argc}));
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
