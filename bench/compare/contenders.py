@@ -1,6 +1,7 @@
 """Each library's fastest correct way to train a workload's tables."""
 
 import ctypes
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ class Contender(NamedTuple):
 
 
 def _rowgrad(workload: Workload, case: Case) -> list[Contender]:
-    """Fused and deferred. They share their tables, to leave room for the peers' on a GPU."""
+    """Fused and deferred."""
 
     def make_optimizer(parameters: Any) -> Any:
         # To nearest, as FBGEMM rounds on the CPU.
@@ -70,6 +71,16 @@ def _rowgrad(workload: Workload, case: Case) -> list[Contender]:
     ]
 
 
+@functools.cache
+def why_no_fbgemm(device: str) -> str:
+    """Empty if it can be used."""
+    try:
+        variant = importlib.import_module("fbgemm_gpu").__variant__
+    except Exception as error:  # a build for another torch fails in many ways
+        return str(error) or repr(error)
+    return "its build is for the CPU" if device == "cuda" and variant == "cpu" else ""
+
+
 def fbgemm_uses_its_jit() -> bool:
     """Without it FBGEMM is ten times slower, and silent about it: see scripts/common.sh."""
     folder = Path(importlib.import_module("fbgemm_gpu").__path__[0])
@@ -95,10 +106,8 @@ def _fbgemm(workload: Workload, case: Case) -> Contender:
     return Contender("fbgemm", module.split_embedding_weights(), tuple, module)
 
 
-def _torch(workload: Workload) -> Contender:
-    weights = [
-        torch.empty(t[:2], device=workload.device, requires_grad=True) for t in workload.tables
-    ]
+def _torch(workload: Workload, tables: Sequence[Tensor]) -> Contender:
+    weights = [table.detach().requires_grad_() for table in tables]
     optimizer = torch.optim.SGD(weights, RATE)
 
     def prepare(batch: Batch) -> list[Batch]:
@@ -121,15 +130,21 @@ def _torch(workload: Workload) -> Contender:
         optimizer.step()
         optimizer.zero_grad()
 
-    return Contender("torch", [weight.detach() for weight in weights], prepare, forward, step)
+    return Contender("torch", tables, prepare, forward, step)
 
 
 def contenders(workload: Workload, case: Case) -> list[Contender]:
-    """All start from the same random tables. The first is ours, with the update fused."""
-    found = [*_rowgrad(workload, case), _fbgemm(workload, case)]
-    if not case.is_rowwise:
-        found.append(_torch(workload))
-    for other in found[2:]:
-        for table, source in zip(other.tables, found[0].tables, strict=True):
+    """All start from the same random tables. The first is ours, with the update fused.
+
+    Only FBGEMM has tables of its own: a GPU has no room for a third copy.
+    """
+    found = _rowgrad(workload, case)
+    # Or small tensors would settle in the tables that the deferred module gave up, and hold them.
+    torch.cuda.empty_cache()
+    if not why_no_fbgemm(workload.device):
+        found.append(_fbgemm(workload, case))
+        for table, source in zip(found[-1].tables, found[0].tables, strict=True):
             table.copy_(source)
+    if not case.is_rowwise:
+        found.append(_torch(workload, found[0].tables))
     return found

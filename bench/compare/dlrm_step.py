@@ -28,11 +28,11 @@ def time_steps(rounds: int, scale: float, device: str) -> dict[str, list[float]]
     """Milliseconds a step with each library's fused row-wise Adagrad, for each round."""
     rows, size = max(2, int(ROWS * scale)), max(1, int(BATCH_SIZE * scale))
     tables = [TableShape(rows, WIDTH, 1, 1)] * data.CATEGORIES
-    ours, _, theirs = contenders(Workload("dlrm", tables, size, "", "sum", device), CASES[0])
+    ours, _, *peers = contenders(Workload("dlrm", tables, size, "", "sum", device), CASES[0])
     batches = list(data.generate(BATCHES * size, rows).to(device).batches(size))
 
     trainers = {}
-    for contender in (ours, theirs):
+    for contender in (ours, *peers):
         torch.manual_seed(0)
         network = model.DLRM(_Embeddings(contender), WIDTH).to(device)
         trainers[contender.name] = network, torch.optim.Adagrad(network.parameters(), 0.001)
@@ -40,7 +40,9 @@ def time_steps(rounds: int, scale: float, device: str) -> dict[str, list[float]]
     def run(name: str) -> list[float]:
         return [training.step(*trainers[name], batch).item() for batch in batches]
 
-    torch.testing.assert_close(*map(run, trainers), rtol=0.01, atol=0.01)
+    our_losses, *others = map(run, trainers)
+    for losses in others:
+        torch.testing.assert_close(losses, our_losses, rtol=0.01, atol=0.01)
     times: dict[str, list[float]] = {name: [] for name in trainers}
     for _ in range(rounds):
         for name, own in times.items():

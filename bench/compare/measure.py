@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 from rowgrad import _kernels
 
 from .contenders import Case, Contender, contenders
-from .workloads import Workload
+from .workloads import Batch, Workload
 
 BATCHES = 8
 
@@ -68,35 +69,45 @@ def _peak_megabytes(contender: Contender, inputs: Sequence[Any], gradient: Tenso
     return _resident_megabytes("VmHWM") - before
 
 
-def _require_agreement(actual: Tensor, expected: Tensor, scale: float, what: str) -> None:
-    """`scale` is the size of what was computed. Sums differ in order, and so in rounding."""
-    error = float(torch.dist(actual.float(), expected.float()))
-    if not error <= 0.01 * scale:
-        raise ArithmeticError(f"{what} is {error:.3g} away from ours, whose size is {scale:.3g}")
+def _require_agreement(actual: Sequence[Tensor], ours: Sequence[Tensor], what: str) -> None:
+    """Sums differ in order, and so in rounding."""
+    error = math.hypot(*(float(torch.dist(*pair)) for pair in zip(actual, ours, strict=True)))
+    size = math.hypot(*(float(torch.linalg.vector_norm(each)) for each in ours))
+    if not error <= 0.01 * size < math.inf:
+        raise ArithmeticError(f"{what} is {error:.3g} away from ours, whose size is {size:.3g}")
 
 
-def _check(workload: Workload, found: list[Contender], batch: Any, gradient: Tensor) -> None:
+def _trial(
+    contender: Contender, batch: Batch, touched: Sequence[Tensor], gradient: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The output, and what a step adds to each table's touched rows. The step is then undone."""
+    inputs = contender.prepare(batch)
+    saved = [table[own] for table, own in zip(contender.tables, touched, strict=True)]
+    output = contender.forward(*inputs).detach()
+    _run(contender, inputs, gradient)
+    changes = []
+    for table, own in zip(contender.tables, touched, strict=True):
+        before = saved.pop(0)  # so that each is freed in turn
+        changes.append(table[own].float().sub_(before))
+        table[own] = before
+    return output, changes
+
+
+def _check(workload: Workload, found: list[Contender], batch: Batch, gradient: Tensor) -> None:
     starts = batch.offsets[workload.batch_size : -1 : workload.batch_size]
-    touched = [own.unique() for own in batch.ids.tensor_split(starts.tolist())]
-    results = []
-    for contender in found:
-        inputs = contender.prepare(batch)
-        saved = [table[own] for table, own in zip(contender.tables, touched, strict=True)]
-        output = contender.forward(*inputs).detach()
-        _run(contender, inputs, gradient)
-        changes = []
-        for table, own, before in zip(contender.tables, touched, saved, strict=True):
-            changes.append((table[own].float() - before).flatten())
-            table[own] = before
-        results.append((output, torch.cat(changes)))
-        for what, actual, ours in zip(("output", "step"), results[-1], results[0], strict=True):
-            label = f"{workload.name}: the {what} of {contender.name}"
-            _require_agreement(actual, ours, float(torch.linalg.vector_norm(ours)), label)
+    touched = [torch.unique(own) for own in batch.ids.tensor_split(starts.tolist())]
+    our_output, our_changes = _trial(found[0], batch, touched, gradient)
+    for other in found[1:]:
+        output, changes = _trial(other, batch, touched, gradient)
+        _require_agreement([output], [our_output], f"the output of {other.name}")
+        _require_agreement(changes, our_changes, f"the step of {other.name}")
+        del output, changes  # gigabytes, which the next trial needs
 
 
 def measure(workload: Workload, case: Case, rounds: int) -> list[Result]:
     gc.collect()  # the last workload's modules, which hold gigabytes
     ctypes.CDLL(None).malloc_trim(0)
+    torch.cuda.empty_cache()
     torch.manual_seed(0)
     found, batches = contenders(workload, case), workload.draw(BATCHES)
     gradient = torch.randn_like(found[0].forward(*batches[0]))

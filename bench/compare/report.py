@@ -34,7 +34,10 @@ def ratios_of(results: Sequence[Result]) -> Ratios:
         for ours in results:
             if (ours.case, ours.contender) != (case, "fused"):
                 continue
-            times = [getattr(found[case, ours.workload, peer], part) for peer in peers]
+            keys = [(case, ours.workload, peer) for peer in peers]
+            times = [getattr(found[key], part) for key in keys if key in found]
+            if not times:
+                continue
             pairs = zip(min(times, key=statistics.median), getattr(ours, part), strict=True)
             ratios.setdefault(title, {})[ours.workload] = [theirs / own for theirs, own in pairs]
     return ratios
@@ -62,14 +65,22 @@ TIMES_HEADER = f"{'ms a call':40}{'forward':>16}{'backward':>16}{'step':>16}{'pe
 
 def steps_line(steps: dict[str, list[float]]) -> str:
     times = ", ".join(f"{name} {summary(own)}" for name, own in steps.items())
-    ratios = [theirs / ours for ours, theirs in zip(*steps.values(), strict=True)]
-    return f"A whole step of the DLRM example, in ms: {times}; theirs over ours {summary(ratios)}"
+    if len(steps) > 1:
+        ratios = [theirs / ours for ours, theirs in zip(*steps.values(), strict=True)]
+        times += f"; theirs over ours {summary(ratios)}"
+    return f"A whole step of the DLRM example, in ms: {times}"
+
+
+def _workloads(ratios: Ratios) -> list[str]:
+    """A measure may lack some, which failed or did not fit."""
+    return list(dict.fromkeys(workload for own in ratios.values() for workload in own))
 
 
 def ratio_table(ratios: Ratios) -> str:
     rows = [["Workload", *ratios], ["---"] * (len(ratios) + 1)]
-    for workload in next(iter(ratios.values())):
-        rows.append([f"`{workload}`", *(summary(own[workload]) for own in ratios.values())])
+    for workload in _workloads(ratios):
+        cells = (summary(own[workload]) if workload in own else "" for own in ratios.values())
+        rows.append([f"`{workload}`", *cells])
     rows.append(["Geometric mean", *(f"{_mean(own):.2f}" for own in ratios.values())])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -77,10 +88,11 @@ def ratio_table(ratios: Ratios) -> str:
 def draw_chart(ratios: Ratios, path: Path) -> None:
     from matplotlib.figure import Figure  # only the chart needs it
 
+    names = _workloads(ratios)
     figure = Figure(figsize=(2.8 * len(ratios), 3.2), layout="constrained")
     for index, (title, own) in enumerate(ratios.items()):
         axes = figure.add_subplot(1, len(ratios), index + 1)
-        bars = axes.barh(list(own), [statistics.median(each) for each in own.values()])
+        bars = axes.barh(names, [statistics.median(own.get(name, [0])) for name in names])
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, fontsize=9)
