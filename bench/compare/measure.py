@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rowgrad import _kernels
+from rowgrad import _core
 
 from .contenders import Case, Contender, contenders
 from .workloads import Batch, Workload
@@ -61,7 +61,7 @@ def _peak_megabytes(contender: Contender, inputs: Sequence[Any], gradient: Tenso
         _run(contender, inputs, gradient)
         return (torch.cuda.max_memory_allocated() - held) / 1e6
     # Memory that is kept for reuse would hide what the step needs.
-    _kernels._spare_workspaces.clear()
+    _core.drop_spare_workspaces()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident_megabytes("VmRSS")

@@ -1,5 +1,6 @@
-"""From a torch device to a back end, its stream and its memory."""
+"""From a torch device to a back end, its stream and its memory. The binding calls in here too."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -8,14 +9,16 @@ from collections.abc import Sequence
 
 import torch
 
-from . import _core
+from . import _core, _torch_private
 from ._errors import ArgumentError, Error
 
 _HUGE_PAGE = 2 << 20
+# A captured graph points into these for as long as it lives, which nothing tells us.
+_in_graphs: dict[int, object] = {}
 
 
 def _use_torch_threads() -> None:
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(_torch_private.LIBRARY)
     functions = (library.torch_parallel_for, library.torch_get_num_threads)
     _core.use_threads(*(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions))
 
@@ -49,6 +52,15 @@ def stream_of(device: torch.device) -> int:
     return 0 if device.type == "cpu" else torch.cuda.current_stream(device).cuda_stream
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_graphs(thing: object) -> None:
+    if is_capturing():
+        _in_graphs[id(thing)] = thing
+
+
 def take_over(tensors: Sequence[torch.Tensor], stream: torch.Stream) -> None:
     """Lets the current stream use what another has made. Autograd does this only for its leaves."""
     current = torch.accelerator.current_stream(stream.device)
@@ -64,27 +76,50 @@ def allocate(
     """Like torch.empty, with huge pages for what is large: rows are read at random."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
-        _core.ask_for_huge_pages((tensor.data_ptr(), tensor.nbytes))
+        _core.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
-class FaultWatch:
-    """Tells whether a GPU has met bad data, without waiting for it."""
+def allocate_zeros(
+    shape: Sequence[int], dtype: torch.dtype | None, device: torch.device | str | None
+) -> torch.Tensor:
+    return allocate(shape, dtype, device).zero_()
 
-    def __init__(self, address: int, device: torch.device) -> None:
-        storage = torch._C._construct_storage_from_data_pointer(address, device, 4)
-        with torch.inference_mode(False):
-            self._on_device = torch.empty(0, dtype=torch.int32, device=device).set_(storage)
-            self._on_host = torch.zeros(
-                1, dtype=torch.int32, device="cpu", pin_memory=device.type != "cpu"
-            )
 
-    def request(self) -> None:
-        self._on_host.copy_(self._on_device, non_blocking=True)
+def upload(data: bytes, device: torch.device) -> torch.Tensor:
+    """Without waiting, and in memory from torch's caches."""
+    host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    if device.type == "cpu":
+        return host.clone()
+    keep_for_graphs(pinned := host.pin_memory())
+    return pinned.to(device, non_blocking=True)
 
-    def has_seen_fault(self) -> bool:
-        return bool(self._on_host.item())
 
-    def clear(self) -> None:
-        """Call it once the stream has been waited for."""
-        self._on_host.zero_()
+def readable(gradient: torch.Tensor) -> torch.Tensor:
+    """Autograd may bring a gradient that is sparse, or that has no memory."""
+    if _torch_private.is_zero_tensor(gradient):
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
+def plain_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Contiguous and aligned."""
+    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor.detach())
+
+
+def own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """One that nothing else can change. On the CPU, nothing is copied until something tries.
+
+    That would move the original, which a GPU's graphs cannot follow. Nor does it see the writes of
+    NumPy, whose tensors cannot be resized, or of another process.
+    """
+    if tensor.is_cpu and (storage := tensor.untyped_storage()).resizable():
+        if not storage.is_shared() and not tensor.is_neg():
+            with contextlib.suppress(RuntimeError):  # memory from another allocator
+                return _torch_private.lazy_clone(tensor)
+    return tensor.clone()
+
+
+def address_to_read(tensor: torch.Tensor) -> int:
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return _torch_private.storage_address(tensor) + start

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeGuard
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from . import _torch_private
 from ._errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -17,13 +18,12 @@ def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
 
 def is_in_ddp_forward(parameter: Tensor) -> bool:
     """Whether a DistributedDataParallel that expects to average its gradient is running."""
-    running = DistributedDataParallel._active_ddp_module
-    return running is not None and any(each is parameter for each in running._module_parameters)
+    return any(each is parameter for each in _torch_private.parameters_in_ddp_forward())
 
 
 def has_ddp_hook(parameter: Tensor) -> bool:
     """DDP's Python reducer leaves this trace instead."""
-    hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+    hooks = _torch_private.hooks_of(parameter)
     modules = (getattr(getattr(hook, "func", None), "__module__", None) for hook in hooks)
     return DistributedDataParallel.__module__ in modules
 

@@ -1,22 +1,20 @@
-"""Descriptions of tables and optimizers. They hold no tensors, so they suit any device."""
+"""Descriptions of tables. They hold no tensors, so they suit any device.
+
+The library judges a description and works out where everything lies. Operators cannot take
+objects, so they take a key, which spells the description out and so holds in any process.
+"""
 
 import functools
 import hashlib
-import weakref
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from . import _core
-
-
-class Settings(NamedTuple):
-    """All of an optimizer but its rate, which each step brings."""
-
-    kind: str = "sgd"
-    rounding: str = "nearest"
-    seed: int = 0
-    decay: str = "none"
-    numbers: tuple[tuple[str, float], ...] = ()  # named as in _core.setting_names
+from ._errors import ArgumentError
 
 
 class TableSpec(NamedTuple):
@@ -25,105 +23,112 @@ class TableSpec(NamedTuple):
     width: int
     padding_id: int | None = None
     frozen: bool = False
-    # What stochastic rounding hashes: a table id, a first row and a first column. By default the
-    # table's index, 0 and 0.
-    origin: tuple[int, int, int] | None = None
+    # What stochastic rounding hashes. The id is by default the table's index.
+    table_id: int | None = None
+    first_row: int = 0
+    first_column: int = 0
+
+
+class FeatureSpec(NamedTuple):
+    table: int
+    pooling: str
+
+
+class Parts:
+    """Where each table's part lies in a flat tensor."""
+
+    def __init__(self, packing: _core.Packing) -> None:
+        *self.offsets, self.size = packing.offsets
+        self.shapes = [torch.Size(shape) for shape in packing.shapes]
+
+    def view(self, flat: Tensor, table: int) -> Tensor:
+        shape = self.shapes[table]
+        return flat.narrow(0, self.offsets[table], shape.numel()).view(shape)
 
 
 class Layout:
-    """Tables that follow one another in one flat buffer, and their features.
+    """Tables that follow one another in one flat tensor, and their features.
 
-    Operators cannot take objects, so they take `key`. It depends only on the contents, which keeps
-    torch.compile's caches sound from one process to the next.
+    Args:
+        alignment: of each table's start, in elements.
+        bad_ids: "fail", "skip", or "warn" to skip them with a warning.
+        any_width: lifts the limit on the width, for a parameter that is only ever stepped.
     """
-
-    _by_key: "weakref.WeakValueDictionary[str, Layout]" = weakref.WeakValueDictionary()
 
     def __init__(
         self,
         tables: Sequence[TableSpec],
-        features: Sequence[tuple[int, str]],
+        features: Sequence[FeatureSpec],
         alignment: int = 1,
-        skip_bad_ids: bool = False,
+        bad_ids: str = "fail",
         hip_backward: bool | None = None,
+        any_width: bool = False,
     ) -> None:
-        self.tables = tuple(tables)
-        self.features = tuple(features)  # each is a table's index and a pooling
-        self.alignment = alignment  # of each table's start, in elements
-        self.skip_bad_ids = skip_bad_ids
-        self.hip_backward = hip_backward
-        self.key = digest(self._arguments()).hex()
+        self.native = _core.Layout(tables, features, alignment, any_width)
+        self.tables, self.features = tuple(tables), tuple(features)
+        self.alignment, self.bad_ids, self.hip_backward = alignment, bad_ids, hip_backward
+        self.key = json.dumps([tables, features, alignment, bad_ids, hip_backward, any_width])
 
-        self.offsets = self._pack([table.rows * table.width for table in self.tables])
-        self.size = self.offsets[-1]
-        self.feature_widths = [self.tables[table].width for table, _ in self.features]
-        poolings = {pooling for _, pooling in self.features}
-        self.unpooled = "none" in poolings
-        self.has_max = "max" in poolings
-        self.max_width = max(table.width for table in self.tables)
-        self.output_width = self.max_width if self.unpooled else sum(self.feature_widths)
-        self.bound: dict[Any, Any] = {}  # see _kernels.bind
-
-    def _arguments(self) -> tuple[Any, ...]:
-        return self.tables, self.features, self.alignment, self.skip_bad_ids, self.hip_backward
+        self.label = self.native.label
+        self.weights = Parts(self.native.weights)
+        self.unpooled, self.has_max = self.native.unpooled, self.native.has_max
+        self.output_width = self.native.output_width
+        self.feature_widths = [tables[feature.table].width for feature in features]
+        self.has_frozen = any(table.frozen for table in tables)
+        # Of the tables that share a name, the first.
+        self._indices = {table.name: index for index, table in reversed([*enumerate(tables)])}
+        self._states: dict[tuple[str, int], Parts] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_layout, self._arguments()
+        return find_layout, (self.key,)
 
-    def _pack(self, sizes: Sequence[int]) -> list[int]:
-        """Where each begins, and then where the last ends."""
-        offsets = []
-        end = 0
-        for size in sizes:
-            offsets.append(end + -end % self.alignment)
-            end = offsets[-1] + size
-        return [*offsets, end]
+    def index_of(self, name: str) -> int:
+        if name not in self._indices:
+            raise no_such_table(name, [table.name for table in self.tables])
+        return self._indices[name]
 
-    def state_shapes(self, kind: str, slot: int) -> list[tuple[int, ...]]:
-        """Of each table's part of one of an optimizer's two states."""
-        dimensions = {"none": 0, "row": 1, "element": 2}[_core.state_shape(kind, slot)]
-        return [
-            (table.rows, table.width)[:dimensions] if dimensions and not table.frozen else (0,)
-            for table in self.tables
-        ]
+    def state(self, kind: str, slot: int) -> Parts:
+        """Of one of an optimizer's two states."""
+        if (kind, slot) not in self._states:
+            self._states[kind, slot] = Parts(self.native.state(kind, slot))
+        return self._states[kind, slot]
 
-    def state_offsets(self, kind: str, slot: int) -> list[int]:
-        shapes = self.state_shapes(kind, slot)
-        return self._pack([shape[0] * (shape[1] if len(shape) > 1 else 1) for shape in shapes])
+    def replace(self, **changes: Any) -> "Layout":
+        names = ("tables", "features", "alignment", "bad_ids", "hip_backward")
+        return Layout(**{name: getattr(self, name) for name in names} | changes)
 
-    @property
-    def label(self) -> str:
-        """For error messages."""
-        names = [f"'{table.name}'" for table in self.tables[:3]]
-        more = f" and {len(self.tables) - 3} more" if len(self.tables) > 3 else ""
-        return f"table{'s' if len(names) > 1 else ''} {', '.join(names)}{more}"
+    @functools.cached_property
+    def shape_mark(self) -> list[int]:
+        """Eight bytes of a hash of the tables' names and shapes. Checkpoints depend on it."""
+        return _mark([table[:3] for table in self.tables])
+
+    @functools.cached_property
+    def state_mark(self) -> list[int]:
+        """The same for all that decides which table a value of an optimizer's state is for."""
+        return _mark([(*table[:3], table.frozen) for table in self.tables])
 
 
-def digest(value: object) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
+def _mark(value: object) -> list[int]:
+    return [*hashlib.blake2b(repr(value).encode(), digest_size=16).digest()[:8]]
 
 
-def make_layout(*arguments: Any, **options: Any) -> Layout:
-    """A Layout that `find_layout` knows for as long as the caller keeps it."""
-    layout = Layout(*arguments, **options)
-    return Layout._by_key.setdefault(layout.key, layout)
+def no_such_table(name: str, names: Sequence[str]) -> ArgumentError:
+    return ArgumentError(f"there is no table '{name}'; there are {', '.join(names)}")
 
 
 def single_table_key(
     name: str, rows: int, width: int, pooling: str, padding_id: int | None, skips: bool = False
 ) -> str:
-    """A key that spells out its layout, so nothing need keep that. torch.compile can trace this."""
+    """A shorter key, which torch.compile can trace."""
     padding = -1 if padding_id is None else padding_id
     return f"{rows}:{width}:{pooling}:{padding}:{'skip' if skips else 'fail'}:{name}"
 
 
-@functools.lru_cache(maxsize=1024)
-def _single_table(key: str) -> Layout:
-    rows, width, pooling, padding_id, bad_ids, name = key.split(":", 5)
-    padding = None if padding_id == "-1" else int(padding_id)
-    table = TableSpec(name, int(rows), int(width), padding)
-    return Layout([table], [(0, pooling)], skip_bad_ids=bad_ids == "skip")
-
-
+@functools.lru_cache(maxsize=4096)
 def find_layout(key: str) -> Layout:
-    return _single_table(key) if ":" in key else Layout._by_key[key]
+    if key.startswith("["):
+        tables, features, *more = json.loads(key)
+        return Layout([TableSpec(*t) for t in tables], [FeatureSpec(*f) for f in features], *more)
+    rows, width, pooling, padding_id, bad_ids, name = key.split(":", 5)
+    table = TableSpec(name, int(rows), int(width), None if padding_id == "-1" else int(padding_id))
+    return Layout([table], [FeatureSpec(0, pooling)], bad_ids=bad_ids)

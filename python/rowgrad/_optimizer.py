@@ -1,57 +1,31 @@
-"""What the optimizers share: their state, its checkpoints, and the step."""
+"""What the optimizers share: their settings, their state and the step."""
 
+import contextlib
 import functools
 import math
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import _core
-from ._devices import allocate
-from ._distributed import has_ddp_hook, is_dtensor, refuse_queue
+from . import _core, _optimizer_state, _other_optimizers, _torch_private
+from ._devices import readable
+from ._distributed import is_dtensor, refuse_queue
 from ._errors import ArgumentError
 from ._interrupts import Uninterrupted
-from ._kernels import DTYPES, Batch, Reduction
-from ._layout import Layout, Settings, TableSpec
-from ._queue import Queue, outside_graphs
+from ._kernels import DTYPES, Batch, Settings, Step, Tables
+from ._layout import FeatureSpec, Layout, TableSpec
+from ._optimizer_state import FORMAT, State, is_one_row
+from ._owner import Claim, Owner, owner_of
+from ._parameters import Norm, own_gradient
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-FORMAT = 1  # of state dicts
-
-State = dict[str, Tensor]
 Group = dict[str, Any]
-
-
-def require_format(version: object, what: str) -> None:
-    if version != FORMAT:
-        raise ArgumentError(
-            f"{what} has the format {version}, but rowgrad {_core.version} reads only {FORMAT}"
-        )
-
-
-def _is_one_row(shape: torch.Size) -> bool:
-    """Rows lie along the first dimension. A vector is one row, unless it is too wide."""
-    return len(shape) < 2 and shape.numel() <= _core.max_width
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout_of_parameter(
-    index: int, whole: torch.Size, part: torch.Size | None = None, start: Sequence[int] = ()
-) -> Layout:
-    """Or of the part of it that lies at `start`, which then rounds as it would in the whole."""
-    shape = whole if part is None else part
-    first, second, *_ = (*start, 0, 0)
-    if _is_one_row(whole):
-        size, origin = (1, shape.numel()), (index, 0, first)
-    else:
-        size, origin = (shape[0], shape[1:].numel()), (index, first, second * whole[2:].numel())
-    return Layout([TableSpec(f"parameter {index}", *size, origin=origin)], [(0, "none")])
+Action = Callable[[], object]  # one that has been checked, and cannot fail
 
 
 def _has_nonzero(gradient: Tensor) -> bool:
@@ -78,19 +52,38 @@ class Optimizer(torch.optim.Optimizer):
         seed: int,
         **settings: Any,
     ) -> None:
-        self._modules: list[Any] = []  # the table-batched ones whose queues this empties
+        self._start()
+        self._held: set[int] | None = set()
         common = {"lr": lr, "max_gradient": max_gradient, "seed": seed, "format": FORMAT}
         super().__init__(params, {**common, "stochastic_rounding": stochastic_rounding, **settings})
-        self._require_norms()
+        self._held = None
+        self._require_norms(self._owners())
+
+    def _start(self) -> None:
+        self._claims: dict[Owner, Claim] = {}
+        self._tables: dict[tuple[Any, ...], Tables] = {}  # of the other parameters
+        self._lent = _optimizer_state.Lent()
 
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
+        # Torch goes through every earlier group for each new one, so it is shown only the first.
+        earlier = self.param_groups
+        self.param_groups = earlier[:1]
         try:
-            self._validate(self.param_groups[-1])
-        except ArgumentError:
-            self.param_groups.pop()
-            raise
-        self._adopt_modules()
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = earlier
+        held = set(map(id, self._parameters())) if self._held is None else self._held
+        if not held.isdisjoint(new := set(map(id, param_group["params"]))):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._validate(param_group)
+        held |= new
+        earlier.append(param_group)
+        for parameter in param_group["params"]:
+            self._claim(parameter)
+
+    def _claim(self, weight: Tensor) -> None:
+        if (owner := owner_of(weight)) is not None and owner.own_optimizer() is None:
+            self._claims[owner] = owner.claimed_by(self, weight)
 
     def _validate(self, group: Group) -> None:
         name = type(self).__name__
@@ -107,17 +100,13 @@ class Optimizer(torch.optim.Optimizer):
                 )
             if is_dtensor(parameter):
                 self._validate_sharded(parameter)
-        try:
-            _core.validate(self._settings(group))
-        except ArgumentError as error:
-            raise ArgumentError(f"{name}: {str(error).removeprefix('Tables: ')}") from None
+        _core.validate(self._settings(group))
 
     def _validate_sharded(self, parameter: "DTensor") -> None:
         from ._sharded_parameter import splits_rows_apart
 
-        for module in Queue.owners():
-            if module.weight is parameter:
-                raise refuse_queue(module._layout.label, "FSDP")
+        if (owner := owner_of(parameter)) is not None:
+            raise refuse_queue(owner.layout.label, "FSDP")
         if any(placement.is_partial() for placement in parameter.placements):
             problem = "but must be sharded or replicated"
         elif self._needs_whole_rows and splits_rows_apart(parameter):
@@ -132,33 +121,36 @@ class Optimizer(torch.optim.Optimizer):
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    def _adopt_modules(self) -> None:
-        held = set(map(id, self._parameters()))
-        for module in Queue.owners():
-            if id(module.weight) in held and module.optimizer is None:
-                if module not in self._modules:
-                    self._modules.append(module)
-                    module._count_optimizers(1)
-                    weakref.finalize(self, module._count_optimizers, -1)
+    def _owners(self) -> list[Owner]:
+        """Of the table-batched weights that it steps, in the order in which all lock them."""
+        owners = {owner_of(parameter) for parameter in self._parameters()}
+        return sorted((o for o in owners if o is not None and o.own_optimizer() is None), key=id)
 
-    def _require_norms(self) -> None:
-        held = set(map(id, self._parameters()))
-        for module in self._modules:
-            if id(module.gradient_norm) not in held:
+    def _require_norms(self, owners: Sequence[Owner]) -> None:
+        held = set(map(id, self._parameters())) if owners else ()
+        for owner in owners:
+            if owner.norm is not None and id(owner.norm) not in held:
                 raise ArgumentError(
-                    f"{module._layout.label}: give the optimizer all of the module's parameters; "
+                    f"{owner.layout.label}: give the optimizer all of the module's parameters; "
                     "without gradient_norm, it would not see loss scaling"
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy must find its modules whole, whichever of the two was reached first.
-        return {**super().__getstate__(), "_copied_modules": self._modules}
+        # A copy must claim its weights, whether it or their modules are restored first.
+        claimed = [
+            (w, owner.layout) for w in self._parameters() if (owner := owner_of(w)) in self._claims
+        ]  # type: ignore[union-attr]
+        return {**super().__getstate__(), "_claimed": claimed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.setdefault("_modules", [])
-        self._adopt_modules()
-        self.__dict__.pop("_copied_modules", None)
+        if "_claims" not in vars(self):
+            self._start()
+            self._held = None
+        for weight, layout in vars(self).pop("_claimed", ()):
+            if owner_of(weight) is None:
+                Owner(layout).attach(weight, None)
+            self._claim(weight)
 
     def _own_settings(self, group: Group) -> dict[str, Any]:
         """Those of the library's settings that this optimizer reads."""
@@ -167,76 +159,72 @@ class Optimizer(torch.optim.Optimizer):
     def _settings(self, group: Group) -> Settings:
         rounding = "stochastic" if group["stochastic_rounding"] else "nearest"
         own = self._own_settings(group)
-        decay = own.pop("decay", "none")
-        return Settings(self._kind, rounding, group["seed"], decay, tuple(own.items()))
+        return Settings(self._kind, rounding, group["seed"], own.pop("decay", "none"), own)
 
-    def _state_shapes(self, weight: Tensor, layout: Layout) -> dict[str, tuple[int, ...]]:
-        """A table-batched weight is flat, and so is its state."""
-        shapes = {}
-        for slot, name in enumerate(self._state_names):
-            size = layout.state_offsets(self._kind, slot)[-1]
-            by_element = _core.state_shape(self._kind, slot) == "element"
-            shapes[name] = tuple(weight.shape) if by_element and size == weight.numel() else (size,)
-        return shapes
+    # State
 
-    def _new_state(self, weight: Tensor, layout: Layout) -> State:
-        state = {"step": torch.zeros((), dtype=torch.int64, device=weight.device)}
-        for name, shape in self._state_shapes(weight, layout).items():
-            if is_dtensor(weight):
-                from ._sharded_parameter import new_state
-
-                state[name] = new_state(weight, shape, _is_one_row(weight.shape))
-            else:
-                state[name] = allocate(shape, torch.float32, weight.device).zero_()
-        return state
-
-    def _apply(
+    def _tables_of(
         self,
-        reduction: Reduction,
-        weight: Tensor,
-        state: Mapping[str, Tensor],
-        group: Group,
-        factor: float | Tensor = 1.0,
-    ) -> None:
-        states = [*(state[name] for name in self._state_names), None, None]
-        clamp = group["max_gradient"] or 0.0
-        reduction.update(
-            self._settings(group), weight, states, state["step"], group["lr"], factor, clamp
-        )
+        index: int,
+        whole: torch.Size,
+        part: torch.Size | None = None,
+        start: Sequence[int] = (),
+    ) -> Tables:
+        """Of an ordinary parameter, or of its part at `start`, which rounds as in the whole."""
+        if (found := self._tables.get(key := (index, whole, part, start))) is None:
+            shape = whole if part is None else part
+            first, second, *_ = (*start, 0, 0)
+            if is_one_row(whole):
+                size, place = (1, shape.numel()), (0, first)
+            else:
+                size, place = (shape[0], shape[1:].numel()), (first, second * whole[2:].numel())
+            table = TableSpec(
+                f"parameter {index}", size[0], max(size[1], 1), None, False, index, *place
+            )
+            layout = Layout([table], [FeatureSpec(0, "none")], any_width=True)
+            found = self._tables[key] = Tables(layout)
+        return found
+
+    def _layout_of(self, parameter: Tensor, index: int) -> Layout:
+        return (owner_of(parameter) or self._tables_of(index, parameter.shape)).layout
 
     def _state_of(self, weight: Tensor, layout: Layout) -> State:
         if not self.state.get(weight):
-            self.state[weight] = self._new_state(weight, layout)
+            self.state[weight] = _optimizer_state.new_state(self, weight, layout)
         state: State = self.state[weight]
         return state
 
-    @outside_graphs
+    def state_dict(self) -> dict[str, Any]:
+        """Like torch's. Its tensors share the state's memory until another state is loaded."""
+        return _optimizer_state.saved(self, super().state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Like torch's, but the state stays float32 whatever the parameters are."""
+        _optimizer_state.load(self, state_dict, super().load_state_dict)
+
+    # The step
+
+    @_torch_private.outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Applies the gradients. Those of a TableBatchedEmbedding are then gone."""
+        """Applies the gradients, all or none. Those of a TableBatchedEmbedding are then gone."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        modules = {id(module.weight): module for module in self._modules}
-        if len(modules) < len(self._modules):
-            raise ArgumentError("table-batched modules share a weight; let features share a table")
-        if modules:
-            self._require_norms()
+        owners = self._owners()
+        self._require_norms(owners)
         if not self.state and self._is_asked_for_state():
             for index, parameter in enumerate(self._parameters()):
-                if parameter.grad is not None:
+                if type(parameter) is Norm:
+                    self.state[parameter] = {}
+                elif own_gradient(parameter) is not None:
                     self._state_of(parameter, self._layout_of(parameter, index))
-            self.state.update({module.gradient_norm: {} for module in self._modules})
             return loss
-        index = 0
-        with Uninterrupted(), torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if id(parameter) in modules:
-                        self._step_queue(modules[id(parameter)], group)
-                    elif not hasattr(parameter, "queue") and parameter.grad is not None:
-                        self._step_parameter(parameter, index, group)
-                    index += 1
+        with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
+            for owner in owners:
+                stack.enter_context(owner.lock)
+            for action in [*self._prepare(stack)]:
+                action()
         return loss
 
     def _is_asked_for_state(self) -> bool:
@@ -247,102 +235,95 @@ class Optimizer(torch.optim.Optimizer):
         if any(group["lr"] != 0 for group in self.param_groups):
             return False
         trained = [each for each in self._parameters() if each.requires_grad]
-        gradients = [each.grad for each in trained if not hasattr(each, "queue")]
+        gradients = [own_gradient(each) for each in trained if type(each) is not Norm]
         return all(each is not None and not _has_nonzero(each) for each in gradients)
 
-    def _step_queue(self, module: Any, group: Group) -> None:
-        with module._queue.lock:
-            if module._queue or module.weight.grad is not None:
-                self._apply_queue(module, self._state_of(module.weight, module._layout), group)
-                module._queue.clear()
-                # torch.distributed.checkpoint wants an entry for every parameter.
-                self.state.setdefault(module.gradient_norm, {})
+    def _prepare(self, stack: contextlib.ExitStack) -> Iterator[Action]:
+        """Meets every error that a step could, and changes no parameter."""
+        index, seen = 0, set()
+        for group in self.param_groups:
+            settings = self._settings(group)
+            for parameter in group["params"]:
+                if (owner := owner_of(parameter)) is None:
+                    if type(parameter) is not Norm and parameter.grad is not None:
+                        yield from self._prepare_parameter(parameter, index, group, settings, stack)
+                elif owner.own_optimizer() is None and owner not in seen:
+                    seen.add(owner)
+                    self._claim(parameter)
+                    yield from self._prepare_tables(parameter, owner, group, settings)
+                index += 1
 
-    def _apply_queue(self, module: Any, state: State, group: Group) -> None:
-        weight, queue = module.weight, module._queue
-        if weight.grad is not None:
-            raise ArgumentError(
-                f"{module._layout.label}: the weight has a gradient of its own, from outside the "
-                "module or from before this optimizer was made; clear it, or use torch.optim"
-            )
-        if has_ddp_hook(weight):
-            raise refuse_queue(module._layout.label, "DistributedDataParallel")
-        if queue.has_merged and group["max_gradient"]:
-            raise ArgumentError(
-                f"{module._layout.label}: with max_gradient, a step takes at most "
-                f"{_core.max_batches} lookups; more have been summed before it could clamp them"
-            )
-        self._apply(queue.reduction(), weight, state, group, queue.factor())
+    def _step_for(self, weight: Tensor, state: State, group: Group, settings: Settings) -> Step:
+        states, rate = [state[name] for name in self._state_names], group["lr"]
+        if isinstance(rate, Tensor):
+            rate = float(rate) if rate.is_cpu else rate.to(weight.device)
+        clamp = float(group["max_gradient"] or 0)
+        return Step(settings, weight, states, state["step"], rate, clamp)
 
-    def _step_parameter(self, parameter: Tensor, index: int, group: Group) -> None:
+    def _prepare_tables(
+        self, weight: Tensor, owner: Owner, group: Group, settings: Settings
+    ) -> Iterator[Action]:
+        if not owner.has_gradient(weight):
+            return
+        state = self._state_of(weight, owner.layout)
+        if (
+            update := owner.prepare_step(self._step_for(weight, state, group, settings))
+        ) is not None:
+            yield functools.partial(_run, update, weight)
+        yield functools.partial(owner.use_up, weight)
+        if owner.norm is not None and owner.own_optimizer() is None:
+            self.state.setdefault(owner.norm, {})  # torch.distributed.checkpoint wants an entry
+
+    def _step_in_backward(self, weight: Tensor, owner: Owner) -> None:
+        """As a module's own optimizer."""
+        group = self.param_groups[0]
+        for action in [*self._prepare_tables(weight, owner, group, self._settings(group))]:
+            action()
+        _torch_private.count_as_stepped(self)
+
+    def _prepare_parameter(
+        self,
+        parameter: Tensor,
+        index: int,
+        group: Group,
+        settings: Settings,
+        stack: contextlib.ExitStack,
+    ) -> Iterator[Action]:
         gradient = parameter.grad
         if gradient is None or parameter.numel() == 0:
             return
-        layout = _layout_of_parameter(index, parameter.shape)
-        state = self._state_of(parameter, layout)
-        if not is_dtensor(parameter):
-            return self._step_rows(parameter, gradient, layout, state, group)
-        from ._sharded_parameter import own_part
+        tables = self._tables_of(index, parameter.shape)
+        weight, state = parameter, self._state_of(parameter, tables.layout)
+        if is_dtensor(parameter):
+            from ._sharded_parameter import own_part
 
-        gathers = self._needs_whole_rows and _is_one_row(parameter.shape)
-        with own_part(parameter, gradient, state, gathers) as part:
+            gathers = self._needs_whole_rows and is_one_row(parameter.shape)
+            part = stack.enter_context(own_part(parameter, gradient, state, gathers))
             if part.weight.numel() == 0:
-                state["step"] += 1  # a checkpoint may take it from this rank
-            else:
-                layout = _layout_of_parameter(index, parameter.shape, part.weight.shape, part.start)
-                self._step_rows(part.weight, part.gradient, layout, part.state, group)
+                yield functools.partial(state["step"].add_, 1)  # a checkpoint may take it from here
+                return
+            weight, gradient, state, start = part
+            tables = self._tables_of(index, parameter.shape, weight.shape, start)
+        batch, values = _rows_of(gradient, tables.layout.tables[0])
+        reduction = tables.reduce(weight.dtype, [batch], [values])
+        update = tables.prepare(reduction, self._step_for(weight, state, group, settings))
+        yield functools.partial(_run, update, weight)
 
-    def _step_rows(
-        self, parameter: Tensor, gradient: Tensor, layout: Layout, state: State, group: Group
-    ) -> None:
-        rows, width = layout.tables[0][1:3]
-        if gradient.is_sparse and gradient.sparse_dim() == 1 and rows == len(parameter):
-            ids, values = gradient._indices()[0], gradient._values()
-        else:
-            ids, values = torch.arange(rows, device=parameter.device), gradient.to_dense()
-        offsets = torch.arange(2, device=ids.device) * len(ids)
-        batch = Batch(ids, offsets)
-        reduction = Reduction(layout, parameter.dtype, [batch], [values.reshape(len(ids), width)])
-        weight = parameter.contiguous()
-        self._apply(reduction, weight, state, group)
-        if weight is not parameter:
-            parameter.copy_(weight)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Like torch's, but the state stays float32 whatever the parameters are."""
-        name = type(self).__name__
-        for group in state_dict["param_groups"]:
-            require_format(group.get("format"), f"{name}: the state dict")
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        loaded = [
-            (parameter, self._fitted(saved, parameter, index))
-            for index, (key, parameter) in enumerate(zip(keys, self._parameters(), strict=False))
-            if (saved := state_dict["state"].get(key))
-        ]
-        old = self.state
-        super().load_state_dict({**state_dict, "state": {}})
-        for parameter, saved in loaded:
-            # In place, since a module with its own optimizer holds these as buffers.
-            state = old.get(parameter) or self._new_state(parameter, saved[1])
-            for key, value in state.items():
-                if is_dtensor(value):
-                    from ._sharded_parameter import load
+def _run(update: _core.Update, weight: Tensor) -> None:
+    update.run()
+    torch.autograd.graph.increment_version(weight)
 
-                    load(value, saved[0][key])
-                else:
-                    value.copy_(saved[0][key])
-            self.state[parameter] = state
 
-    def _layout_of(self, parameter: Tensor, index: int) -> Layout:
-        owners = [module for module in Queue.owners() if module.weight is parameter]
-        return owners[0]._layout if owners else _layout_of_parameter(index, parameter.shape)
+def _rows_of(gradient: Tensor, table: TableSpec) -> tuple[Batch, Tensor]:
+    """An ordinary gradient, as a lookup without pooling would have left it."""
+    if gradient.is_sparse and gradient.sparse_dim() == 1 and table.rows == len(gradient):
+        indices, values = _torch_private.sparse_parts(gradient)
+        ids = indices[0]
+    else:
+        ids, values = torch.arange(table.rows, device=gradient.device), gradient.to_dense()
+    offsets = torch.arange(2, device=ids.device) * len(ids)
+    return Batch(ids, offsets), readable(values).reshape(len(ids), table.width)
 
-    def _fitted(self, saved: State, parameter: Tensor, index: int) -> tuple[State, Layout]:
-        layout = self._layout_of(parameter, index)
-        needed = {"step": (), **self._state_shapes(parameter, layout)}
-        found = {key: tuple(value.shape) for key, value in saved.items()}
-        if found != needed:
-            raise ArgumentError(
-                f"{type(self).__name__}: the saved state of {layout.label} is {found}, not {needed}"
-            )
-        return saved, layout
+
+_other_optimizers.watch(Optimizer)

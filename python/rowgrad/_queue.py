@@ -1,252 +1,218 @@
-"""The gradients that backward leaves for a later step, kept as they came: ids and output rows."""
+"""A weight's gradient, kept as backward left it: batches of ids, each with its output's gradient."""
 
 import itertools
-import os
-import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _core
-from ._devices import take_over
-from ._errors import ArgumentError
-from ._interrupts import Uninterrupted
-from ._kernels import Batch, Reduction
+from ._devices import own_copy, take_over
+from ._interrupts import Lock
+from ._kernels import Batch, Tables
 from ._layout import Layout
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def outside_graphs(function: _Function) -> _Function:
-    """Keeps torch.compile from tracing into it, where a whole training step is compiled."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 class Entry(NamedTuple):
-    layout: Layout
     batch: Batch
     gradient: Tensor
-    version: int = 0  # the gradient's when it came; it is too large to copy just in case
-    stream: torch.Stream | None = None  # on a GPU, the one that backward ran on
+    faulted: Tensor | None = None  # on a GPU, whether the batch had bad data and has been emptied
+    stream: torch.Stream | None = None  # and the stream that made these tensors
 
-    def copied(self, gradient: Tensor) -> "Entry":
-        """A caller may fill the same buffers with its next batch before the step."""
-        ids, offsets, weights, winners, sizes, starts = self.batch
+    def owned(self, is_in_graph: bool) -> "Entry":
+        """A caller may refill its buffers before the step, autograd gives one gradient to several
+        parameters, and a compiled graph uses all of its memory again."""
+        ids, offsets, weights, winners, sizes, _ = self.batch
         weights = None if weights is None else weights.detach().clone()
-        sizes = None if sizes is None else tuple(sizes)
-        batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes, starts)
-        return Entry(self.layout, batch, gradient, gradient._version)
+        gradient, faulted = self.gradient.detach(), self.faulted
+        if is_in_graph:
+            winners = None if winners is None else winners.clone()
+            faulted = None if faulted is None else faulted.clone()
+        batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes)
+        return Entry(batch, gradient.clone() if is_in_graph else own_copy(gradient), faulted)
 
-    def ready_gradient(self) -> Tensor:
-        if self.gradient._version != self.version:
-            raise ArgumentError(
-                f"{self.layout.label}: the gradient that backward was given has been changed in "
-                "place, but is needed until the optimizer's step; pass a clone of it"
-            )
+    def on_this_stream(self) -> "Entry":
+        """Marks it as made here, or lets this stream use what another has made."""
+        if not self.gradient.is_cuda:
+            return self
         if self.stream is not None:
-            tensors = [each for each in (*self.batch, self.gradient) if isinstance(each, Tensor)]
-            take_over(tensors, self.stream)
-        return self.gradient
+            fields = (*self.batch, self.gradient, self.faulted)
+            take_over([each for each in fields if isinstance(each, Tensor)], self.stream)
+        return self._replace(stream=torch.accelerator.current_stream(self.gradient.device))
+
+    def to(self, device: torch.device) -> "Entry":
+        batch, gradient, faulted, _ = self.on_this_stream()
+        moved = (each.to(device) if isinstance(each, Tensor) else each for each in batch)
+        faulted = None if faulted is None else faulted.to(device)
+        return Entry(Batch(*moved), gradient.to(device), faulted).on_this_stream()  # type: ignore[arg-type]
 
 
-class _Arrivals(list[Entry]):
-    """Those of one backward pass, which alone keeps them alive. So they go with a pass that fails,
-    or that wanted other gradients only."""
+class Rows(NamedTuple):
+    """Distinct rows, table by table."""
+
+    ids: Tensor
+    values: Tensor  # flat
+    starts: Sequence[int]  # of each table's ids, and then their end
+
+    def as_entry(self, layout: Layout) -> Entry:
+        """One batch, in which each row is a bag of its table's first feature."""
+        counts = [end - start for start, end in itertools.pairwise(self.starts)]
+        lengths = [count * table.width for count, table in zip(counts, layout.tables, strict=True)]
+        places = [0, *itertools.accumulate(lengths)]
+        by_table, seen, ids = self.ids.split(counts), set(), []
+        for table, _ in layout.features:
+            ids.append(self.ids[:0] if table in seen else by_table[table])
+            seen.add(table)
+        sizes = [len(each) for each in ids]
+        offsets = torch.arange(len(self.ids) + 1, device=self.ids.device)
+        values = self.values.split(lengths)
+        if layout.unpooled:
+            gradient = self.values.new_zeros(len(self.ids), layout.output_width)
+            for (table, _), rows in zip(layout.features, gradient.split(sizes), strict=True):
+                if len(rows):
+                    rows[:, : layout.tables[table].width] = values[table].view(len(rows), -1)
+            return Entry(Batch(torch.cat(ids), offsets, sizes=sizes), gradient).on_this_stream()
+        winners = None
+        if layout.has_max:
+            winners = torch.empty_like(self.values, dtype=torch.int32)
+            blocks = winners.split(lengths)
+            for (table, _), bags in zip(layout.features, offsets[:-1].split(sizes), strict=True):
+                if len(bags):
+                    blocks[table].view(len(bags), -1).copy_(bags[:, None])
+        starts = [places[table] for table, _ in layout.features]
+        batch = Batch(torch.cat(ids), offsets, None, winners, sizes, starts)
+        return Entry(batch, self.values).on_this_stream()
 
 
 class Queue:
-    """One module's. A lookup that is given its `token` sends its gradient here.
+    """The entries since the last step, and the factor by which they have since been scaled.
 
-    The token names the queue by value, so that it survives a compiled graph's copies. Those lookups
-    also depend on a NormParameter, so autograd reaches that once, after the last of them.
+    Every method needs `lock`.
     """
 
-    _by_token: "weakref.WeakValueDictionary[int, Queue]" = weakref.WeakValueDictionary()
-    _tokens = itertools.count()
+    def __init__(self, tables: Tables, weight: Tensor, lock: Lock) -> None:
+        self.tables, self.lock = tables, lock
+        self.device, self.dtype = weight.device, weight.dtype
+        self.entries: list[Entry] = []
+        self.has_merged = False
+        self.version = 0  # counts every change
+        self.is_open = True  # until it has been used up or dropped
+        self.is_spelled_out = False  # into the weight's own `.grad`
+        # The stand-ins that can still ask for the norm.
+        self.readers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._hold([])
 
-    def __init__(self) -> None:
-        number = next(self._tokens)
-        with torch.inference_mode(False):
-            self.token = torch.tensor(number, device="cpu")
-        self.lock = threading.RLock()  # backward passes may run on several threads
-        self.owner: Callable[[], Any] = lambda: None  # a weak reference to the module
-        self.steps_at_once = False
-        self._arriving: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
-        self.clear()
-        self._by_token[number] = self  # last, since other threads can then see it
+    def _hold(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self.version += 1
+        self._reduction: _core.Reduction | None = None
+        self._rows: Rows | None = None
+        self._measured: Tensor | None = None  # the entries' norm
+        # What has been done to that norm, and to a 1.
+        self._scaled: tuple[Tensor, Tensor] | None = None
 
-    @classmethod
-    def find(cls, token: int) -> "Queue | None":
-        return cls._by_token.get(token)
+    def extend(self, entries: Sequence[Entry]) -> None:
+        if (factor := self.factor()) is not None and (value := factor.item()) != 1:
+            # Zero drops them, since they may hold an infinity.
+            kept = self._ready() if value != 0 else []
+            self._hold([each._replace(gradient=each.gradient * value) for each in kept])
+        self._hold(self.entries)
+        for entry in entries:
+            if self._is_full_with(entry):
+                self.replace_by(self.rows().values)
+            self._hold([*self.entries, entry])
 
-    @classmethod
-    def _all(cls) -> "list[Queue]":
-        # From a copy, since other threads may be making modules.
-        return [queue for each in cls._by_token.valuerefs() if (queue := each()) is not None]
+    def _is_full_with(self, entry: Entry) -> bool:
+        """Whether it would take one plan past the library's limits."""
+        if len(self.entries) in (0, _core.max_batches):
+            return bool(self.entries)
+        batches = [each.batch for each in (*self.entries, entry)]
+        return sum(max(each.ids.numel(), each.offsets.numel()) for each in batches) > _core.max_bags
 
-    @classmethod
-    def owners(cls) -> list[Any]:
-        return [owner for queue in cls._all() if (owner := queue.owner()) is not None]
+    def replace_by(self, values: Tensor) -> None:
+        """New values for `rows()`."""
+        merged = self.rows()._replace(values=values).as_entry(self.tables.layout)
+        self._hold([merged._replace(faulted=self._all_faulted())])
+        self.has_merged = True
 
-    @classmethod
-    def renew_locks(cls) -> None:
-        """A forked child lacks the threads that held them."""
-        for queue in cls._all():
-            queue.lock = threading.RLock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a module has no gradient, and a queue of its own.
-        return Queue, ()
-
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
-    def clear(self) -> None:
-        self._entries: list[Entry] = []
-        self._reduction: Reduction | None = None
-        self._measured: Tensor | None = None
-        self._shown: Tensor | None = None
+    def drop(self) -> None:
+        self._hold([])
         self.has_merged = False
 
-    def add(self, entry: Entry, is_borrowed: bool) -> None:
-        """A borrowed gradient lies in a compiled graph's buffer, which will be used again."""
-        if is_borrowed:
-            entry = entry.copied(entry.gradient.clone())
-            if (winners := entry.batch.winners) is not None:
-                entry = entry._replace(batch=entry.batch._replace(winners=winners.clone()))
-        elif not self.steps_at_once:
-            entry = entry.copied(entry.gradient)
-        else:
-            entry = entry._replace(version=entry.gradient._version)
-        if entry.gradient.is_cuda:
-            entry = entry._replace(stream=torch.accelerator.current_stream(entry.gradient.device))
-        task = torch._C._current_graph_task_id()
-        if (arrivals := self._arriving.get(task)) is None:
-            arrivals = self._arriving[task] = _Arrivals()
-            if task >= 0:
-                torch.autograd.Variable._execution_engine.queue_callback(arrivals.clear)
-        arrivals.append(entry)
+    def move(self, device: torch.device) -> None:
+        self.extend([])
+        self._hold([entry.to(device) for entry in self.entries])
+        self.device = device
 
-    def _end_backward(self) -> None:
-        arrived = self._arriving.pop(torch._C._current_graph_task_id(), _Arrivals())
-        if not self.owner().weight.requires_grad:  # frozen since the forward pass
-            return
-        if self._shown is not None:
-            self._fold_in_factor()
-        # Backward met them last first.
-        for entry in reversed(arrived):
-            if self._entries and entry.layout is not self._entries[0].layout:
-                raise ArgumentError(f"{entry.layout.label}: one step got batches of two layouts")
-            if len(self._entries) == _core.max_batches:
-                self._entries = [_merged(self._entries[0].layout, self._planned())]
-                self.has_merged = True
-            self._entries.append(entry)
-        self._reduction = None
-        if self.steps_at_once and self._entries and (owner := self.owner()) is not None:
-            owner._step()
+    def close(self, may_measure: bool) -> None:
+        """A stand-in that outlives the gradient keeps its norm."""
+        self.is_open = False
+        if self.readers and may_measure:
+            self.norm()
+        if self._measured is not None or not self.readers:
+            self.entries = []
+        self._reduction = self._rows = None
 
-    def _fold_in_factor(self) -> None:
-        """For a backward pass that follows scaling, clipping or zeroing."""
-        factor = self.factor()
-        if isinstance(factor, Tensor) and (value := factor.item()) != 1:
-            scaled = [Entry(*entry[:2], entry.ready_gradient() * value) for entry in self._entries]
-            self._entries = scaled if value != 0 else []
-        self._measured = self._shown = None
+    def _ready(self) -> list[Entry]:
+        if self.device.type != "cpu":
+            ready = [entry.on_this_stream() for entry in self.entries]
+            if any(a.stream != b.stream for a, b in zip(ready, self.entries, strict=True)):
+                self._reduction = None  # its workspace belongs to the other stream
+            self.entries = ready
+        return self.entries
 
-    def _planned(self) -> Reduction:
-        # With the lookup's dtype, so that a GPU records the faults of both in one place.
-        dtype = self.owner().weight.dtype
-        gradients = [entry.ready_gradient() for entry in self._entries]
-        batches = [entry.batch for entry in self._entries]
-        return Reduction(self._entries[0].layout, dtype, batches, gradients)
-
-    def reduction(self) -> Reduction:
-        if self._reduction is None:
-            self._reduction = self._planned()
+    def reduction(self, dtype: torch.dtype | None = None) -> _core.Reduction:
+        """The plan, which is made once. `dtype` is that of a dense gradient."""
+        entries = self._ready()
+        if self._reduction is None or dtype not in (None, self.dtype):
+            self.dtype = dtype or self.dtype
+            batches, gradients = [e.batch for e in entries], [e.gradient for e in entries]
+            self._reduction = self.tables.reduce(self.dtype, batches, gradients)
         return self._reduction
 
-    @outside_graphs
-    def norm(self) -> Tensor | None:
-        """Measured when first asked for. Whatever is then done to it, the step does to the rows."""
-        if self._shown is None and self._entries and self.owner() is not None:
-            self._measured = self.reduction().norm()
-            self._shown = self._measured.clone()
-        return self._shown
+    def rows(self) -> Rows:
+        """The summed rows, scaled. It waits for a GPU."""
+        if self._rows is None:
+            self._rows = Rows(*self.reduction().sparse_gradient(torch.float32, self.factor()))
+        return self._rows
 
-    @outside_graphs
-    def set_norm(self, value: Tensor | None) -> None:
-        if value is None:
-            self.clear()
-        elif self.norm() is not None:
-            self._shown = value
+    def norm(self) -> Tensor:
+        """Measured when first asked for."""
+        if self._measured is None:
+            zero = not self.entries
+            self._measured = self._number(0) if zero else self.reduction().norm()
+        return self._measured if self._scaled is None else self._scaled[0]
 
-    def factor(self) -> float | Tensor:
-        if self._shown is None or self._measured is None:
-            return 1.0
-        shown, measured = self._shown.to(self._measured), self._measured
-        is_untouched = (shown == measured) | (shown.isnan() & measured.isnan())
-        return torch.where(is_untouched, 1.0, torch.where(shown == 0, 0.0, shown / measured))
+    def product(self) -> Tensor:
+        """Of the numbers by which it has been scaled."""
+        return self._number(1) if self._scaled is None else self._scaled[1]
 
+    def scale(self, norm: Tensor, product: Tensor) -> None:
+        self._scaled, self._rows = (norm, product), None
+        self.version += 1
 
-os.register_at_fork(after_in_child=Queue.renew_locks)
+    def factor(self) -> Tensor | None:
+        """The ratio of the norms, on which released bits depend, unless one is out of range."""
+        if self._scaled is None or self._measured is None:
+            return None
+        norm, product = self._scaled
+        ratio = norm / self._measured
+        return torch.where(ratio.isfinite() & self._measured.isfinite(), ratio, product)
 
+    def skip(self, factor: Tensor | None) -> float | Tensor:
+        """Whether no step is due: the gradient has been zeroed, or every batch had bad data."""
+        faulted = self._all_faulted()
+        if factor is None:
+            return 0.0 if faulted is None else faulted
+        return factor == 0 if faulted is None else (factor == 0) | faulted
 
-class NormParameter(torch.nn.Parameter):
-    """One element, whose gradient is the norm of a queue's row gradients.
+    def _all_faulted(self) -> Tensor | None:
+        flags = [entry.faulted for entry in self.entries if entry.faulted is not None]
+        if len(flags) < max(len(self.entries), 1):
+            return None
+        return flags[0] if len(flags) == 1 else torch.stack(flags).all()
 
-    GradScaler and clip_grad_norm_ see that, and scale it as they would have scaled the rows.
-    """
-
-    queue: Queue | None = None
-
-    def serve(self, queue: Queue) -> None:
-        self.queue = queue
-        if not self._post_accumulate_grad_hooks:
-            was_required = self.requires_grad
-            self.requires_grad_().register_post_accumulate_grad_hook(_end_backward)  # type: ignore[no-untyped-call]
-            self.requires_grad_(was_required)
-
-    @property
-    def grad(self) -> Tensor | None:
-        return None if self.queue is None else self.queue.norm()
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if self.queue is not None:
-            self.queue.set_norm(value)
-
-
-@outside_graphs
-def _end_backward(norm: NormParameter) -> None:
-    if (queue := norm.queue) is not None and queue.owner() is not None:
-        with Uninterrupted(), queue.lock:
-            queue._end_backward()
-
-
-def _merged(layout: Layout, reduction: Reduction) -> Entry:
-    """The same gradient as one batch, in which each distinct row is a bag of its own."""
-    ids, values, starts = reduction.sparse_gradient(torch.float32)
-    first_features = {table: index for index, (table, _) in reversed([*enumerate(layout.features)])}
-    parts = [
-        slice(starts[table], starts[table + 1] if first_features[table] == index else starts[table])
-        for index, (table, _) in enumerate(layout.features)
-    ]
-    sizes = [part.stop - part.start for part in parts]
-    ids = torch.cat([ids[part] for part in parts])
-    offsets = torch.arange(len(ids) + 1, device=ids.device)
-    if layout.unpooled:
-        gradient = torch.cat([values[part] for part in parts])
-        return Entry(layout, Batch(ids, offsets, sizes=sizes), gradient)
-    pairs = list(zip(parts, layout.feature_widths, strict=True))
-    gradient = torch.cat([values[part, :width].flatten() for part, width in pairs])
-    winners = None
-    if layout.has_max:
-        positions = torch.split(offsets[:-1].int(), sizes)
-        widths = layout.feature_widths
-        winners = torch.cat(
-            [p.repeat_interleave(w) for p, w in zip(positions, widths, strict=True)]
-        )
-    return Entry(layout, Batch(ids, offsets, None, winners, sizes), gradient)
+    def _number(self, value: float) -> Tensor:
+        return torch.full((1,), value, dtype=torch.float32, device=self.device)

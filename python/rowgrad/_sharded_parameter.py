@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, distribute_tensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from ._devices import allocate
+from ._devices import allocate_zeros
+from ._torch_private import arrived, local_part
 
 
 class Part(NamedTuple):
@@ -42,7 +41,7 @@ def new_state(parameter: DTensor, shape: Sequence[int], is_one_row: bool) -> DTe
         )
         local_shape = torch.Size(shape) if is_one_row else local_shape[:1]
     return DTensor.from_local(
-        allocate(local_shape, torch.float32, parameter.device).zero_(),
+        allocate_zeros(local_shape, torch.float32, parameter.device),
         parameter.device_mesh,
         placements,
         shape=torch.Size(shape),
@@ -55,8 +54,7 @@ def _local(tensor: Tensor, placements: Sequence[Placement] | None) -> Tensor:
         return tensor
     if placements is not None and tensor.placements != placements:
         tensor = tensor.redistribute(placements=placements)
-    local = tensor.to_local()
-    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+    return arrived(tensor.to_local())
 
 
 def load(target: DTensor, saved: Tensor) -> None:
@@ -68,7 +66,7 @@ def load(target: DTensor, saved: Tensor) -> None:
 def zero_row(parameter: DTensor, row: int) -> None:
     """Indexing it would gather the table, and clear the row of that copy."""
     place = parameter.shape, parameter.device_mesh, parameter.placements
-    shape, start = compute_local_shape_and_global_offset(*place)
+    shape, start = local_part(*place)
     if 0 <= (own := row % len(parameter) - start[0]) < shape[0]:
         parameter.to_local()[own].zero_()
 
@@ -81,7 +79,7 @@ def own_part(
     mesh = parameter.device_mesh
     whole = (Replicate(),) * mesh.ndim if gathers else None
     placements = whole or parameter.placements
-    _, start = compute_local_shape_and_global_offset(parameter.shape, mesh, placements)
+    _, start = local_part(parameter.shape, mesh, placements)
     local_state = {name: _local(each, whole) for name, each in state.items()}
     part = Part(_local(parameter, whole), _local(gradient, placements), local_state, (*start,))
     yield part

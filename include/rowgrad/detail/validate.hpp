@@ -115,6 +115,21 @@ class Dispatch {
                         given.sizes != nullptr ? blocks_of(*given.sizes)->output_size : -1);
   }
 
+  const Block* bags(const BatchSizes* sizes, int64_t count) const {
+    if (sizes == nullptr) {
+      require(count % layout().view.feature_count == 0, "offsets has ", count + 1,
+              " elements, but needs 1 more than a multiple of the ", layout().view.feature_count,
+              " features");
+      return nullptr;
+    }
+    const Blocks& blocks = *blocks_of(*sizes);
+    require(blocks.fingerprint == layout().fingerprint, "BatchSizes was built for other tables");
+    same_memory(blocks.uploaded, "BatchSizes");
+    require(count == blocks.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
+            blocks.bags + 1);
+    return blocks.list;
+  }
+
   BatchView batch(const Batch& given) const {
     const Capacity size = capacity(given);
     indices(given.ids, "ids");
@@ -190,21 +205,6 @@ class Dispatch {
     require(uploaded.serves(backend().memory(), call.context), what, " was built for ",
             uploaded.memory().name(), " device ", uploaded.device(), ", but the Context names ",
             backend().memory().name(), " device ", call.context.device);
-  }
-
-  const Block* bags(const BatchSizes* sizes, int64_t count) const {
-    if (sizes == nullptr) {
-      require(count % layout().view.feature_count == 0, "offsets has ", count + 1,
-              " elements, but needs 1 more than a multiple of the ", layout().view.feature_count,
-              " features");
-      return nullptr;
-    }
-    const Blocks& blocks = *blocks_of(*sizes);
-    require(blocks.fingerprint == layout().fingerprint, "BatchSizes was built for other tables");
-    same_memory(blocks.uploaded, "BatchSizes");
-    require(count == blocks.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
-            blocks.bags + 1);
-    return blocks.list;
   }
 
   void apart(const Storage& storage) const {

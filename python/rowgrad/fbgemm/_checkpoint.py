@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .._layout import Layout
+from .._layout import Layout, Parts
 from ._enums import EmbeddingLocation
 
 _BUFFERS = {
@@ -38,11 +38,11 @@ def take(entries: Entries, prefix: str, layout: Layout, kind: str, names: Sequen
     _take_shapes(entries, prefix, layout)
     for key in _BOOKKEEPING:
         entries.pop(prefix + key, None)
-    found = {"weight": _take_flat(entries, prefix + "weights", layout, layout.offsets)}
+    found = {"weight": _take_flat(entries, prefix + "weights", layout, layout.weights)}
     # No optimizer of FBGEMM's keeps what our FTRL does, though the sizes may fit.
     for slot, name in enumerate(() if kind == "ftrl" else names):
-        starts = layout.state_offsets(kind, slot)
-        state = _take_flat(entries, f"{prefix}momentum{slot + 1}", layout, starts)
+        parts = layout.state(kind, slot)
+        state = _take_flat(entries, f"{prefix}momentum{slot + 1}", layout, parts)
         found[name] = None if state is None else state.float()
     if prefix + "iter" in entries:
         found["step"] = entries.pop(prefix + "iter").reshape(())
@@ -65,7 +65,7 @@ def _take_shapes(entries: Entries, prefix: str, layout: Layout) -> None:
             )
 
 
-def _take_flat(entries: Entries, stem: str, layout: Layout, starts: list[int]) -> Tensor | None:
+def _take_flat(entries: Entries, stem: str, layout: Layout, parts: Parts) -> Tensor | None:
     """FBGEMM spreads tables over three buffers, and says for each feature where its table is."""
     offsets, places = (entries.pop(f"{stem}_{key}", None) for key in ("offsets", "placements"))
     if places is not None and EmbeddingLocation.MANAGED_CACHING in places.tolist():
@@ -80,17 +80,17 @@ def _take_flat(entries: Entries, stem: str, layout: Layout, starts: list[int]) -
     }
     if not buffers:
         return None
-    if (size := sum(map(len, buffers.values()))) != starts[-1]:
+    if (size := sum(map(len, buffers.values()))) != parts.size:
         raise ArgumentError(
-            f"{layout.label}: the checkpoint's {stem} has {size} values, not {starts[-1]}"
+            f"{layout.label}: the checkpoint's {stem} has {size} values, not {parts.size}"
         )
     if len(largest := max(buffers.values(), key=len)) == size:
         return largest
     if offsets is None or places is None:
         raise ArgumentError(f"{layout.label}: the checkpoint lacks {stem}_offsets or _placements")
     features = {table: feature for feature, (table, _) in enumerate(layout.features)}
-    parts = [
-        buffers[int(places[feature])][int(offsets[feature]) :][: starts[table + 1] - starts[table]]
+    pieces = [
+        buffers[int(places[feature])][int(offsets[feature]) :][: parts.shapes[table].numel()]
         for table, feature in sorted(features.items())
     ]
-    return torch.cat([part.to(largest.device) for part in parts])
+    return torch.cat([piece.to(largest.device) for piece in pieces])

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from .. import _kernels
 from .._errors import ArgumentError
-from .._layout import make_layout
 from .._optimizer import Optimizer
 from ..nn._flat_tables import FlatTables
-from . import _batches, _checkpoint, _options, _skipped
+from . import _batches, _checkpoint, _options
 from ._enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -139,7 +138,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
             pooling_mode,
             table_names,
             embedding_shard_info,
-            skip_bad_ids=bounds in _options.SKIPPING_MODES,
+            bounds,
         )
         device = _options.default_device(location) if device is None else torch.device(device)
         super().__init__(layout, make_optimizer, device, dtype)
@@ -152,11 +151,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         self.feature_table_map = feature_tables
         self.table_names = table_names
         self.output_dtype = result_dtype
-        self.weights_physical_offsets = layout.offsets[:-1]
+        self.weights_physical_offsets = [*layout.weights.offsets]
         self.weights_physical_placements = [spec[2] for spec in embedding_specs]
         self._location = location
-        self._warns = bounds is BoundsCheckMode.WARNING
-        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -198,9 +195,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         if weights is not None and feature_requires_grad is not None:
             weights = _batches.mask_gradient(layout, weights, feature_requires_grad, offsets, sizes)
         batch = _kernels.Batch(indices, offsets, weights, None, sizes)
-        output = self._lookup(layout, batch, self.output_dtype)
-        if layout.skip_bad_ids:
-            _skipped.after_lookup(layout, output, self.weight.dtype, self._skipped, self._warns)
+        output = self._lookup(batch, self.output_dtype)
         if by_rank is None:
             return output
         if vbe_output is None or vbe_output_offsets is None:
@@ -271,16 +266,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
 
     def flush(self) -> None:
         """There is no cache. This waits for a GPU, and reports the bad data that it has met."""
-        if not self.weight.is_meta:
-            bound = _kernels.bind(self._layout, self.weight.device, self.weight.dtype)
-            _skipped.collect(bound, self._skipped, self._warns)
-
-    def check(self) -> int:
-        """Calls flush(), and returns the number of ids that were left out since the last check."""
-        self.flush()
-        count = int(self._skipped)
-        self._skipped.zero_()
-        return count
+        self._tables().flush()
 
     def reset_cache_states(self) -> None:
         """There is no cache."""
@@ -289,10 +275,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(FlatTables):
         """There is no cache."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
         # The gate belongs to the process, not to the pickle.
-        old, gate = self._layout, _options.hip_backward()
-        self._layout = make_layout(old.tables, old.features, 1, old.skip_bad_ids, gate)
+        layout = state["_layout"].replace(hip_backward=_options.hip_backward())
+        super().__setstate__({**state, "_layout": layout})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *more: Any) -> None:
         if _checkpoint.is_fbgemms(state_dict, prefix):

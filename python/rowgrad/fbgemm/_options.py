@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _kernels, optim
-from .._errors import ArgumentError, Error
-from .._layout import Layout, TableSpec, make_layout
+from .. import _core, optim
+from .._devices import backend_for
+from .._errors import ArgumentError
+from .._layout import FeatureSpec, Layout, TableSpec
 from .._optimizer import Optimizer
 from ._enums import (
     BoundsCheckMode,
@@ -33,7 +34,8 @@ DTYPES = {
     SparseType.FP16: torch.float16,
     SparseType.BF16: torch.bfloat16,
 }
-SKIPPING_MODES = (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE)
+_BAD_IDS = {BoundsCheckMode.WARNING: "warn", BoundsCheckMode.IGNORE: "skip"}
+SKIPPING_MODES = (*_BAD_IDS,)
 _DECAYS = {
     WeightDecayMode.NONE: "none",
     WeightDecayMode.L2: "l2",
@@ -122,11 +124,8 @@ def hip_backward() -> bool | None:
     # The library throws if the kernel is forced on and missing. A job that set the variable for
     # FBGEMM's sake should still run, and the results are the same either way.
     if torch.version.hip and torch.cuda.is_available():
-        probe = Layout([TableSpec("probe", 1, 1)], [(0, "sum")], hip_backward=True)
-        try:
-            _kernels.bind(probe, torch.device("cuda", torch.cuda.current_device()), torch.float32)
-        except Error as error:
-            warnings.warn(f"{_HIP_GATE} has no effect: {error}", RuntimeWarning, stacklevel=2)
+        if problem := _core.why_not(backend_for("cuda"), hip_backward=True):
+            warnings.warn(f"{_HIP_GATE} has no effect: {problem}", RuntimeWarning, stacklevel=2)
             return None
     return True
 
@@ -137,7 +136,7 @@ def describe(
     pooling_mode: object,
     names: Sequence[str] | None,
     shards: Sequence[tuple[int, int, int, int]] | None,
-    skip_bad_ids: bool,
+    bounds: BoundsCheckMode,
 ) -> Layout:
     for what, given in (("table_names", names), ("embedding_shard_info", shards)):
         if given and len(given) != len(specs):
@@ -148,8 +147,8 @@ def describe(
         name = names[index] if names else str(index)
         identity = zlib.crc32(name.encode()) if names else index
         _, _, row, column = shards[index] if shards else (0, 0, 0, 0)
-        origin = (identity, int(row), int(column))
-        tables.append(TableSpec(name, int(rows), int(width), origin=origin))
+        origin = {"table_id": identity, "first_row": int(row), "first_column": int(column)}
+        tables.append(TableSpec(name, int(rows), int(width), **origin))
     if not feature_tables or not all(0 <= table < len(specs) for table in feature_tables):
         raise ArgumentError(
             f"feature_table_map is {feature_tables}, but the tables are 0 to {len(specs) - 1}"
@@ -157,8 +156,5 @@ def describe(
     pooling = pick("pooling_mode", pooling_mode, list(PoolingMode)).name.lower()
     if pooling == "none" and len(widths := {table.width for table in tables}) > 1:
         raise ArgumentError(f"PoolingMode.NONE needs one width, but there are {sorted(widths)}")
-    features = [(table, pooling) for table in feature_tables]
-    layout = make_layout(tables, features, 1, skip_bad_ids, hip_backward())
-    # The library judges the sizes, before any memory is taken for them.
-    _kernels.bind(layout, torch.device("cpu"), torch.float32)
-    return layout
+    features = [FeatureSpec(table, pooling) for table in feature_tables]
+    return Layout(tables, features, 1, _BAD_IDS.get(bounds, "fail"), hip_backward())

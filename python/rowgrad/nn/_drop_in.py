@@ -4,27 +4,24 @@ A call that the kernels do not serve goes to torch, and so does one with a wrong
 shape, for torch to raise its own exception.
 """
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
-from .. import _core, _ops
+from .. import _core, _lookup, _ops, _torch_private
 from .._devices import allocate
 from .._distributed import is_dtensor
 from .._kernels import DTYPES, Batch
 from .._layout import single_table_key
+from ._single_table import even_offsets, table_name
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _MAX_WIDTH = _core.max_width
-_CPU = torch.device("cpu")
-_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 class Embedding(torch.nn.Embedding):
@@ -88,8 +85,8 @@ class Embedding(torch.nn.Embedding):
         if input.dim() == 1:
             return _look_up(self, key, weight, Batch(input, offsets))
         rows = _look_up(self, key, weight, Batch(input.flatten(), offsets))
-        # Like torch's output, it must not count as a view: FSDP's hooks are lost if one is changed.
-        reshape = _UNSAFE_VIEW if torch.compiler.is_compiling() else _UNSAFE_VIEW._op
+        is_compiling = torch.compiler.is_compiling()
+        reshape = _torch_private.unsafe_view if is_compiling else _torch_private.eager_unsafe_view
         output: Tensor = reshape(rows, (*input.shape, weight.shape[1]))
         return output
 
@@ -147,6 +144,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         offsets: Tensor | None,
         per_sample_weights: Tensor | None,
     ) -> Tensor:
+        if per_sample_weights is not None and per_sample_weights.dtype == torch.float32:
+            if weight.dtype == torch.float16 or weight.dtype == torch.bfloat16:
+                per_sample_weights = per_sample_weights.to(weight.dtype)
         return functional.embedding_bag(
             input,
             weight,
@@ -192,7 +192,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if not _holds_indices(ids):
             return None
         if weights is not None and not (
-            _is_plain(weights) and weights.dtype == dtype and weights.shape == ids.shape
+            _is_plain(weights)
+            and weights.dtype in (dtype, torch.float32)
+            and weights.shape == ids.shape
         ):
             return None
         if offsets is None:
@@ -222,7 +224,7 @@ def _zero_padding(module: DropIn) -> None:
 
 
 def _is_jit_tracing() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+    return not torch.compiler.is_compiling() and _torch_private.is_jit_tracing()
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -242,11 +244,6 @@ def _holds_indices(tensor: Tensor) -> bool:
     return _is_plain(tensor) and tensor.dtype in _INDEX_DTYPES
 
 
-def table_name(module: DropIn) -> str:
-    kind = "Embedding" if isinstance(module, Embedding) else "EmbeddingBag"
-    return module._table_name or f"{kind}({module.num_embeddings}, {module.embedding_dim})"
-
-
 def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
     """The layout's key, or None where the kernels do not serve the table as it is used now."""
     if not (
@@ -256,7 +253,10 @@ def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
         and weight.is_contiguous()
     ):
         return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _torch_private.is_transformed() or _torch_private.is_in_forward_mode():
+        return None
+    # A file may be mapped at any address. The kernels would need a copy of the table.
+    if not _ops.is_traced() and not is_dtensor(weight) and weight.data_ptr() % weight.itemsize:
         return None
     if _is_jit_tracing() or (module.sparse and module.scale_grad_by_freq):
         return None
@@ -269,31 +269,14 @@ def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
     return single_table_key(table_name(module), rows, width, pooling, padding)
 
 
-def _new_even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(bags + 1, device=device) * length
-
-
-@functools.lru_cache(maxsize=32)
-def _kept_even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return _new_even_offsets(bags, length, device)
-
-
-def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
-    # On a GPU, a kept tensor would pass between streams and into captured graphs.
-    if _ops.is_traced() or device != _CPU:
-        return _new_even_offsets(bags, length, device)
-    return _kept_even_offsets(bags, length, device)
-
-
 def _look_up(module: DropIn, key: str, weight: Tensor, batch: Batch) -> Tensor:
     if module.max_norm is not None:
         _ops.renorm(key, weight, batch, module.max_norm, module.norm_type)
-    form: _ops.Form = "by_frequency" if module.scale_grad_by_freq else "dense"
+    form: _lookup.Form = "by_frequency" if module.scale_grad_by_freq else "dense"
     if module.sparse:
         form = "sparse"
         keep_gradients_coalesced(module)
-    return _ops.lookup(key, weight, batch, weight.dtype, None, None, form)
+    return _lookup.lookup(key, weight, batch, weight.dtype, form)
 
 
 def _look_up_otherwise(
@@ -328,8 +311,7 @@ def keep_gradients_coalesced(module: DropIn) -> None:
         return
     weight = module._parameters.get("weight")
     if type(weight) is torch.nn.Parameter and weight.requires_grad:
-        hooks = weight._post_accumulate_grad_hooks
-        if not hooks or _coalesce not in hooks.values():
+        if _coalesce not in _torch_private.hooks_of(weight):
             weight.register_post_accumulate_grad_hook(_coalesce)  # type: ignore[no-untyped-call]
 
 
@@ -337,8 +319,8 @@ def _coalesce(weight: Tensor) -> None:
     gradient = weight.grad
     if gradient is None or not gradient.is_sparse or gradient.is_meta or gradient.is_coalesced():
         return
-    ids = gradient._indices()[0]
+    ids = _torch_private.sparse_parts(gradient)[0][0]
     if not gradient.requires_grad and (ids[1:] > ids[:-1]).all():
-        gradient._coalesced_(True)
+        _torch_private.mark_coalesced(gradient)
     else:
         weight.grad = gradient.coalesce()

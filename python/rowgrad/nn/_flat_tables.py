@@ -1,24 +1,29 @@
-"""What the modules with many tables share: one flat weight, its gradient and its checkpoints."""
+"""What the modules with many tables share: one flat weight, its Owner and its checkpoints."""
 
-import math
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _kernels, _ops
+from .. import _lookup, _ops, _optimizer_state, _torch_private
 from .._devices import allocate
 from .._distributed import is_dtensor, is_in_ddp_forward, refuse_queue
 from .._errors import ArgumentError
-from .._layout import Layout, digest
-from .._optimizer import FORMAT, Optimizer, State, require_format
-from .._queue import NormParameter, Queue
+from .._kernels import Batch, Tables
+from .._layout import Layout
+from .._optimizer import Optimizer
+from .._optimizer_state import FORMAT, MARK, State, require_format, require_same_tables
+from .._owner import Owner, owner_of
+from .._parameters import Norm, Weight, set_own_gradient
+
+_PARAMETERS = ("weight", "gradient_norm")
+_SAVED_SETTINGS = {"seed": torch.int64, "lr": torch.float64}
 
 
 class FlatTables(torch.nn.Module):
-    """A Layout's weights, and what becomes of their gradient. A subclass adds `forward`."""
+    """A Layout's weights. A subclass adds `forward`."""
 
     optimizer: Optimizer | None
 
@@ -31,136 +36,209 @@ class FlatTables(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._layout = layout
-        self._queue = Queue()
-        self._optimizers = 0  # from rowgrad.optim, that hold the weight and are not this module's
-        self.weight = torch.nn.Parameter(allocate([layout.size], dtype, device))
-        self.gradient_norm = self._new_norm()
+        self._is_sharded = False
         self.optimizer = None
         if make_optimizer is not None:
-            self.optimizer = make_optimizer([self.weight])
+            # Its settings are judged before memory is taken for the tables.
+            stand_in = torch.empty(0, dtype=dtype, device="meta", requires_grad=True)
+            self.optimizer = make_optimizer([stand_in])
             if not isinstance(self.optimizer, Optimizer):
                 raise ArgumentError(
                     f"{layout.label}: the optimizer is a {type(self.optimizer).__name__} from "
                     "outside rowgrad.optim; leave it out here, and give it the parameters"
                 )
-            for name, state in self.optimizer._new_state(self.weight, layout).items():
+        self.weight = torch.nn.Parameter(allocate([layout.weights.size], dtype, device))
+        self.gradient_norm = self._new_norm()
+        if self.optimizer is not None:
+            for name, state in _optimizer_state.new_state(
+                self.optimizer, self.weight, layout
+            ).items():
                 self.register_buffer(name, state)
+        self._owner = Owner(layout)
         self._connect()
 
     def _new_norm(self) -> torch.nn.Parameter:
         data = torch.zeros(1, dtype=torch.float32, device=self.weight.device)
-        return NormParameter(data, self.weight.requires_grad)
+        return Norm(data, self.weight.requires_grad)
+
+    def _state_names(self) -> tuple[str, ...]:
+        return () if self.optimizer is None else ("step", *self.optimizer._state_names)
 
     def _state(self) -> State:
-        names = () if self.optimizer is None else ("step", *self.optimizer._state_names)
-        return {name: self._buffers[name] for name in names}  # type: ignore[misc]
+        return {name: self._buffers[name] for name in self._state_names()}  # type: ignore[misc]
+
+    # Keeping the Owner with the parameters
 
     def _connect(self) -> None:
         """After anything that may have replaced the parameters or buffers."""
-        if self._queue.owner() is None:  # a shallow copy shares the original's
-            self._queue.owner = weakref.ref(self)
-        self._queue.steps_at_once = self.optimizer is not None
-        if not is_dtensor(self.gradient_norm):
-            self.gradient_norm.__class__ = NormParameter
-            cast(NormParameter, self.gradient_norm).serve(self._queue)
+        weight, norm = (self._parameters.get(name) for name in _PARAMETERS)
+        if weight is None or norm is None:
+            return
+        found = owner_of(weight)
+        self._is_sharded |= is_dtensor(weight)
+        if self._is_sharded:
+            # FSDP puts its own parameters in place. An optimizer must know the sharded one.
+            self._owner.detach()
+            if is_dtensor(weight) and found is None:
+                Owner(self._layout).attach(weight, None)
+            return
+        if found is not None and found.norm is norm:  # a shallow copy shares the original's
+            self._owner = found if found.layout.key == self._layout.key else self._owner
+        elif found is not None and found is not self._owner and found.norm is not None:
+            return self._tie(found)
+        if found is not None and found is not self._owner:
+            self._owner.claim = found.claim
         if self.optimizer is not None:
-            self.optimizer.param_groups[0]["params"] = [self.weight]
+            self._owner.own_optimizer = weakref.ref(self.optimizer)
+            self.optimizer.param_groups[0]["params"] = [weight]
             self.optimizer.state.clear()
-            self.optimizer.state[self.weight] = self._state()
-        self._count_optimizers(0)
+            self.optimizer.state[weight] = self._state()
+        self._owner.attach(weight, norm)
 
-    def _count_optimizers(self, change: int) -> None:
-        self._optimizers += change
-        self._is_queued = self.optimizer is not None or self._optimizers > 0
+    def _tie(self, owner: Owner) -> None:
+        """The weight is another module's too."""
+        if self.optimizer is not None:
+            if owner.own_optimizer() not in (None, self.optimizer):
+                raise ArgumentError(
+                    f"{self._layout.label}: modules that share a weight cannot each have an "
+                    "optimizer; let features share a table"
+                )
+            owner.detach()
+            owner.norm = None
+            return self._connect()
+        self._owner.detach()
 
-    def _step(self) -> None:
-        """The queue calls this at the end of each backward pass."""
-        assert self.optimizer is not None
-        try:
-            self.optimizer._apply_queue(self, self._state(), self.optimizer.param_groups[0])
-        finally:
-            self._queue.clear()
-        self.optimizer.__dict__["_opt_called"] = True  # or a scheduler would warn
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_owner" not in vars(self):  # it is being built
+            return super().__setattr__(name, value)
+        if name in self._saved_names():
+            return self._load_entries({name: value})
+        super().__setattr__(name, value)
+        if name in _PARAMETERS or name in self._state_names():
+            self._connect()
 
-    def _lookup(self, layout: Layout, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
-        """`layout` has the tables of this module's own, and any features."""
-        weight, norm = self.weight, self.gradient_norm
-        dtype = weight.dtype if dtype is None else dtype
-        # functional_call may have put other tensors in their place.
-        if not (weight.requires_grad and isinstance(weight, torch.nn.Parameter)):
-            return _ops.lookup(layout.key, weight, batch, dtype)
-        if not norm.requires_grad:
-            norm.requires_grad_()
-        # The norm goes along even for a dense gradient: DistributedDataParallel waits for it.
-        if not self._is_queued:
-            return _ops.lookup(layout.key, weight, batch, dtype, norm)
-        if type(norm) is not NormParameter:
-            raise refuse_queue(layout.label, "FSDP, or whatever has replaced the parameters,")
-        if is_in_ddp_forward(weight):
-            raise refuse_queue(layout.label, "DistributedDataParallel")
-        return _ops.lookup(layout.key, weight, batch, dtype, norm, self._queue.token)
-
-    def _table_view(self, index: int) -> Tensor:
-        table, start = self._layout.tables[index], self._layout.offsets[index]
-        if is_dtensor(self.weight):
-            raise ArgumentError(
-                f"table '{table.name}': the flat weight is sharded, so there is no view to read or "
-                "write; do that before sharding, or load a checkpoint"
-            )
-        return self.weight.detach()[start : start + table.rows * table.width].view(table[1:3])
-
-    def _state_views(self, index: int) -> State:
-        if self.optimizer is None or self._layout.tables[index].frozen:
-            return {}
-        views, kind, state = {}, self.optimizer._kind, self._state()
-        for slot, name in enumerate(self.optimizer._state_names):
-            shape = self._layout.state_shapes(kind, slot)[index]
-            start = self._layout.state_offsets(kind, slot)[index]
-            views[name] = state[name][start : start + math.prod(shape)].view(shape)
-        return views
+    def __getattr__(self, name: str) -> Any:
+        # Some loaders expect every key of a state dict to be an attribute.
+        if name in ("format", *_SAVED_SETTINGS) and "_owner" in vars(self):
+            if name in self._saved_names():
+                return self._extra_entries()[name]
+        return super().__getattr__(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        if is_dtensor(self.weight):  # FSDP must find its parameters again
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        # State and norm stay float32. As integers, the state is moved but not cast.
-        weight, norm = self.weight, self._parameters.pop("gradient_norm")
-        floats = [name for name in self._state() if name != "step"]
-        self._buffers.update({name: getattr(self, name).view(torch.int32) for name in floats})
-        try:
+        if self._is_sharded:  # FSDP must find its parameters again
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            self._buffers.update({name: getattr(self, name).view(torch.float32) for name in floats})
-            if norm is None or self.weight is not weight:
-                norm = self._new_norm()
-            elif norm.device != weight.device:
-                Tensor.grad.__set__(norm, None)  # type: ignore[union-attr]
-                norm.data = self._new_norm().data
-            self._parameters["gradient_norm"] = norm
             self._connect()
+            return self
+        # State and norm are moved, but never cast.
+        weight, norm = self._parameters.get("weight"), self._parameters.pop("gradient_norm")
+        state = {name: self._buffers.pop(name) for name in self._state_names()}
+        with self._owner.let_go():
+            try:
+                super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+                state = {name: _moved(each, fn) for name, each in state.items()}
+            finally:
+                self._buffers.update(state)
+                if norm is None or self._parameters.get("weight") is not weight:
+                    norm = self._new_norm()
+                elif norm.device != self.weight.device:
+                    set_own_gradient(norm, None)
+                    norm = _placed(norm, self._new_norm())
+                self._parameters["gradient_norm"] = norm
+        self._connect()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k != "_owner"}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._optimizers = 0
+        self._owner = Owner(self._layout)
         self._connect()
 
-    def _index_of(self, name: str) -> int:
-        return index_in([table.name for table in self._layout.tables], name)
+    # The lookup
 
-    def table(self, name: str) -> Tensor:
-        """A table's rows: a detached view, through which they can be written."""
-        return self._table_view(self._index_of(name))
+    def _lookup(self, batch: Batch, dtype: torch.dtype | None) -> Tensor:
+        weight, layout = self.weight, self._layout
+        dtype = weight.dtype if dtype is None else dtype
+        owner = owner_of(weight)
+        if owner is None or owner.norm is None or owner.layout.key != layout.key:
+            owner = self._owner_of_substitute(weight)
+        norm = self.gradient_norm
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return _lookup.lookup(layout.key, weight, batch, dtype, "dense", owner)
+        if not norm.requires_grad and isinstance(norm, torch.nn.Parameter):
+            norm.requires_grad_()
+        if owner is not None and is_in_ddp_forward(weight) and owner.is_stepped():
+            raise refuse_queue(layout.label, "DistributedDataParallel")
+        return _lookup.lookup(layout.key, weight, batch, dtype, "dense", owner, norm)
 
-    def optimizer_state(self, name: str) -> dict[str, Tensor]:
-        """Views of a table's state in the module's own optimizer."""
-        return self._state_views(self._index_of(name))
+    def _owner_of_substitute(self, weight: Tensor) -> Owner | None:
+        """Something has put another tensor in the weight's place, and not by assignment."""
+        if not isinstance(weight, torch.nn.Parameter) or torch.compiler.is_exporting():
+            return None  # as functional_call does: it gets its own gradient
+        if self._is_sharded:
+            if weight.requires_grad and (self.optimizer is not None or self._owner.is_stepped()):
+                raise refuse_queue(self._layout.label, "FSDP")
+            return None
+        if not torch.compiler.is_compiling() and owner_of(weight) is None:
+            earlier = self._owner.weight()
+            if earlier is None or earlier.is_meta or type(weight) is Weight:  # as loaders do
+                self._connect()
+                return owner_of(weight)
+            if self.optimizer is None:
+                Owner(self._layout).attach(weight, None)
+        if self.optimizer is not None and weight.requires_grad:
+            raise ArgumentError(
+                f"{self._layout.label}: the module's optimizer does not know the Parameter that is "
+                "in its weight's place; assign it to `weight`, or pass a plain tensor"
+            )
+        return None
 
     def check(self) -> int:
         """Waits for a GPU, and raises any bad id or offset that it has met.
 
         Returns the number of ids that were skipped since the last check.
         """
-        return _kernels.bind(self._layout, self.weight.device, self.weight.dtype).check()
+        tables = self._tables()
+        tables.flush()
+        return tables.take_skipped()
+
+    def _tables(self) -> Tables:
+        return _ops.tables_for(self._layout.key, self.weight)
+
+    # Views
+
+    def _table_view(self, index: int) -> Tensor:
+        if is_dtensor(self.weight):
+            raise ArgumentError(
+                f"table '{self._layout.tables[index].name}': the flat weight is sharded, so there "
+                "is no view to read or write; do that before sharding, or load a checkpoint"
+            )
+        return self._layout.weights.view(self.weight.detach(), index)
+
+    def _state_views(self, index: int) -> State:
+        optimizer, owner = self.optimizer, owner_of(self.weight)
+        if optimizer is None and owner is not None and (claim := owner.claim()) is not None:
+            optimizer = claim.optimizer()
+        if optimizer is None or self._layout.tables[index].frozen:
+            return {}
+        state = optimizer.state.get(self.weight) or {}
+        return {
+            name: self._layout.state(optimizer._kind, slot).view(state[name], index)
+            for slot, name in enumerate(optimizer._state_names)
+            if name in state
+        }
+
+    def table(self, name: str) -> Tensor:
+        """A table's rows: a detached view, through which they can be written."""
+        return self._table_view(self._layout.index_of(name))
+
+    def optimizer_state(self, name: str) -> dict[str, Tensor]:
+        """Views of a table's state in the module's optimizer, or else in the latest that took it.
+
+        One from outside the module has none before its first step.
+        """
+        return self._state_views(self._layout.index_of(name))
 
     def extra_repr(self) -> str:
         parts = [f"{table.name}={table.rows}x{table.width}" for table in self._layout.tables]
@@ -169,20 +247,52 @@ class FlatTables(torch.nn.Module):
             parts.append(f"optimizer={type(self.optimizer).__name__}")
         return ", ".join(parts)
 
+    # Checkpoints
+
+    def _saved_names(self) -> tuple[str, ...]:
+        return ("format",) if self.optimizer is None else ("format", *_SAVED_SETTINGS)
+
     def _extra_entries(self) -> State:
         """Tensors, so that tools which expect nothing else can store them."""
-        shapes = digest([table[:3] for table in self._layout.tables])
         # In small numbers, which survive an average over state dicts.
-        entries = {"format": torch.tensor([FORMAT, *shapes[:8]], device="cpu")}
+        entries = {"format": torch.tensor([FORMAT, *self._layout.shape_mark], device="cpu")}
         if self.optimizer is not None:
             group = self.optimizer.param_groups[0]
-            entries["seed"] = torch.tensor(group["seed"], device="cpu")
-            entries["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float64, device="cpu")
+            for name, dtype in _SAVED_SETTINGS.items():
+                value = group[name] if name == "seed" else float(group[name])
+                entries[name] = torch.tensor(value, dtype=dtype, device="cpu")
         return entries
+
+    def _require_format(self, saved: Tensor) -> None:
+        version, *mark = saved.double().round().long().tolist()
+        require_format(version, f"{self._layout.label}: the checkpoint")
+        if mark != self._layout.shape_mark:
+            raise ArgumentError(
+                "the checkpoint's tables differ in name, order or shape from this module's: "
+                + self.extra_repr()
+            )
+
+    def _load_entries(self, entries: dict[str, Any]) -> None:
+        for name, given in entries.items():
+            saved = torch.as_tensor(
+                given, dtype=None if torch.is_tensor(given) else _SAVED_SETTINGS.get(name)
+            )
+            if saved.is_meta:
+                continue
+            if name == "format":
+                self._require_format(saved)
+            elif self.optimizer is not None:
+                group = self.optimizer.param_groups[0]
+                if isinstance(group[name], Tensor):
+                    group[name].fill_(saved.item())
+                else:
+                    group[name] = saved.item()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + key: value for key, value in self._extra_entries().items()})
+        metadata = _torch_private.metadata_of(destination).get(prefix[:-1], {})
+        metadata[MARK] = self._layout.state_mark
 
     def _load_from_state_dict(
         self,
@@ -193,31 +303,32 @@ class FlatTables(torch.nn.Module):
         missing_keys: list[str],
         *more: Any,
     ) -> None:
-        own = self._extra_entries()
-        saved = {key: state_dict.pop(prefix + key) for key in own if prefix + key in state_dict}
-        missing_keys.extend(prefix + key for key in own if key not in saved)
+        names = self._saved_names()
+        saved = {key: state_dict.pop(prefix + key) for key in names if prefix + key in state_dict}
+        missing_keys.extend(prefix + key for key in names if key not in saved)
         if "format" in saved:
-            version, *mark = saved["format"].double().round().long().tolist()
-            require_format(version, f"{self._layout.label}: the checkpoint")
-            if mark != own["format"].tolist()[1:]:
-                raise ArgumentError(
-                    "the checkpoint's tables differ in name, order or shape from this module's: "
-                    + self.extra_repr()
-                )
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, *more
-        )
+            self._require_format(saved["format"])
+        if any(prefix + name in state_dict for name in self._state_names()[1:]):
+            require_same_tables(local_metadata.get(MARK), self._layout)
         if self.optimizer is not None:
-            group = self.optimizer.param_groups[0]
-            for key in saved.keys() - {"format"}:
-                if isinstance(group[key], Tensor):
-                    group[key].fill_(saved[key].item())
-                else:
-                    group[key] = saved[key].item()
+            pairs = ((state_dict.get(prefix + key), own) for key, own in self._state().items())
+            self.optimizer._lent.call_in((a, b) for a, b in pairs if a is not None)
+        with self._owner.let_go():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, *more
+            )
+        self._load_entries(saved)
         self._connect()
 
 
-def index_in(names: Sequence[str], name: str) -> int:
-    if name not in names:
-        raise ArgumentError(f"there is no table '{name}'; there are {', '.join(names)}")
-    return names.index(name)
+def _moved(state: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    probe = fn(state.new_empty(0))
+    return fn(state) if probe.dtype is state.dtype else state.to(probe.device)
+
+
+def _placed(norm: torch.nn.Parameter, new: torch.nn.Parameter) -> torch.nn.Parameter:
+    """The same Parameter if it can be, since an optimizer may hold it."""
+    if norm.is_meta or new.is_meta:
+        return new
+    norm.data = new.data
+    return norm

@@ -20,18 +20,19 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.nn import EmbeddingBag
 
-from .. import _ops
+from .. import _lookup, _ops, _torch_private
 from .._errors import ArgumentError
 from .._kernels import Batch
 from .._layout import single_table_key
-from ._drop_in import DropIn, EmbeddingBag, even_offsets, table_name
+from ._single_table import TorchModule, even_offsets, table_name
 
 # Before from_local had this argument, it gave a Partial output's shard only a part of the gradient.
 _SUMS_GRADIENTS = "grad_placements" in inspect.signature(DTensor.from_local).parameters
 
 
-def look_up(module: DropIn, weight: DTensor, *inputs: Tensor | None) -> Tensor:
+def look_up(module: TorchModule, weight: DTensor, *inputs: Tensor | None) -> Tensor:
     """`inputs` are the arguments of `forward`."""
     _require_supported(module, weight)
     mesh = weight.device_mesh
@@ -57,16 +58,16 @@ def look_up(module: DropIn, weight: DTensor, *inputs: Tensor | None) -> Tensor:
     return _from_local(rows, mesh, placements, [*shape, weight.shape[1]])
 
 
-def _refuse(module: DropIn, message: str) -> ArgumentError:
+def _refuse(module: TorchModule, message: str) -> ArgumentError:
     return ArgumentError(f"table '{table_name(module)}': {message}")
 
 
-def _whole_key(module: DropIn, weight: DTensor) -> str:
+def _whole_key(module: TorchModule, weight: DTensor) -> str:
     """As much of the whole table as it takes to check a batch."""
     return single_table_key(table_name(module), operator.index(weight.shape[0]), 1, "sum", None)
 
 
-def _require_supported(module: DropIn, weight: DTensor) -> None:
+def _require_supported(module: TorchModule, weight: DTensor) -> None:
     for placement in weight.placements:
         if type(placement) is not Shard and not placement.is_replicate():
             raise _refuse(module, f"the weight is placed as {placement}, not Shard or Replicate")
@@ -76,12 +77,12 @@ def _require_supported(module: DropIn, weight: DTensor) -> None:
         raise _refuse(module, "a DTensor cannot hold a sparse gradient; set sparse=False")
 
 
-def _as_dtensor(module: DropIn, mesh: DeviceMesh, given: Tensor | None) -> DTensor | None:
+def _as_dtensor(module: TorchModule, mesh: DeviceMesh, given: Tensor | None) -> DTensor | None:
     if given is None:
         return None
     if not isinstance(given, DTensor):
         # Only the caller can know whether the ranks hold one batch or one each.
-        if not DTensor._op_dispatcher._allow_implicit_replication:
+        if not _torch_private.allows_implicit_replication():
             raise _refuse(
                 module,
                 f"the weight is a DTensor, but an input is a {type(given).__name__}; say how the "
@@ -93,7 +94,7 @@ def _as_dtensor(module: DropIn, mesh: DeviceMesh, given: Tensor | None) -> DTens
     return given
 
 
-def _sample_placements(module: DropIn, weight: DTensor, samples: DTensor) -> list[Placement]:
+def _sample_placements(module: TorchModule, weight: DTensor, samples: DTensor) -> list[Placement]:
     """Samples stay split where that leaves each bag whole, and each rank with all its rows."""
     dims = range(1 if isinstance(module, EmbeddingBag) else samples.dim())
     return [
@@ -161,7 +162,7 @@ def _span(
     return start, size
 
 
-def _look_up_in_shard(module: DropIn, weight: DTensor, shard: Tensor, batch: Batch) -> Tensor:
+def _look_up_in_shard(module: TorchModule, weight: DTensor, shard: Tensor, batch: Batch) -> Tensor:
     """A row for each bag or id. Summed over the shards of rows, they are the whole table's."""
     mesh, all_rows = weight.device_mesh, operator.index(weight.shape[0])
     first, rows = _span(all_rows, mesh, weight.placements, 0)
@@ -171,7 +172,7 @@ def _look_up_in_shard(module: DropIn, weight: DTensor, shard: Tensor, batch: Bat
     pooling = module.mode if isinstance(module, EmbeddingBag) else "none"
     padding = None if module.padding_idx is None else module.padding_idx % all_rows
     own_padding = padding - first if padding is not None and 0 <= padding - first < rows else None
-    form: _ops.Form = "by_frequency" if module.scale_grad_by_freq else "dense"
+    form: _lookup.Form = "by_frequency" if module.scale_grad_by_freq else "dense"
     is_split = any(placement.is_shard(0) for placement in weight.placements)
 
     own, dtype = batch, shard.dtype
@@ -183,10 +184,10 @@ def _look_up_in_shard(module: DropIn, weight: DTensor, shard: Tensor, batch: Bat
         pooling, dtype = "sum", torch.float32
     key = single_table_key(table_name(module), rows, max(width, 1), pooling, own_padding, is_split)
     if is_split and pooling == "max":
-        output, winners = _ops.lookup_op(key, shard, dtype, form, None, None, *own)
+        output, winners, _ = _ops.lookup_op(key, shard, dtype, form, None, None, *own)
         output = torch.where(_wins(weight, output.detach(), winners), output, 0)
     else:
-        output = _ops.lookup(key, shard, own, dtype, None, None, form)
+        output = _lookup.lookup(key, shard, own, dtype, form)
     if is_split_mean:
         output = (output / _members(batch, padding)[:, None]).to(shard.dtype)
     return output if width else output[:, :0]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .. import _kernels
 from .._errors import ArgumentError
-from .._layout import Layout, TableSpec, make_layout
+from .._layout import FeatureSpec, Layout, TableSpec, no_such_table
 from .._optimizer import Optimizer
-from ._flat_tables import FlatTables, index_in
+from ._flat_tables import FlatTables
 
 _POOLINGS = ("sum", "mean", "max", "none")
 # Each table starts on a cache line. Checkpoints depend on this.
@@ -92,7 +92,7 @@ class TableBatchedEmbedding(FlatTables):
         pooling it has a row for each id, as wide as the widest table.
         """
         batch = _kernels.Batch(ids, offsets, per_sample_weights, None, batch_sizes)
-        return self._lookup(self._layout, batch, self.output_dtype)
+        return self._lookup(batch, self.output_dtype)
 
 
 def _describe(
@@ -114,10 +114,9 @@ def _describe(
         name, mode = (feature, pooling) if isinstance(feature, str) else feature
         if mode not in _POOLINGS:
             raise ArgumentError(f"the pooling is '{mode}', but must be one of {_POOLINGS}")
-        pairs.append((indices[name] if name in indices else index_in([*indices], name), mode))
+        if name not in indices:
+            raise no_such_table(name, [*indices])
+        pairs.append(FeatureSpec(indices[name], mode))
     if not pairs:
         raise ArgumentError("there must be at least one table and one feature")
-    layout = make_layout(specs, pairs, _ALIGNMENT, bad_ids == "skip")
-    # The library judges the sizes, before any memory is taken for them.
-    _kernels.bind(layout, torch.device("cpu"), torch.float32)
-    return layout
+    return Layout(specs, pairs, _ALIGNMENT, bad_ids)

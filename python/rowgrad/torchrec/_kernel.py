@@ -77,9 +77,8 @@ class _Kernel(BaseBatchedEmbeddingBag):
         layout = self._emb_module._layout
         starts: dict[str, int] = {}
         spans = {}
-        for table, start, end in zip(
-            layout.tables, layout.offsets, layout.offsets[1:], strict=False
-        ):
+        for table, start in zip(layout.tables, layout.weights.offsets, strict=True):
+            end = start + table.rows * table.width
             spans[table.name] = starts.setdefault(table.name, start), end, -1, table.width
         return {name: TableBatchedEmbeddingSlice(flat, *span) for name, span in spans.items()}
 

@@ -15,9 +15,8 @@ from torchrec.distributed.embedding_types import (
 )
 from torchrec.modules.embedding_configs import data_type_to_sparse_type
 
-from .. import _kernels, _ops
+from .. import _kernels, _lookup
 from .._errors import ArgumentError
-from .._layout import Layout
 from ..fbgemm import (
     BoundsCheckMode,
     ComputeDevice,
@@ -54,8 +53,11 @@ class Tables(SplitTableBatchedEmbeddingBagsCodegen):
 class DenseTables(Tables):
     """Backward leaves a gradient in the weight, for an all-reduce and the caller's optimizer."""
 
-    def _lookup(self, layout: Layout, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
-        return _ops.lookup(layout.key, self.weight, batch, dtype or self.weight.dtype)
+    def _lookup(self, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
+        return _lookup.lookup(self._layout.key, self.weight, batch, dtype or self.weight.dtype)
+
+    def _connect(self) -> None:
+        """Its weight stays an ordinary parameter."""
 
 
 def is_dense(config: GroupedEmbeddingConfig) -> bool:

@@ -1,0 +1,132 @@
+// The library's calls on tensors. Whatever reaches a kernel is validated here or in the
+// dispatchers.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <tuple>
+
+#include "layout.hpp"
+#include "tensors.hpp"
+
+namespace rowgrad::python {
+
+// Takes the addresses of torch_parallel_for and torch_get_num_threads. With torch's threads there
+// is no second pool to fight them.
+void use_threads(Address parallel_for, Address get_count);
+
+// Reads a _layout.Settings, and validates it.
+Optimizer optimizer_of(nb::handle settings);
+
+// A _kernels.Batch whose types, shapes and sizes have passed. Nothing is copied until `open`.
+struct GivenBatch {
+  Tensor ids;
+  Tensor offsets;
+  std::optional<Tensor> sample_weights;
+  std::optional<Tensor> winners;
+  std::optional<BatchSizes> sizes;
+  Tensor uploaded_sizes;
+  Sizes output_shape;
+
+  Batch open();
+};
+
+// A Layout on one device, for one dtype and one kind of optimizer.
+class Kernels {
+ public:
+  Kernels(std::shared_ptr<const Layout> layout, Context context, Device device, DType dtype,
+          OptimizerKind kind, uint32_t* alarm);
+
+  // The output, the winners of max pooling, and whether the batch had bad data. The last is given
+  // only on a GPU, and if it is asked for.
+  nb::tuple forward(nb::handle weight, nb::handle batch, nb::handle dtype, bool marks_fault) const;
+  nb::object sample_weight_gradient(nb::handle weight, nb::handle batch, nb::handle gradient) const;
+  // Waits, throws what a GPU has met, and returns the ids that lookups skipped since the last call.
+  int64_t check() const;
+
+ private:
+  friend class Reduction;
+  friend class Update;
+
+  Context context() const;
+  GivenBatch take_batch(const Context& context, nb::handle batch) const;
+  Tensor take_weight(nb::handle weight) const;
+  Tensor take_gradient(nb::handle gradient, const GivenBatch& batch) const;
+
+  // The library names the table only for bad data, so this does it for a bad argument.
+  template <class Work>
+  auto labelled(const Work& work) const {
+    try {
+      return work();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::argument) throw;
+      throw Error(error.kind(), detail::join(layout_->label(), ": ", error.what()));
+    }
+  }
+
+  std::shared_ptr<const Layout> layout_;
+  Context base_;
+  Device device_;
+  DType dtype_;
+  Tables tables_;
+  std::array<int64_t, 2> state_sizes_;
+};
+
+// Batches, planned together, with a gradient for each. It serves any number of calls, one at a
+// time.
+class Reduction {
+ public:
+  // With no gradients, it only meets the batches' bad data.
+  Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients);
+  Reduction(const Reduction&) = delete;
+  Reduction& operator=(const Reduction&) = delete;
+  ~Reduction();
+
+  // A factor is None, or a tensor of one float32 on the device.
+  nb::object norm() const;
+  nb::object dense_gradient(const Sizes& shape, nb::handle factor) const;
+  // The distinct rows, their sums and where each table's rows start. It waits for a GPU. The sums
+  // are flat, with no padding between rows of different widths.
+  std::tuple<nb::object, nb::object, Sizes> sparse_gradient(nb::handle dtype,
+                                                            nb::handle factor) const;
+
+  static void drop_spare_workspaces();
+
+ private:
+  friend class Update;
+
+  Scaling scaling(nb::handle factor) const;
+
+  Kernels kernels_;
+  std::deque<GivenBatch> batches_;  // a Batch points into these
+  std::vector<Tensor> gradient_tensors_;
+  std::vector<Input> gradients_;
+  Tensor workspace_;
+  Plan plan_;
+};
+
+// A step that has passed every check, so that several can be made first and then all run.
+class Update {
+ public:
+  // `step` is a _kernels.Step. The reduction must outlive this.
+  Update(const Kernels& kernels, const Reduction& reduction, nb::handle step);
+
+  void run() const;
+
+ private:
+  Tensor take_written(nb::handle tensor, const char* what, Element element, int64_t size);
+  Scalar<const float> take_number(nb::handle number, const char* what);
+
+  Kernels kernels_;
+  const Reduction& reduction_;
+  std::vector<Tensor> kept_;
+  // Tensors that a kernel cannot write where they lie, each with the copy that it writes.
+  std::vector<std::pair<nb::object, nb::object>> copies_;
+  Optimizer optimizer_;
+  Storage storage_;
+  Step step_;
+};
+
+}  // namespace rowgrad::python

@@ -1,0 +1,56 @@
+#include "layout.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace rowgrad::python {
+
+Layout::Layout(std::vector<Table> tables, std::vector<Feature> features, int64_t alignment,
+               bool any_width)
+    : alignment_(alignment),
+      most_width_(any_width ? int64_t{1} << 30 : limits::width),
+      unplaced_(detail::make_tables(Context{"reference"}, std::move(tables), std::move(features),
+                                    {}, {most_width_})),
+      weights_(pack(StateShape::element, true)) {
+  const std::vector<Table>& all = unplaced_.tables();
+  const size_t named = std::min<size_t>(all.size(), 3);
+  label_ = named > 1 ? "tables" : "table";
+  for (size_t index = 0; index < named; ++index) {
+    label_ += detail::join(index > 0 ? ", '" : " '", all[index].name, "'");
+  }
+  if (all.size() > named) label_ += detail::join(" and ", all.size() - named, " more");
+}
+
+Packing Layout::state(OptimizerKind kind, int slot) const {
+  return pack(state_shape(kind, slot), false);
+}
+
+Packing Layout::pack(StateShape shape, bool has_frozen_tables) const {
+  Packing packing;
+  int64_t end = 0;
+  for (const Table& table : unplaced_.tables()) {
+    std::vector<int64_t> sizes{table.rows, table.width};
+    if (shape == StateShape::row) sizes = {table.rows};
+    if (shape == StateShape::none || (table.frozen && !has_frozen_tables)) sizes = {0};
+    packing.offsets.push_back((end + alignment_ - 1) / alignment_ * alignment_);
+    end = packing.offsets.back() + sizes[0] * (sizes.size() > 1 ? sizes[1] : 1);
+    packing.shapes.push_back(std::move(sizes));
+  }
+  packing.offsets.push_back(end);
+  return packing;
+}
+
+Tables Layout::tables_for(const Context& context, DType dtype, OptimizerKind kind,
+                          uint32_t* alarm) const {
+  std::vector<Table> tables = unplaced_.tables();
+  const Packing first = state(kind, 0), second = state(kind, 1);
+  for (size_t index = 0; index < tables.size(); ++index) {
+    tables[index].dtype = dtype;
+    tables[index].weights = {weights_.offsets[index]};
+    tables[index].state = {Placement{first.offsets[index]}, Placement{second.offsets[index]}};
+  }
+  return detail::make_tables(context, std::move(tables), unplaced_.features(), {kind},
+                             {most_width_, alarm});
+}
+
+}  // namespace rowgrad::python

@@ -1,0 +1,230 @@
+// The calls that take a plan.
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "kernels.hpp"
+
+namespace rowgrad::python {
+namespace {
+
+using detail::require;
+
+// A fresh workspace on the CPU costs a page fault for every page. A GPU's allocator keeps its own.
+// The GIL guards the list, which is never freed.
+std::vector<Tensor>& spare_workspaces() {
+  static auto* const spares = new std::vector<Tensor>;
+  return *spares;
+}
+constexpr size_t most_spares = 4;
+
+Tensor take_workspace(const Device& device, int64_t bytes) {
+  if (!device.is_cpu()) return device.empty({bytes}, Element::byte);
+  std::vector<Tensor>& spares = spare_workspaces();
+  const auto fits = std::find_if(spares.begin(), spares.end(),
+                                 [&](const Tensor& spare) { return spare.size() >= bytes; });
+  if (fits == spares.end()) return device.make("allocate", {bytes + bytes / 8}, Element::byte);
+  Tensor spare = std::move(*fits);
+  spares.erase(fits);
+  return spare;
+}
+
+// The largest are kept. Freeing a tensor may pass the GIL on, so that comes last.
+void give_back(Tensor workspace) {
+  std::vector<Tensor>& spares = spare_workspaces();
+  const auto larger = std::find_if(spares.begin(), spares.end(), [&](const Tensor& spare) {
+    return spare.size() >= workspace.size();
+  });
+  spares.insert(larger, std::move(workspace));
+  if (spares.size() <= most_spares) return;
+  const Tensor smallest = std::move(spares.front());
+  spares.erase(spares.begin());
+}
+
+}  // namespace
+
+Reduction::Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients)
+    : kernels_(kernels) {
+  kernels.labelled([&] {
+    const Context context = kernels.context();
+    Capacity size{0, 0, static_cast<int64_t>(batches.size())};
+    for (const nb::handle given : batches) {
+      const GivenBatch& batch = batches_.emplace_back(kernels.take_batch(context, given));
+      size.ids += batch.ids.size();
+      size.bags += batch.offsets.size() - 1;
+    }
+    const int64_t bytes = workspace_size(context, kernels.tables_, size);
+
+    bool has_one_dtype = true;
+    for (size_t index = 0; index < gradients.size(); ++index) {
+      gradient_tensors_.push_back(kernels.take_gradient(gradients[index], batches_.at(index)));
+      has_one_dtype &= gradient_tensors_.back().element() == gradient_tensors_.front().element();
+    }
+    for (Tensor& gradient : gradient_tensors_) {
+      gradients_.emplace_back(
+          (has_one_dtype ? gradient.for_reading(true) : gradient.for_reading_as_fp32()).values());
+    }
+    std::vector<Batch> opened;
+    opened.reserve(batches_.size());
+    for (GivenBatch& batch : batches_) opened.push_back(batch.open());
+    workspace_ = take_workspace(kernels.device_, bytes);
+    const nb::gil_scoped_release unlocked;
+    plan_ = plan(context, kernels.tables_, opened, workspace_.span<std::byte>());
+  });
+}
+
+Reduction::~Reduction() {
+  if (kernels_.device_.is_cpu()) give_back(std::move(workspace_));
+}
+
+void Reduction::drop_spare_workspaces() { std::vector<Tensor>().swap(spare_workspaces()); }
+
+Scaling Reduction::scaling(nb::handle factor) const {
+  if (factor.is_none()) return {};
+  Tensor number = kernels_.device_.take(factor, "the gradient's factor");
+  require(number.element() == Element::fp32 && number.size() == 1 && number.for_writing(),
+          "the gradient's factor must be one float32");
+  return {number.data<const float>()};
+}
+
+// The root is ours because torch's is not correctly rounded on the CPU.
+nb::object Reduction::norm() const {
+  const Context context = kernels_.context();
+  const Tensor squared = kernels_.device_.empty({1}, Element::fp32);
+  const Tensor root = kernels_.device_.empty({1}, Element::fp32);
+  {
+    const nb::gil_scoped_release unlocked;
+    gradient_norm(context, kernels_.tables_, plan_, gradients_,
+                  {squared.data<float>(), nullptr, root.data<float>()});
+  }
+  return root.object();
+}
+
+nb::object Reduction::dense_gradient(const Sizes& shape, nb::handle factor) const {
+  return kernels_.labelled([&] {
+    const Context context = kernels_.context();
+    const Scaling scale = scaling(factor);
+    const Tensor dense =
+        kernels_.device_.make("allocate_zeros", shape, static_cast<Element>(kernels_.dtype_));
+    {
+      const nb::gil_scoped_release unlocked;
+      rowgrad::dense_gradient(context, kernels_.tables_, plan_, gradients_, dense.weights(), scale);
+    }
+    return dense.object();
+  });
+}
+
+std::tuple<nb::object, nb::object, Sizes> Reduction::sparse_gradient(nb::handle dtype,
+                                                                     nb::handle factor) const {
+  const Context context = kernels_.context();
+  const Device& device = kernels_.device_;
+  const detail::Dispatch dispatch("sparse_gradient", context, kernels_.tables_);
+  const detail::Layout& layout = dispatch.layout();
+  const detail::Reduction reduction =
+      dispatch.reduction(detail::data_of(plan_), gradients_, scaling(factor));
+  const auto element = static_cast<Element>(dtype_of(dtype, "the gradient"));
+  const Tensor ids = device.empty({plan_.max_rows()}, Element::int64);
+  const Tensor starts = device.empty({layout.view.table_count + 1}, Element::int64);
+
+  const auto run = [&](Output values, const int64_t* value_starts) {
+    values.row_stride = layout.max_width;
+    {
+      const nb::gil_scoped_release unlocked;
+      dispatch.backend().sparse_gradient({context, layout, nullptr, value_starts}, reduction,
+                                         {ids.span<int64_t>(), values, starts.span<int64_t>()});
+    }
+    return nb::cast<Sizes>(starts.object().attr("tolist")());
+  };
+  const auto result = [&](const Tensor& values, int64_t size, const Sizes& first_rows) {
+    return std::tuple(ids.object().attr("narrow")(0, 0, first_rows.back()),
+                      values.object().attr("narrow")(0, 0, size), first_rows);
+  };
+
+  if (layout.tables.size() == 1) {
+    const Tensor values = device.empty({plan_.max_rows() * layout.max_width}, element);
+    const Sizes first_rows = run(values.values(), nullptr);
+    return result(values, first_rows.back() * layout.max_width, first_rows);
+  }
+  // A first pass counts each table's rows, so that the sums take only the room that they fill.
+  const Sizes first_rows = run({}, nullptr);
+  Sizes value_starts;
+  int64_t size = 0;
+  for (const detail::TableLayout& table : layout.tables) {
+    value_starts.push_back(size - first_rows[table.index] * table.width);
+    size += (first_rows[table.index + 1] - first_rows[table.index]) * table.width;
+  }
+  const Tensor uploaded = device.upload(value_starts.data(), 8 * detail::count_of(value_starts));
+  const Tensor values = device.empty({size}, element);
+  return result(values, size, run(values.values(), uploaded.data<int64_t>()));
+}
+
+Update::Update(const Kernels& kernels, const Reduction& reduction, nb::handle step)
+    : kernels_(kernels), reduction_(reduction) {
+  kernels.labelled([&] {
+    const Device& planned = reduction.kernels_.device_;
+    require(
+        planned.is_cpu() == kernels.device_.is_cpu() && planned.index() == kernels.device_.index(),
+        "the gradient is on another device than the weight");
+    optimizer_ = optimizer_of(step.attr("settings"));
+    storage_.weights =
+        take_written(step.attr("weight"), "the weight", static_cast<Element>(kernels.dtype_),
+                     kernels.layout_->weights().size())
+            .weights();
+    size_t slot = 0;
+    for (const nb::handle state : step.attr("states")) {
+      (slot == 0 ? storage_.state1 : storage_.state2) =
+          take_written(state, "the optimizer's state", Element::fp32, kernels.state_sizes_.at(slot))
+              .span<float>();
+      ++slot;
+    }
+    step_.count =
+        take_written(step.attr("count"), "the optimizer's step", Element::int64, 1).data<int64_t>();
+    step_.learning_rate = take_number(step.attr("rate"), "lr");
+    step_.scaling.factor = take_number(step.attr("factor"), "the gradient's factor");
+    step_.scaling.clamp = take_number(step.attr("clamp"), "max_gradient").value;
+    step_.skip = take_number(step.attr("skip"), "the skip flag");
+
+    const Context context = kernels.context();
+    const detail::Dispatch dispatch("the step", context, kernels.tables_);
+    Step whole = step_;
+    whole.optimizer = &optimizer_;
+    dispatch.step(storage_, whole);
+    dispatch.reduction(detail::data_of(reduction.plan_), reduction.gradients_, step_.scaling);
+  });
+}
+
+Tensor Update::take_written(nb::handle given, const char* what, Element element, int64_t size) {
+  Tensor tensor = kernels_.device_.take(given, what);
+  if (tensor.element() != element) {
+    require(false, what, " has the wrong dtype, ", text_of(tensor.dtype()));
+  }
+  require(tensor.size() == size, what, " has ", tensor.size(), " elements, but needs ", size);
+  if (!tensor.for_writing()) copies_.emplace_back(nb::borrow(given), tensor.for_reading().object());
+  return kept_.emplace_back(tensor);
+}
+
+Scalar<const float> Update::take_number(nb::handle number, const char* what) {
+  if (nb::hasattr(number, "data_ptr")) {
+    Tensor tensor = kernels_.device_.take(number, what);
+    require(tensor.size() == 1, what, " has ", tensor.size(), " elements, but must have one");
+    return kept_.emplace_back(tensor.for_reading_as_fp32()).data<const float>();
+  }
+  float value = 0;
+  if (!nb::try_cast(number, value)) {
+    require(false, what, " is ", text_of(number), ", but must be a number");
+  }
+  return value;
+}
+
+void Update::run() const {
+  const Context context = kernels_.context();
+  Step step = step_;
+  step.optimizer = &optimizer_;
+  {
+    const nb::gil_scoped_release unlocked;
+    update(context, kernels_.tables_, storage_, reduction_.plan_, reduction_.gradients_, step);
+  }
+  for (const auto& [tensor, copy] : copies_) tensor.attr("detach")().attr("copy_")(copy);
+}
+
+}  // namespace rowgrad::python

@@ -1,0 +1,229 @@
+"""The lookup and its derivatives. Backward hands a gradient to the weight's Owner, or builds it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from . import _ops, _torch_private
+from ._devices import readable
+from ._kernels import Batch, shared_tables
+from ._layout import find_layout
+from ._owner import Owner, owner_of
+from ._parameters import Weight
+from ._queue import Entry
+
+# Of the weight's gradient. The last two need a single table; "by_frequency" is dense, with each row
+# divided by the number of its lookups.
+Form = Literal["dense", "sparse", "by_frequency"]
+
+_PLAIN_OR_NONE = {Tensor, torch.nn.Parameter, Weight, type(None)}
+_calls = itertools.count()
+
+
+def lookup(
+    key: str,
+    weight: Tensor,
+    batch: Batch,
+    dtype: torch.dtype,
+    form: Form = "dense",
+    owner: Owner | None = None,
+    anchor: Tensor | None = None,
+) -> Tensor:
+    """`anchor` is a module's gradient_norm: DistributedDataParallel waits for its gradient."""
+    output: Tensor
+    trains = torch.is_grad_enabled() and (
+        weight.requires_grad
+        or (batch[2] is not None and _torch_private.any_requires_grad(batch[2]))
+    )
+    if _needs_dispatcher(weight, *batch[:3]):
+        # A graph is fixed, so it is decided now where the gradient will go.
+        queues = owner is not None and owner.queues() and not torch.compiler.is_exporting()
+        token = owner.token if owner is not None and queues else None
+        arguments = (key, weight, dtype, form if trains else "none", anchor, token)
+        output = _ops.lookup_op(*arguments, *batch)[0]
+        return output
+    if owner is None:
+        results = shared_tables(key).forward(weight, batch, dtype, trains)
+    else:
+        owner.note_lookup()
+        results = owner.tables.forward(weight, batch, dtype, trains)
+    if not trains:
+        return results[0]
+    output = _apply_lookup(weight, anchor, batch[2], (results, key, form, owner, None, batch))
+    return output
+
+
+def _needs_dispatcher(weight: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> bool:
+    """A trip through it costs more than a small kernel, so plain eager calls go round it."""
+    return (
+        _ops.is_traced()
+        or not {type(weight), type(ids), type(offsets), type(weights)} <= _PLAIN_OR_NONE
+        or weight.is_meta
+        or _torch_private.is_transformed()
+        or _torch_private.is_jit_tracing()
+        or _torch_private.is_profiling()
+    )
+
+
+class _Lookup(torch.autograd.Function):
+    """Gives a finished lookup its derivative. Each argument costs time, so most go in a tuple."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, _anchor: Any, _sample_weights: Any, rest: Any) -> Any:
+        (output, winners, faulted), key, form, owner, token, batch = rest
+        ctx.set_materialize_grads(False)
+        sizes = None if batch[4] is None else tuple(batch[4])
+        ctx.details = (key, weight.shape, weight.dtype, form, owner, token, sizes, faulted)
+        ctx.save_for_backward(weight if ctx.needs_input_grad[2] else None, *batch[:3], winners)
+        if owner is not None:
+            owner.expect(ctx)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        of_weight = of_anchor = of_sample_weights = None
+        if gradient is None:
+            return None, None, None, None
+        key, shape, dtype, form, owner, token, sizes, faulted = ctx.details
+        weight, ids, offsets, sample_weights, winners = ctx.saved_tensors
+        if faulted is not None:
+            # A GPU went on after bad data. Emptied, that batch trains nothing and faults no more.
+            offsets = offsets.masked_fill(faulted, 0)
+        batch = Batch(ids, offsets, sample_weights, winners, sizes)
+        needs = ctx.needs_input_grad
+
+        if sample_weights is not None and needs[2]:
+            of_sample_weights = _sample_weight_gradient(key, gradient, weight, *batch)
+            of_sample_weights = of_sample_weights.to(sample_weights.dtype)
+        if needs[1]:
+            of_anchor = _ops.anchor_gradient(gradient)
+        if not needs[0]:
+            return None, of_anchor, of_sample_weights, None
+
+        is_real = type(gradient) is Tensor and not gradient.is_meta
+        if token is not None and not is_real:
+            of_anchor = _ops.enqueue_op(gradient, token, next(_calls), faulted, *batch)
+        elif owner is not None and owner.takes_gradient(ctx):
+            if is_real:
+                owner.receive(Entry(batch, readable(gradient), faulted), ctx)
+            else:  # the dispatcher unwraps a subclass, such as the result of a collective
+                _ops.enqueue_op(gradient, owner.token, next(_calls), faulted, *batch)
+        else:
+            of_weight = _weight_gradient(key, gradient, shape, dtype, form, batch)
+        return of_weight, of_anchor if needs[1] else None, of_sample_weights, None
+
+
+def _weight_gradient(
+    key: str, gradient: Tensor, shape: torch.Size, dtype: torch.dtype, form: Form, batch: Batch
+) -> Tensor:
+    result: Tensor
+    if form == "by_frequency" and shape[0]:
+        # In float32, since a sum may overflow where its mean does not.
+        result = _dense_gradient(key, gradient, shape, torch.float32, *batch)
+        return result.div_(_frequencies(batch, shape[0])[:, None]).to(dtype)
+    call = _sparse_gradient if form == "sparse" else _dense_gradient
+    result = call(key, gradient, shape, dtype, *batch)
+    return result
+
+
+def _frequencies(batch: Batch, rows: int) -> Tensor:
+    """How often each row is looked up, or 1 if it is not."""
+    is_read = torch.arange(batch.ids.numel(), device=batch.ids.device) < batch.offsets[-1]
+    is_read &= (batch.ids >= 0) & (batch.ids < rows)
+    counts = batch.ids.new_zeros(rows, dtype=torch.int64)
+    return counts.index_add(0, batch.ids.clamp(0, rows - 1), is_read.long()).clamp(min=1)
+
+
+def _differentiable_lookup(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    with _torch_private.below_autograd():
+        output, winners, faulted = _ops.lookup_op(*arguments)
+    if torch.is_grad_enabled() and _torch_private.any_requires_grad(*arguments):
+        key, weight, _, form, anchor, token, *batch = arguments
+        has_max, has_flag = find_layout(key).has_max, faulted.dim() == 0
+        results = (output, winners if has_max else None, faulted if has_flag else None)
+        owner = None if token is None else owner_of(weight)
+        output = _Lookup.apply(weight, anchor, batch[2], (results, key, form, owner, token, batch))
+    return output, winners, faulted
+
+
+_ops.library.impl("lookup", _differentiable_lookup, "Autograd")
+
+# Function.apply adds only what torch.func needs, at several microseconds a call.
+_apply_lookup = super(torch.autograd.Function, _Lookup).apply
+
+
+def _no_derivative(key: str) -> NotImplementedError:
+    return NotImplementedError(f"{find_layout(key).label}: pooling has no double backward")
+
+
+class _DenseGradient(torch.autograd.Function):
+    """Without pooling it is the lookup's transpose, so a lookup is its derivative."""
+
+    op = _ops.dense_gradient_op
+
+    @classmethod
+    def forward(cls, ctx: Any, key: str, gradient: Tensor, *arguments: Any) -> Any:
+        _, _, *batch = arguments
+        ctx.details = (key, gradient.dtype, batch[4:])
+        ctx.save_for_backward(*batch[:4])
+        with _torch_private.below_autograd():
+            return cls.op(key, gradient, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        key, dtype, sizes = ctx.details
+        layout = find_layout(key)
+        if not layout.unpooled:
+            raise _no_derivative(key)
+        rows = gradient.to_dense().flatten().clone()
+        for index, table in enumerate(layout.tables):
+            if table.frozen:
+                layout.weights.view(rows, index).zero_()
+            elif table.padding_id is not None:
+                layout.weights.view(rows, index)[table.padding_id].zero_()
+        return None, lookup(key, rows, Batch(*ctx.saved_tensors, *sizes), dtype), *[None] * 8
+
+
+class _SparseGradient(_DenseGradient):
+    op = _ops.sparse_gradient_op
+
+
+class _SampleWeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, key: str, *arguments: Any) -> Any:
+        ctx.key = key
+        with _torch_private.below_autograd():
+            return _ops.sample_weight_gradient_op(key, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise _no_derivative(ctx.key)
+
+
+def _differentiable(op: Any, function: Any, real: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers the derivative, and returns the call that a backward pass should make."""
+
+    def call(*arguments: Any) -> Any:
+        if torch.is_grad_enabled() and _torch_private.any_requires_grad(*arguments):
+            return function.apply(*arguments)
+        with _torch_private.below_autograd():
+            return op(*arguments)
+
+    def call_from_backward(key: str, gradient: Tensor, *more: Any) -> Any:
+        is_direct = not _needs_dispatcher(gradient, gradient, gradient, None)
+        if torch.is_grad_enabled() or not (is_direct and _torch_private.has_storage(gradient)):
+            return call(key, gradient, *more)
+        return real(key, gradient, *more)
+
+    _ops.library.impl(op, call, "Autograd")
+    return call_from_backward
+
+
+_dense_gradient = _differentiable(_ops.dense_gradient_op, _DenseGradient, _ops.dense_gradient)
+_sparse_gradient = _differentiable(_ops.sparse_gradient_op, _SparseGradient, _ops.sparse_gradient)
+_sample_weight_gradient = _differentiable(
+    _ops.sample_weight_gradient_op, _SampleWeightGradient, _ops.sample_weight_gradient
+)

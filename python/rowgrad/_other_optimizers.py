@@ -1,0 +1,76 @@
+"""What happens when an optimizer from outside rowgrad steps a table-batched weight.
+
+It reads only `weight.grad`, so the queue goes there, and later gradients do too. And it knows
+nothing of frozen tables, which its weight decay would shrink, so they are put back.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ._distributed import is_dtensor
+from ._errors import ArgumentError
+from ._owner import owner_of
+from ._torch_private import outside_graphs
+
+# For each optimizer that is in its step, views of frozen tables with their values.
+_frozen: "weakref.WeakKeyDictionary[Any, list[tuple[Tensor, Tensor]]]" = weakref.WeakKeyDictionary()
+
+
+def watch(ours: type) -> None:
+    def weights_of(optimizer: Any) -> list[Tensor]:
+        if isinstance(optimizer, ours):
+            return []
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        return [each for each in parameters if owner_of(each) is not None]
+
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if weights := weights_of(optimizer):
+            _take_over(optimizer, weights)
+
+    def after_step(optimizer: Any, *_: Any) -> None:
+        if weights_of(optimizer):
+            _put_back(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
+
+
+@outside_graphs
+def _take_over(optimizer: Any, weights: list[Tensor]) -> None:
+    kept = _frozen[optimizer] = []
+    for weight in weights:
+        owner = owner_of(weight)
+        assert owner is not None
+        if owner.own_optimizer() is not None:
+            continue
+        owner.release()
+        frozen = [index for index, table in enumerate(owner.layout.tables) if table.frozen]
+        if frozen and is_dtensor(weight):
+            _require_no_decay(optimizer, weight, owner.layout.tables[frozen[0]].name)
+            continue
+        for index in frozen:
+            view = owner.layout.weights.view(weight.detach(), index)
+            kept.append((view, view.clone()))
+
+
+def _require_no_decay(optimizer: Any, weight: Tensor, name: str) -> None:
+    for group in optimizer.param_groups:
+        if group.get("weight_decay") and any(each is weight for each in group["params"]):
+            raise ArgumentError(
+                f"table '{name}' is frozen, but weight decay would change it in the sharded weight; "
+                "give it a module of its own, or set weight_decay to 0"
+            )
+
+
+@outside_graphs
+def _put_back(optimizer: Any) -> None:
+    with torch.no_grad():
+        for view, values in _frozen.pop(optimizer, ()):
+            view.copy_(values)

@@ -1,0 +1,407 @@
+"""The one object behind a table-batched weight: its layout, its faults and its pending gradient.
+
+A gradient's way to the rows:
+
+    _Lookup.backward     gives `receive` the ids and the output's gradient
+    autograd             reaches the weight once, after the last lookup, and calls `_reach_weight`
+    `_reach_weight`      adds what the pass brought to the queue
+    an optimizer's step  calls `prepare_step`, and runs what that returns
+
+With an optimizer of the module's own, `_reach_weight` takes that step itself.
+
+Wherever a queue would not give torch's result, the weight gets an ordinary dense gradient instead,
+and `prepare_step` takes that.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _core, _faults, _torch_private
+from ._distributed import has_ddp_hook, refuse_queue
+from ._errors import ArgumentError
+from ._interrupts import Lock, Uninterrupted
+from ._kernels import Step, Tables
+from ._layout import FeatureSpec, Layout
+from ._parameters import OWNER, Norm, Weight, own_gradient, set_own_gradient
+from ._queue import Entry, Queue, Rows
+
+_serials = itertools.count()
+
+
+class Claim:
+    """Rowgrad's optimizers hold this while they may step the weight."""
+
+    def __init__(self) -> None:
+        self.optimizer: Callable[[], Any] = _nothing  # the latest
+
+
+class _Pass:
+    """What one backward pass has brought. Only autograd keeps it, so it goes if the pass fails."""
+
+    def __init__(self) -> None:
+        self.arrived: list[Entry] = []  # last lookup first
+        self.held: list[Entry] = []  # for the module's own optimizer
+        self.thread = threading.get_ident()
+        self.is_step_due = self.has_stepped = False
+
+
+class _Hook:
+    """Tells our hooks from a user's."""
+
+    def __init__(self, function: Callable[[Any], None]) -> None:
+        self.function = function
+
+    def __call__(self, tensor: Tensor | None) -> None:
+        self.function(tensor)
+
+
+def _nothing() -> None:
+    """In the place of a weak reference."""
+
+
+def owner_of(weight: Tensor) -> "Owner | None":
+    found = getattr(weight, OWNER, None)
+    return found if isinstance(found, Owner) else None
+
+
+class Owner:
+    """The weight holds it. It holds the weight weakly, so that no cycle keeps a table alive."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.tables = layout, Tables(layout)
+        self.lock = Lock()
+        self.queue: Queue | None = None
+        self.weight: Callable[[], Any] = _nothing
+        self.norm: Tensor | None = None  # the module's gradient_norm
+        self.own_optimizer: Callable[[], Any] = _nothing
+        self.claim: Callable[[], Claim | None] = _nothing
+        self.wants_dense = False  # for a user's hook, or for retain_grad()
+        self.retains_grad = False
+        # A compiled graph can hold only tensors, and keeps this one's memory or at least its value.
+        with torch.inference_mode(False):
+            self.token = torch.tensor(next(_serials), device="cpu")
+        setattr(self.token.untyped_storage(), OWNER, weakref.ref(self))
+
+        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+        self._outer_pass: Callable[[], _Pass | None] = _nothing
+        self._is_recomputed = False
+        self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._hooks: list[Any] = []
+        # Which `.grad` have been read while there was a queue.
+        self.weight_was_read = self.norm_was_read = False
+        self.norm_before: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a weight has none. torch.load allows this class.
+        return collections.OrderedDict, ()
+
+    # Whose it is
+
+    def attach(self, weight: Tensor, norm: Tensor | None) -> None:
+        """With no norm, the weight only learns its layout, and its gradient stays dense."""
+        self.detach()
+        if (old := self.weight()) is not None and old is not weight and owner_of(old) is self:
+            delattr(old, OWNER)
+            self.clear()
+        setattr(weight, OWNER, self)
+        self.norm = norm
+        if norm is None:
+            return
+        self.weight = weakref.ref(weight)
+        norm.__class__ = Norm
+        setattr(norm, OWNER, weakref.ref(self))
+        self._add_hook(weight, Tensor.register_hook, self._reach_weight)
+        # A user's hook on the norm may take the step, and may run before the weight is reached.
+        reach_norm = functools.partial(_reach_norm, weakref.ref(self))
+        self._add_hook(norm, Tensor.register_post_accumulate_grad_hook, reach_norm)
+        if self.is_stepped():
+            weight.__class__ = Weight
+        self.look_for_hooks()
+        if self.queue is not None and self.queue.device != weight.device:
+            with self.lock:
+                self.clear() if weight.is_meta else self.queue.move(weight.device)
+
+    def _add_hook(self, tensor: Tensor, register: Any, function: Callable[[Any], None]) -> None:
+        if tensor.is_floating_point() and not tensor.is_inference():
+            was_required = tensor.requires_grad
+            self._hooks.append(register(tensor.requires_grad_(), _Hook(function)))
+            _torch_private.renew_hooks(tensor.requires_grad_(was_required))
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @contextlib.contextmanager
+    def let_go(self) -> Iterator[None]:
+        """While torch moves or loads the weight: it cannot swap a tensor that has weak references."""
+        weight, self.weight = self.weight(), _nothing
+        was_read = self.weight_was_read
+        try:
+            yield
+        finally:
+            self.weight_was_read = was_read
+            if self.weight is _nothing and weight is not None:
+                self.weight = weakref.ref(weight)
+
+    def claimed_by(self, optimizer: Any, weight: Tensor) -> Claim:
+        claim = self.claim() or Claim()
+        self.claim, claim.optimizer = weakref.ref(claim), weakref.ref(optimizer)
+        if self.norm is not None and type(weight) is torch.nn.Parameter:
+            weight.__class__ = Weight
+            self.look_for_hooks()
+        return claim
+
+    def release(self) -> None:
+        """Another kind of optimizer has taken over."""
+        with self.lock:
+            self.claim = _nothing
+            self.spell_out()
+
+    def is_stepped(self) -> bool:
+        return self.own_optimizer() is not None or self.claim() is not None
+
+    def queues(self) -> bool:
+        return self.norm is not None and self.is_stepped() and not self.wants_dense
+
+    def look_for_hooks(self) -> None:
+        hooks = () if (weight := self.weight()) is None else _torch_private.hooks_of(weight)
+        self.wants_dense = self.retains_grad or any(type(each) is not _Hook for each in hooks)
+
+    @staticmethod
+    def behind(token: Tensor) -> "Owner | None":
+        """None if its module is gone."""
+        if (found := getattr(token.untyped_storage(), OWNER, None)) is not None:
+            return found()  # type: ignore[no-any-return]
+        # Something has copied what the graph saved, as offloading does.
+        for node, _ in getattr(_torch_private.current_node(), "next_functions", ()):
+            owner = owner_of(node.variable) if hasattr(node, "variable") else None
+            if owner is not None and int(owner.token) == int(token):
+                return owner
+        raise ArgumentError(
+            "a table's gradient cannot find its module from this graph; call retain_grad() on the "
+            "weight before the lookup, which makes its gradient an ordinary one"
+        )
+
+    # Forward
+
+    def note_lookup(self) -> None:
+        """A reentrant checkpoint runs a pass of its own, which must not take a step of its own."""
+        if self.own_optimizer is _nothing:
+            return
+        self._is_recomputed |= _torch_private.is_in_custom_forward()
+        outer = self._outer_pass()
+        if _torch_private.current_pass() < 0:
+            if outer is not None and outer.thread == threading.get_ident():
+                self._outer_pass = _nothing  # it failed, and a traceback keeps it
+        elif outer is None:
+            self._outer_pass = weakref.ref(self._this_pass())
+
+    def expect(self, node: Any) -> None:
+        if self.own_optimizer is not _nothing:
+            self._expected.add(node)
+
+    # Backward
+
+    def takes_gradient(self, node: Any) -> bool:
+        """Whether a lookup's backward, which is `node`, can leave out the weight's gradient."""
+        accumulates = _torch_private.will_accumulate(node.next_functions[0][0])
+        if accumulates is None or not accumulates:
+            return accumulates is not None
+        if self.wants_dense:  # the hook may have been removed
+            self.look_for_hooks()
+        # With create_graph, `.grad` must have a graph.
+        return self.queues() and (not torch.is_grad_enabled() or self.own_optimizer() is not None)
+
+    def receive(self, entry: Entry, node: Any) -> None:
+        if not _torch_private.will_accumulate(node.next_functions[0][0]):
+            return
+        is_last = False
+        if self.own_optimizer is not _nothing and not _torch_private.retains_graph():
+            self._expected.discard(node)
+            is_last = not (self._expected or self._is_recomputed or self._outer_pass())
+        # If the step comes next, nothing can change these tensors before it.
+        self._this_pass().arrived.append(
+            (entry if is_last else entry.owned(False)).on_this_stream()
+        )
+
+    def receive_from_graph(self, entry: Entry) -> None:
+        weight = self.weight()
+        if weight is None or not weight.requires_grad or _torch_private.current_pass() < 0:
+            return
+        accumulates = _torch_private.will_accumulate(
+            torch.autograd.graph.get_gradient_edge(weight).node
+        )
+        if accumulates is None or (torch.is_grad_enabled() and self.own_optimizer() is None):
+            raise ArgumentError(
+                f"{self.layout.label}: this compiled graph leaves the weight's gradient to a "
+                "rowgrad optimizer, so it cannot return it; call retain_grad() on the weight "
+                "before the lookup"
+            )
+        if accumulates:
+            self._this_pass().arrived.append(entry.owned(True).on_this_stream())
+
+    def _this_pass(self) -> _Pass:
+        number = _torch_private.current_pass()
+        if (found := self._passes.get(number)) is None:
+            found = self._passes[number] = _Pass()
+            _torch_private.at_end_of_pass(functools.partial(self._end_pass, found))
+        return found
+
+    @_torch_private.outside_graphs
+    def _reach_weight(self, dense: Tensor | None) -> None:
+        """`dense` is what else the pass has for the weight. Autograd has yet to store it."""
+        is_own = self.own_optimizer() is not None
+        if not (is_own or self._passes) or _torch_private.current_pass() < 0:
+            return
+        current = self._this_pass()
+        entries, current.arrived = current.arrived[::-1], []
+        if not self.weight().requires_grad:  # frozen since the forward pass
+            return
+        if not is_own:
+            with Uninterrupted(), self.lock:
+                return self._enqueue(entries)
+        outer = self._outer_pass()
+        stepping = outer if outer is not None and outer.thread == current.thread else current
+        stepping.held += entries
+        stepping.is_step_due = True
+        if stepping is current and dense is None and not self._is_recomputed:
+            self._take_own_step(current)
+
+    @_torch_private.outside_graphs
+    def _end_pass(self, ended: _Pass) -> None:
+        if self._outer_pass() is ended:
+            self._outer_pass = _nothing
+        if ended.is_step_due:
+            self._take_own_step(ended)
+        if ended.has_stepped and not self.weight().is_cpu:
+            # After the other modules' steps.
+            after = functools.partial(_faults.after_step, self.own_optimizer())
+            _torch_private.at_end_of_pass(after)
+
+    def _take_own_step(self, stepping: _Pass) -> None:
+        with Uninterrupted(), self.lock:
+            entries, stepping.held, stepping.is_step_due = stepping.held, [], False
+            try:
+                self._enqueue(entries)
+                self.own_optimizer()._step_in_backward(self.weight(), self)
+                stepping.has_stepped = True
+            finally:
+                self.use_up()
+
+    def _enqueue(self, entries: list[Entry]) -> None:
+        if self.norm_before is not None:
+            self._require_unchanged_norm()
+        if entries:
+            if self.queue is None:
+                self.queue = Queue(self.tables, self.weight(), self.lock)
+            self.queue.extend(entries)
+
+    def _require_unchanged_norm(self) -> None:
+        before, self.norm_before = self.norm_before, None
+        if before is not None and self.norm is not None and not torch.equal(before, self.norm):
+            raise self.refuse("gradient_norm has been stepped by hand, and the tables have not")
+
+    # Between backward and the step
+
+    def refuse(self, what: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self.layout.label}: {what}. Under a rowgrad optimizer the tables' gradient is never "
+            "built, and gradient_norm.grad stands in for it; to get an ordinary weight.grad, call "
+            "retain_grad() on the weight first"
+        )
+
+    def settle(self) -> None:
+        """A queue stands only for a whole gradient, and only while one of our optimizers waits."""
+        if self.queue is not None and (weight := self.weight()) is not None:
+            if own_gradient(weight) is not None or not self.queues():
+                self.spell_out()
+
+    def spell_out(self) -> None:
+        """Moves the queue into the weight's own `.grad`."""
+        with self.lock, torch.no_grad(), torch.inference_mode(False):
+            if (queue := self.queue) is None or (weight := self.weight()) is None:
+                return
+            total = own_gradient(weight)
+            if queue.entries:
+                dense = queue.reduction(weight.dtype).dense_gradient(weight.shape, queue.factor())
+                total = dense if total is None else dense.add_(total)
+            set_own_gradient(weight, torch.zeros_like(weight) if total is None else total)
+            queue.is_spelled_out = True
+            self.clear()
+
+    def clear(self, may_measure: bool = False) -> None:
+        with self.lock:
+            queue, self.queue = self.queue, None
+            self.weight_was_read = self.norm_was_read = False
+            if queue is not None:
+                queue.close(may_measure)
+
+    # The step
+
+    def has_gradient(self, weight: Tensor) -> bool:
+        return self.queue is not None or own_gradient(weight) is not None
+
+    def prepare_step(self, step: Step) -> _core.Update | None:
+        """Checks all that could go wrong, and changes nothing. Needs `lock` until `use_up`."""
+        if has_ddp_hook(step.weight):
+            raise refuse_queue(self.layout.label, "DistributedDataParallel")
+        self.settle()
+        queue, dense = self.queue, own_gradient(step.weight)
+        if step.clamp and (dense is not None or (queue is not None and queue.has_merged)):
+            raise ArgumentError(
+                f"{self.layout.label}: max_gradient clamps each lookup's gradient, but these have "
+                f"been summed already. A step takes at most {_core.max_batches} lookups then, and "
+                "nothing that needs their sum; leave max_gradient out"
+            )
+        if dense is not None:
+            return self._prepare_dense_step(dense, step)
+        if queue is None or not queue.entries:
+            return None
+        if self.weight_was_read and not self.norm_was_read:
+            message = "weight.grad was read, and was None; nothing done with it has had any effect"
+            warnings.warn(str(self.refuse(message)), stacklevel=2)
+        factor = queue.factor()
+        step = step._replace(factor=1.0 if factor is None else factor, skip=queue.skip(factor))
+        return self.tables.prepare(queue.reduction(), step)
+
+    def _prepare_dense_step(self, dense: Tensor, step: Step) -> _core.Update | None:
+        """The rows whose gradient is all zeros are left alone."""
+        dense, ids, values = dense.detach().to_dense().flatten(), [], []
+        for index, table in enumerate(self.layout.tables):
+            rows = self.layout.weights.view(dense, index)[: 0 if table.frozen else None]
+            ids.append(rows.any(1).nonzero()[:, 0])
+            values.append(rows[ids[-1]].flatten())
+        starts = [0, *itertools.accumulate(map(len, ids))]
+        if starts[-1] == 0:
+            return None
+        tables = self._by_table
+        entry = Rows(torch.cat(ids), torch.cat(values), starts).as_entry(tables.layout)
+        return tables.prepare(
+            tables.reduce(step.weight.dtype, [entry.batch], [entry.gradient]), step
+        )
+
+    @functools.cached_property
+    def _by_table(self) -> Tables:
+        """With a feature for every table, also for those that no lookup reads."""
+        features = [FeatureSpec(index, "sum") for index in range(len(self.layout.tables))]
+        return Tables(self.layout.replace(features=features))
+
+    def use_up(self, weight: Tensor | None = None) -> None:
+        self.clear(may_measure=True)
+        self.norm_before = None
+        set_own_gradient(self.weight() if weight is None else weight, None)
+
+
+def _reach_norm(owner: "weakref.ref[Owner]", _norm: Tensor) -> None:
+    if (found := owner()) is not None and found.own_optimizer() is None:
+        found._reach_weight(None)

@@ -1,0 +1,134 @@
+"""The two parameters of a table-batched module, whose `.grad` answer for a queued gradient."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import _stand_in, _torch_private
+from ._torch_private import outside_graphs
+
+if TYPE_CHECKING:
+    from ._owner import Owner
+
+# The attribute by which a weight holds its Owner. On the norm it is a weak reference.
+OWNER = "_rowgrad_owner"
+
+# What autograd has stored, whatever a subclass shows.
+own_gradient: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
+set_own_gradient: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+class _Owned(torch.nn.Parameter):
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != OWNER}
+
+    def detach(self) -> Tensor:
+        detached = Tensor.detach(self)
+        if not torch.compiler.is_compiling() and _torch_private.is_making_parameter(
+            sys._getframe(1)
+        ):
+            detached = _torch_private.make_subclass(type(self), detached, False)
+        return detached
+
+
+class Weight(_Owned):
+    """The class of a weight that a rowgrad optimizer steps.
+
+    While its gradient is queued, `.grad` is None. This notices where that would not do.
+    """
+
+    def _owner(self) -> "Owner | None":
+        return vars(self).get(OWNER)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return _weights_gradient(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _set_weights_gradient(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        _set_weights_gradient(self, None)
+
+    def retain_grad(self) -> None:
+        """From now on, backward builds an ordinary dense gradient."""
+        if (owner := self._owner()) is not None:
+            owner.retains_grad = owner.wants_dense = True
+
+    # A compiled graph cannot see hooks, so these tell it to build the gradient for them.
+
+    def register_hook(self, hook: Any) -> Any:
+        if (owner := self._owner()) is not None:
+            owner.wants_dense = True
+        return Tensor.register_hook(self, hook)  # type: ignore[no-untyped-call]
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        if (owner := self._owner()) is not None:
+            owner.wants_dense = True
+        return Tensor.register_post_accumulate_grad_hook(self, hook)  # type: ignore[no-untyped-call]
+
+
+@outside_graphs
+def _weights_gradient(weight: Weight) -> Tensor | None:
+    if (owner := weight._owner()) is not None and owner.queue is not None:
+        with owner.lock:
+            owner.weight_was_read = True
+            owner.settle()
+            if _torch_private.is_clipped_without(owner.norm):
+                owner.spell_out()
+    return own_gradient(weight)
+
+
+@outside_graphs
+def _set_weights_gradient(weight: Weight, value: Tensor | None) -> None:
+    if (owner := weight._owner()) is None:
+        return set_own_gradient(weight, value)
+    with owner.lock:
+        set_own_gradient(weight, value)
+        owner.clear()
+
+
+class Norm(_Owned):
+    """One unused element. Its gradient reads as the queue's norm, and stands in for the queue."""
+
+    def _owner(self) -> "Owner | None":
+        owner: Owner | None = vars(self).get(OWNER, lambda: None)()
+        return owner if owner is not None and owner.norm is self else None
+
+    @property
+    def grad(self) -> Tensor | None:
+        return _norms_gradient(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _set_norms_gradient(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        _set_norms_gradient(self, None)
+
+
+@outside_graphs
+def _norms_gradient(norm: Norm) -> Tensor | None:
+    if (owner := norm._owner()) is None or owner.queue is None:
+        return None
+    with owner.lock:
+        owner.norm_was_read = True
+        owner.settle()
+        return None if owner.queue is None else _stand_in.for_queue(owner, owner.queue)
+
+
+@outside_graphs
+def _set_norms_gradient(norm: Norm, value: Tensor | None) -> None:
+    if (owner := norm._owner()) is None:
+        return
+    with owner.lock:
+        if value is None:
+            owner.clear()
+        else:
+            _stand_in.assign(owner, owner.queue, value)

@@ -1,0 +1,419 @@
+"""What gradient_norm.grad is: one number, the queue's L2 norm, that stands in for all its elements.
+
+Code that goes through a model's parameters treats it as one more gradient, so each operator is
+given the meaning that it has for the tables' real gradient:
+
+    reading it                  gives the norm
+    scaling, and the L2 norm    need only the norm, so the step stays fused
+    other element-wise changes  are made to the summed rows
+    other reductions            are taken over the summed rows
+    any other change            raises
+
+What is computed from a stand-in is one too, until it has been reduced.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _torch_private
+from ._queue import Queue
+from ._torch_private import leaves_of, map_only
+
+if TYPE_CHECKING:
+    from ._owner import Owner
+
+_aten: Any = torch.ops.aten
+_COPIES = {"clone", "_to_copy"}
+_SCALINGS = {*_COPIES, "mul", "div", "neg"}
+_NORMS = {"linalg_vector_norm", "norm"}
+# For these, one zero does for all the rows that have no gradient.
+_EXTREMES = {"all", "amax", "amin", "aminmax", "any", "max", "min"}
+_REDUCTIONS = {
+    *_NORMS,
+    *_EXTREMES,
+    *("count_nonzero", "dot", "logsumexp", "mean", "median", "nanmedian", "nansum", "prod"),
+    *("std", "std_mean", "sum", "var", "var_mean"),
+}
+
+
+class _Meaning(NamedTuple):
+    """A function of one or more queues, applied both to their norms and to their elements."""
+
+    value: Tensor
+    # In no order. Without the flag, one zero stands for all.
+    elements: Callable[[bool], Tensor]
+    sources: Sequence[tuple["Owner", Queue, int]]  # each with its version
+    # Whether the value's L2 norm is that of the elements, or its sum is theirs.
+    keeps: Literal["norm", "sum"] | None
+    product: Tensor | None = None  # if it is one queue times a number
+
+
+class _Cell:
+    """What a stand-in shares with its views: a queue itself, or else something computed from one."""
+
+    def __init__(
+        self, owner: "Owner", queue: Queue | None, fixed: _Meaning | Tensor | None
+    ) -> None:
+        self.owner, self.queue, self.fixed = owner, queue, fixed
+
+    def meaning(self) -> _Meaning | Tensor:
+        """Just a number, once the gradient is gone."""
+        if (queue := self.queue) is None:
+            assert self.fixed is not None
+            if isinstance(self.fixed, Tensor) or all(q.is_open for _, q, _ in self.fixed.sources):
+                return self.fixed
+            return self.fixed.value
+        with queue.lock:
+            if not queue.is_open:
+                return queue.norm()
+            source = (self.owner, queue, queue.version)
+            return _Meaning(
+                queue.norm(),
+                lambda whole: _elements(*source, whole),
+                [source],
+                "norm",
+                queue.product(),
+            )
+
+
+def _elements(owner: "Owner", queue: Queue, version: int, whole: bool) -> Tensor:
+    with queue.lock:
+        if queue.version != version or not queue.is_open:
+            raise owner.refuse("this was computed from a gradient that has changed since")
+        values = queue.rows().values if queue.entries else queue.norm()[:0]
+        zeros = owner.layout.weights.size - len(values)
+        return torch.constant_pad_nd(values, (0, zeros if whole else min(zeros, 1)))
+
+
+class StandIn(Tensor):
+    _cell: _Cell
+    __torch_function__ = _torch_private.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    @_torch_private.outside_graphs
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, _types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        first = next(each for each in leaves_of((arguments, options)) if type(each) is cls)
+        with first._cell.owner.lock:
+            return _Call(operator, arguments, options or {}, first._cell.owner).run()
+
+    def _meaning(self) -> _Meaning | Tensor:
+        found = self._cell.meaning()
+        if isinstance(found, Tensor):
+            return found.view(self.shape)
+        return found._replace(value=found.value.view(self.shape))
+
+    def _value(self) -> Tensor:
+        found = self._meaning()
+        return found if isinstance(found, Tensor) else found.value
+
+    # These go round the dispatcher.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.copy_(value)
+
+    def tolist(self) -> Any:
+        return self._value().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._value().clone().numpy(force=force)
+        array.flags.writeable = False  # a change would be lost
+        return array
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self._value())
+
+    def __format__(self, specification: str) -> str:
+        return format(self._value(), specification)
+
+    def __deepcopy__(self, _memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._value().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+_torch_private.allow_in_foreach(StandIn)
+
+
+def _new(cell: _Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    made: StandIn = _torch_private.make_wrapper(StandIn, shape, dtype, device)
+    made._cell = cell
+    if cell.queue is not None:
+        cell.queue.readers[id(made)] = made
+    return made
+
+
+def for_queue(owner: "Owner", queue: Queue) -> Tensor:
+    """It measures nothing until it is used."""
+    return _new(_Cell(owner, queue, None), (1,), torch.float32, queue.device)
+
+
+def assign(owner: "Owner", queue: Queue | None, given: Tensor) -> None:
+    """Makes it the gradient."""
+    if type(given) is not StandIn:
+        return _assign(owner, queue, given)
+    if queue is None or not queue.is_open:
+        raise owner.refuse("a gradient that has been cleared cannot be assigned again")
+    if given._cell.queue is not queue:
+        _assign(owner, queue, given._meaning())
+
+
+def _assign(owner: "Owner", queue: Queue | None, new: _Meaning | Tensor) -> None:
+    if queue is None:
+        return  # the parameter is unused
+    if isinstance(new, Tensor):
+        if new.any():
+            raise owner.refuse("this change to the gradient cannot be carried over to the rows")
+        return queue.drop()
+    if any(source is not queue or version != queue.version for _, source, version in new.sources):
+        raise owner.refuse("the new gradient was computed from another, or from an earlier one")
+    if new.product is not None:
+        norm, product = (each.to(queue.norm()).view(1) for each in (new.value, new.product))
+        return queue.scale(norm, product)
+    elements = new.elements(False).to(queue.device, torch.float32)
+    count = len(queue.rows().values) if queue.entries else 0
+    if elements[count:].any():
+        raise owner.refuse("this change would give every row a gradient")
+    if count:
+        queue.replace_by(elements[:count])
+
+
+class _Call:
+    """One operator, with a stand-in among its arguments."""
+
+    def __init__(self, operator: Any, arguments: Any, options: Any, owner: "Owner") -> None:
+        self.operator, self.arguments, self.options, self.owner = (
+            operator,
+            arguments,
+            options,
+            owner,
+        )
+        self.space, _, self.name = _torch_private.name_of(operator).partition("::")
+        self.is_in_place = self.name.endswith("_") and not self.name.endswith("__")
+        self.stem = self.name.removesuffix("_") if self.is_in_place else self.name
+        self.stand_ins = [each for each in leaves_of((arguments, options)) if type(each) is StandIn]
+
+    def run(self) -> Any:
+        first = self.arguments[0]
+        if self.space != "aten":
+            return self._run_foreign()
+        if self.operator is _torch_private.unscale:
+            return self._unscale()
+        if self.name.startswith("_foreach_"):
+            return self._for_each()
+        if torch.is_inference_mode_enabled():  # which leaves composite operators whole
+            result = self.operator.decompose(*self.arguments, **self.options)
+            if result is not NotImplemented:
+                return result
+        if any(type(each) is StandIn for each in self.options.values()) and "out" in self.options:
+            raise self.owner.refuse(f"the gradient cannot be the `out` of {self.name}")
+        if self.is_in_place:
+            return self._change(first) if type(first) is StandIn else self._write_elsewhere(first)
+        if self.operator.is_view or self.name == "_unsafe_view":
+            return self._view(first)
+        if self.name in _REDUCTIONS and not self._is_element_wise():
+            return self._reduce(first)
+        found = self._meaning()
+        if not isinstance(found, _Meaning):
+            return found
+        value = found.value
+        return _new(_Cell(self.owner, None, found), value.shape, value.dtype, value.device)
+
+    def _on(self, replace: Callable[[Any], Tensor]) -> Any:
+        """The operator's result, with each stand-in replaced. It changes no stand-in."""
+        arguments, options = map_only(StandIn, replace, (self.arguments, self.options))
+        if self.is_in_place and type(self.arguments[0]) is StandIn:
+            arguments = (arguments[0].clone(), *arguments[1:])
+        return self.operator(*arguments, **options)
+
+    def _on_values(self) -> Any:
+        return self._on(StandIn._value)
+
+    def _is_element_wise(self) -> bool:
+        twins = getattr(_aten, self.stem, None)
+        overloads = [getattr(twins, each) for each in twins.overloads()] if self.is_in_place else []
+        return any(torch.Tag.pointwise in each.tags for each in (self.operator, *overloads))
+
+    def _is_the_norm(self, tensor: Any) -> bool:
+        norm = self.owner.norm
+        return isinstance(tensor, Tensor) and type(tensor) is not StandIn and tensor.is_set_to(norm)
+
+    def _meaning(self) -> Any:
+        """Of the result: a _Meaning, or a plain value where it has none for the elements."""
+        meanings = {id(each): each._meaning() for each in self.stand_ins}
+        value = self._on(lambda each: getattr(m := meanings[id(each)], "value", m))
+        known = {key: each for key, each in meanings.items() if isinstance(each, _Meaning)}
+        if len(known) < len(meanings):
+            return value
+        first, *_ = parts = [known[id(each)] for each in self.stand_ins]
+        sources = [source for each in parts for source in each.sources]
+        if self.name in ("cat", "stack"):
+            pieces = [known.get(id(each), each) for each in self.arguments[0]]
+            keeps = first.keeps if all(each.keeps == first.keeps for each in parts) else None
+            return _Meaning(value, lambda whole: _joined(pieces, whole), sources, keeps)
+        if not (self.stem in _COPIES or self._is_element_wise()):
+            return value
+
+        others = [each for each in leaves_of((self.arguments, self.options)) if _is_plain(each)]
+        if any(map(self._is_the_norm, others)):
+            raise self.owner.refuse("gradient_norm cannot take the weight's part in arithmetic")
+        is_product = self.stem in ("mul", "div")
+        is_square = (self.stem == "mul" and len(parts) == 2 and _are_same(*self.stand_ins)) or (
+            self.stem == "pow" and _equals(self.arguments[1], 2)
+        )
+        # A tensor of the stand-in's own shape has values for the number, not for the elements.
+        if any(each.numel() != 1 or (each.dim() and not is_product) for each in others):
+            return value
+        if is_product and len(parts) == 2 and not is_square:
+            return value
+        if len({tuple(id(queue) for _, queue, _ in each.sources) for each in parts}) > 1:
+            return value
+
+        def elements(whole: bool) -> Tensor:
+            result: Tensor = self._on(lambda each: known[id(each)].elements(whole))
+            return result.flatten()
+
+        is_scaling = (
+            self.stem in _SCALINGS
+            and len(parts) == 1
+            and value.is_floating_point()
+            and not self.options.get("rounding_mode")
+            and (self.stem != "div" or type(self.arguments[0]) is StandIn)
+        )
+        if is_scaling:
+            product = None if first.product is None else self._on(lambda _: first.product)  # type: ignore[arg-type, return-value]
+            return _Meaning(value, elements, first.sources, first.keeps, product)
+        keeps = None
+        if first.keeps == "norm":
+            keeps = "sum" if is_square else "norm" if self.stem == "abs" else None
+        return _Meaning(value, elements, first.sources, keeps)
+
+    def _reduce(self, first: Any) -> Any:
+        meanings = [each._meaning() for each in self.stand_ins]
+        meaning = meanings[0]
+        if not isinstance(meaning, _Meaning):
+            return self._on_values()
+        if self.name == "dot":
+            if not (len(meanings) == 2 and _are_same(*self.stand_ins)):
+                raise self.owner.refuse("this product needs the gradient's elements")
+            return (first * first).sum()
+        order = self.arguments[1] if len(self.arguments) > 1 else 2
+        is_l2 = self.name in _NORMS and (order is None or _equals(order, 2))
+        if meaning.keeps == ("norm" if is_l2 else "sum" if self.name == "sum" else ""):
+            return self._on_values()
+        if (
+            self.name not in ("std", "var")
+            and leaves_of(result := self._on_values())[0].numel() > 1
+        ):
+            return result
+        adds_nothing = meaning.keeps is not None and self.name in (*_NORMS, "sum", "count_nonzero")
+        elements = meaning.elements(not (adds_nothing or self.name in _EXTREMES))
+        # Along the one dimension that is longer than 1, or else the last.
+        long = [dim for dim, size in enumerate(first.shape) if size > 1] or [first.dim() - 1]
+        shape = [-1 if dim == long[0] else 1 for dim in range(first.dim())] or [-1]
+        return self._on(lambda _: elements.view(shape))
+
+    def _view(self, first: StandIn) -> Any:
+        """Needs no norm."""
+        shaped = self._on(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
+        views = leaves_of(shaped)
+        if any(each.numel() != first.numel() or each.dtype != first.dtype for each in views):
+            return self._on(lambda each: each._value().clone())
+        return map_only(
+            Tensor, lambda each: _new(first._cell, each.shape, each.dtype, first.device), shaped
+        )
+
+    def _change(self, target: StandIn) -> StandIn:
+        cell, queue = target._cell, target._cell.queue
+        if queue is not None and queue.is_spelled_out:
+            raise self.owner.refuse("the gradient has moved to weight.grad since this was read")
+        if queue is None or not queue.is_open:
+            new = self._copied() if self.name == "copy_" else self._meaning()
+            cell.queue, cell.fixed = None, new
+        elif self.name == "zero_":
+            queue.drop()
+        elif self.name == "copy_":
+            assign(self.owner, queue, self.arguments[1])
+        else:
+            _assign(self.owner, queue, self._meaning())
+        return target
+
+    def _copied(self) -> Any:
+        source = self.arguments[1]
+        return source._meaning() if type(source) is StandIn else self._on_values()
+
+    def _write_elsewhere(self, target: Any) -> Any:
+        if self._is_the_norm(target):
+            raise self.owner.refuse("a step by hand would move gradient_norm, and not the tables")
+        # It may be on its way there through a buffer. The next backward pass looks.
+        if self.owner.norm is not None and self.owner.norm_before is None:
+            self.owner.norm_before = self.owner.norm.detach().clone()
+        return self._on_values()
+
+    def _run_foreign(self) -> Any:
+        """Such as a collective, which does not declare what it writes."""
+        for each in self.stand_ins:
+            if each._cell.queue is not None and each._cell.queue.is_open:
+                raise self.owner.refuse(f"{self.space}::{self.name} needs the gradient's elements")
+            each._cell.queue, each._cell.fixed = None, each._value().clone()
+        return self._on_values()
+
+    def _unscale(self) -> None:
+        """The norm is finite only if every element is."""
+        gradients, found_inf, inverse_scale = self.arguments
+        norms = [each._value().clone() if type(each) is StandIn else each for each in gradients]
+        self.operator(norms, found_inf, inverse_scale)
+        for each in self.stand_ins:
+            each.mul_(inverse_scale)
+
+    def _for_each(self) -> Any:
+        """Goes through the stand-ins one at a time, and the other tensors together."""
+        lists = [each for each in self.arguments if isinstance(each, list)]
+        places = range(len(lists[0]))
+        alone = {k for k in places if any(type(each[k]) is StandIn for each in lists)}
+        rest = [k for k in places if k not in alone]
+        name = {"norm": "linalg_vector_norm"}.get(name := self.name.removeprefix("_foreach_"), name)
+        if alone and not hasattr(_aten, name):
+            raise self.owner.refuse(f"{self.name} needs the gradient's elements")
+
+        def picked(pick: Callable[[list[Any]], Any]) -> list[Any]:
+            return [pick(each) if isinstance(each, list) else each for each in self.arguments]
+
+        results = {
+            k: getattr(_aten, name)(*picked(lambda each, k=k: each[k]), **self.options)  # type: ignore[misc]
+            for k in sorted(alone)
+        }
+        if rest:
+            arguments = map_only(StandIn, StandIn._value, picked(lambda x: [x[k] for k in rest]))
+            results |= zip(rest, self.operator(*arguments, **self.options) or (), strict=False)
+        return None if self.is_in_place else [results[k] for k in places]
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and type(value) is not StandIn
+
+
+def _equals(value: object, number: int) -> bool:
+    return isinstance(value, int | float) and value == number
+
+
+def _are_same(first: StandIn, second: StandIn) -> bool:
+    return first._cell is second._cell or (
+        first._cell.queue is not None and first._cell.queue is second._cell.queue
+    )
+
+
+def _joined(pieces: Sequence[_Meaning | Tensor], whole: bool) -> Tensor:
+    return torch.cat(
+        [each.flatten() if isinstance(each, Tensor) else each.elements(whole) for each in pieces]
+    )

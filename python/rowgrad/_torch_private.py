@@ -1,0 +1,246 @@
+"""Every private name of torch's that rowgrad uses, each with its reason.
+
+A test resolves them one by one, so a release of torch that drops one fails by its name.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _foreach_utils, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# What our subclasses of Module and Embedding override or read, having no public counterpart.
+MODULE_MEMBERS = (
+    "_apply",
+    "_buffers",
+    "_fill_padding_idx_with_zero",
+    "_load_from_state_dict",
+    "_parameters",
+    "_save_to_state_dict",
+)
+
+# Operators
+
+# The library that has torch's stable C functions among its dependencies.
+LIBRARY = torch._C.__file__
+# An operator's autograd kernel calls the operator again.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# Faster than a loop in Python, for every call.
+any_requires_grad = torch._C._any_requires_grad
+# A batch of gradients, as for a Jacobian, has none.
+has_storage = torch._C._has_storage
+# Under these a tensor may hold no data, or something must see the operator.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_transformed = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing
+# Like torch's Embedding, ours returns no view: FSDP's hooks are lost if one is changed.
+unsafe_view = torch.ops.aten._unsafe_view.default
+# The same, without a microsecond of wrappers. torch.compile cannot trace it.
+eager_unsafe_view = unsafe_view._op
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def outside_graphs(function: _Function) -> _Function:
+    """Keeps torch.compile from tracing into it. The public decorator takes seconds to import."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+# The backward pass
+
+# Tells passes apart, and is -1 outside any.
+current_pass = torch._C._current_graph_task_id
+# The node whose backward is running, which for a compiled graph leads to its parameters.
+current_node = torch._C._current_autograd_node
+# Whether the running pass leaves its graph for another.
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def at_end_of_pass(callback: Callable[[], object]) -> None:
+    """A pass that fails drops the callback, and with it whatever only that kept alive."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(accumulator: Any) -> bool | None:
+    """Whether this pass adds to a leaf's `.grad`. None if autograd.grad wants the gradient."""
+    try:
+        return bool(torch._C._will_engine_execute_node(accumulator))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def is_in_custom_forward() -> bool:
+    """Whether an autograd.Function's forward is running, as a reentrant checkpoint's is."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def hooks_of(tensor: Tensor) -> list[Any]:
+    """A hook needs a real gradient, and DDP's Python reducer is known only by its hook."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [*(before.values() if before else ()), *(after.values() if after else ())]
+
+
+def renew_hooks(tensor: Tensor) -> None:
+    """torch.utils.swap_tensors leaves a tensor's hooks listed, but not installed."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+# Memory
+
+# A copy that shares its memory until either side is written.
+lazy_clone = torch._lazy_clone
+# Of a tensor's storage. Asking for data_ptr() counts as writing.
+storage_address = torch._C._data_address
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Some derivatives give one of these, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values. The public methods refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def mark_coalesced(tensor: Tensor) -> None:
+    """Autograd drops the mark when it stores a gradient, and coalesce() would sort it again."""
+    tensor._coalesced_(True)
+
+
+# Tensor subclasses
+
+# Gives __torch_dispatch__ the operators, and not the Python functions above them.
+no_torch_function = torch._C._disabled_torch_function_impl
+# Over an operator's nested arguments.
+map_only = _pytree.tree_map_only
+leaves_of = _pytree.tree_leaves
+# The operator by which GradScaler unscales gradients and looks for overflow.
+unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+def make_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
+    return Tensor._make_subclass(kind, data, requires_grad)
+
+
+def make_wrapper(kind: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance that has a shape, a dtype and a device, but no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def allow_in_foreach(kind: type) -> None:
+    """One instance among the gradients would otherwise have them all clipped one at a time."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def name_of(operator: Any) -> str:
+    """Such as aten::mul_."""
+    return str(operator._schema.name)
+
+
+# Optimizers, and state dicts
+
+
+def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or a scheduler would warn that it ran before the optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def metadata_of(state_dict: Any) -> dict[str, Any]:
+    """What travels with a state dict and is no entry, so that no loader insists on it."""
+    found: dict[str, Any] = getattr(state_dict, "_metadata", {})
+    return found
+
+
+def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
+    state_dict._metadata = metadata
+
+
+# Who is asking. These read the frames of torch's own functions.
+
+_CLIPPING, _SCALING = "torch.nn.utils.clip_grad", "torch.amp.grad_scaler"
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_clipped_without(other: Tensor | None) -> bool:
+    """Whether the caller is torch's clipping or loss scaling, at work on a list that lacks `other`.
+
+    They pass over a parameter whose `.grad` is None, and say nothing.
+    """
+    for frame in _frames_from(sys._getframe()):  # a comprehension may have a frame of its own
+        module, names = frame.f_globals.get("__name__", ""), frame.f_code.co_varnames
+        if module.startswith(("rowgrad.", "torch._dynamo.", "torch._compile")):
+            continue
+        if module not in (_CLIPPING, _SCALING):
+            return False
+        if module == _SCALING and "optimizer" in names:
+            groups = frame.f_locals["optimizer"].param_groups
+            return not any(each is other for group in groups for each in group["params"])
+        if "parameters" in names:
+            given = frame.f_locals["parameters"]
+            # What a generator has yet to give cannot be seen, but a module's gives all.
+            if getattr(given, "gi_code", None) is torch.nn.Module.parameters.__code__:
+                return False
+            return not isinstance(given, list | tuple) or not any(each is other for each in given)
+    return False
+
+
+def is_under_grad_scaler() -> bool:
+    """An exception from within GradScaler.step would leave the next gradient scaled."""
+    frames = _frames_from(sys._getframe())
+    return any(frame.f_globals.get("__name__") == _SCALING for frame in frames)
+
+
+def is_making_parameter(caller: FrameType) -> bool:
+    """Parameter(tensor) insists that tensor.detach() keeps a subclass."""
+    return caller.f_code is torch.nn.Parameter.__new__.__code__
+
+
+# Several processes
+
+
+def parameters_in_ddp_forward() -> Iterable[Tensor]:
+    """Those whose gradients the running DistributedDataParallel, if any, expects to average."""
+    running = DistributedDataParallel._active_ddp_module
+    return () if running is None else running._module_parameters
+
+
+def allows_implicit_replication() -> bool:
+    """Whether DTensor takes a plain tensor for a replicated one just now."""
+    return bool(torch.distributed.tensor.DTensor._op_dispatcher._allow_implicit_replication)
+
+
+def local_part(shape: torch.Size, mesh: Any, placements: Any) -> tuple[tuple[int, ...], ...]:
+    """The shape of this rank's shard of a DTensor, and where it starts."""
+    from torch.distributed.tensor import _utils
+
+    return _utils.compute_local_shape_and_global_offset(shape, mesh, placements)
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The result of a collective has no memory to point at until it has been waited for."""
+    from torch.distributed import _functional_collectives
+
+    is_awaited = isinstance(tensor, _functional_collectives.AsyncCollectiveTensor)
+    return tensor.wait() if is_awaited else tensor  # type: ignore[attr-defined]
