@@ -197,7 +197,7 @@ def test_a_forked_child_trains_though_another_thread_held_the_module(started_thr
     holding, forked = threading.Event(), threading.Event()
 
     def hold():
-        with module._queue.lock:
+        with module._owner.lock:
             holding.set()
             forked.wait()
 
