@@ -76,16 +76,16 @@ class Layout:
         self.feature_widths = [tables[feature.table].width for feature in features]
         self.has_frozen = any(table.frozen for table in tables)
         # Of the tables that share a name, the first.
-        self._indices = {table.name: index for index, table in reversed([*enumerate(tables)])}
+        self._by_name = {table.name: index for index, table in reversed([*enumerate(tables)])}
         self._states: dict[tuple[str, int], Parts] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_layout, (self.key,)
 
     def index_of(self, name: str) -> int:
-        if name not in self._indices:
+        if name not in self._by_name:
             raise no_such_table(name, [table.name for table in self.tables])
-        return self._indices[name]
+        return self._by_name[name]
 
     def state(self, kind: str, slot: int) -> Parts:
         """Of one of an optimizer's two states."""

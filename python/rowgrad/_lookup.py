@@ -103,7 +103,9 @@ class _Lookup(torch.autograd.Function):
         if not needs[0]:
             return None, of_anchor, of_sample_weights, None
 
-        is_real = type(gradient) is Tensor and not gradient.is_meta
+        if torch.compiler.is_compiling() and owner is not None and owner.queues():
+            token = owner.token  # compiled autograd is tracing this
+        is_real = type(gradient) is Tensor and not (gradient.is_meta or torch.compiler.is_compiling())
         if token is not None and not is_real:
             of_anchor = _ops.enqueue_op(gradient, token, next(_calls), faulted, *batch)
         elif owner is not None and owner.takes_gradient(ctx):

@@ -172,7 +172,7 @@ def anchor_gradient(gradient: Tensor) -> Tensor:
 def _enqueue(
     gradient: Tensor, token: Tensor, _call: int, faulted: Tensor | None, *batch: Any
 ) -> Tensor:
-    if (owner := Owner.behind(token)) is not None:
+    if _torch_private.current_pass() >= 0 and (owner := Owner.behind(token)) is not None:
         owner.receive_from_graph(Entry(Batch(*batch), readable(gradient), faulted))
     return anchor_gradient(gradient)
 

@@ -61,7 +61,8 @@ class _Hook:
     def __init__(self, function: Callable[[Any], None]) -> None:
         self.function = function
 
-    def __call__(self, tensor: Tensor | None) -> None:
+    @_torch_private.outside_graphs
+    def __call__(self, tensor: Tensor) -> None:
         self.function(tensor)
 
 
@@ -120,10 +121,8 @@ class Owner:
         self.weight = weakref.ref(weight)
         norm.__class__ = Norm
         setattr(norm, OWNER, weakref.ref(self))
-        self._add_hook(weight, Tensor.register_hook, self._reach_weight)
-        # A user's hook on the norm may take the step, and may run before the weight is reached.
-        reach_norm = functools.partial(_reach_norm, weakref.ref(self))
-        self._add_hook(norm, Tensor.register_post_accumulate_grad_hook, reach_norm)
+        self._add_hook(weight, self._reach_weight)
+        self._add_hook(norm, functools.partial(_reach_norm, weakref.ref(self)))
         if self.is_stepped():
             weight.__class__ = Weight
         self.look_for_hooks()
@@ -131,9 +130,10 @@ class Owner:
             with self.lock:
                 self.clear() if weight.is_meta else self.queue.move(weight.device)
 
-    def _add_hook(self, tensor: Tensor, register: Any, function: Callable[[Any], None]) -> None:
+    def _add_hook(self, tensor: Tensor, function: Callable[[Any], None]) -> None:
         if tensor.is_floating_point() and not tensor.is_inference():
             was_required = tensor.requires_grad
+            register: Any = Tensor.register_post_accumulate_grad_hook
             self._hooks.append(register(tensor.requires_grad_(), _Hook(function)))
             _torch_private.renew_hooks(tensor.requires_grad_(was_required))
 
@@ -236,9 +236,9 @@ class Owner:
 
     def receive_from_graph(self, entry: Entry) -> None:
         weight = self.weight()
-        if weight is None or not weight.requires_grad or _torch_private.current_pass() < 0:
+        if weight is None or not weight.requires_grad:
             return
-        accumulates = _torch_private.will_accumulate(
+        accumulates = _torch_private.is_pass_compiled() or _torch_private.will_accumulate(
             torch.autograd.graph.get_gradient_edge(weight).node
         )
         if accumulates is None or (torch.is_grad_enabled() and self.own_optimizer() is None):
@@ -257,9 +257,8 @@ class Owner:
             _torch_private.at_end_of_pass(functools.partial(self._end_pass, found))
         return found
 
-    @_torch_private.outside_graphs
-    def _reach_weight(self, dense: Tensor | None) -> None:
-        """`dense` is what else the pass has for the weight. Autograd has yet to store it."""
+    def _reach_weight(self, _parameter: Tensor) -> None:
+        """Whatever else the pass has for the weight is in its own `.grad` by now."""
         is_own = self.own_optimizer() is not None
         if not (is_own or self._passes) or _torch_private.current_pass() < 0:
             return
@@ -274,7 +273,8 @@ class Owner:
         stepping = outer if outer is not None and outer.thread == current.thread else current
         stepping.held += entries
         stepping.is_step_due = True
-        if stepping is current and dense is None and not self._is_recomputed:
+        # Compiled autograd runs nothing at the end of a pass.
+        if stepping is current and (not self._is_recomputed or _torch_private.is_pass_compiled()):
             self._take_own_step(current)
 
     @_torch_private.outside_graphs
@@ -291,7 +291,14 @@ class Owner:
     def _take_own_step(self, stepping: _Pass) -> None:
         with Uninterrupted(), self.lock:
             entries, stepping.held, stepping.is_step_due = stepping.held, [], False
+            if not entries and own_gradient(self.weight()) is None:
+                return
             try:
+                if stepping.has_stepped:
+                    raise ArgumentError(
+                        f"{self.layout.label}: more gradient came after the module's own step; "
+                        "give the parameters to an optimizer outside the module"
+                    )
                 self._enqueue(entries)
                 self.own_optimizer()._step_in_backward(self.weight(), self)
                 stepping.has_stepped = True
@@ -402,6 +409,8 @@ class Owner:
         set_own_gradient(self.weight() if weight is None else weight, None)
 
 
-def _reach_norm(owner: "weakref.ref[Owner]", _norm: Tensor) -> None:
-    if (found := owner()) is not None and found.own_optimizer() is None:
-        found._reach_weight(None)
+def _reach_norm(owner: "weakref.ref[Owner]", norm: Tensor) -> None:
+    """A user's hook on the norm may take the step, and compiled autograd may never reach the weight."""
+    found = owner()
+    if found is not None and (found.own_optimizer() is None or _torch_private.is_pass_compiled()):
+        found._reach_weight(norm)

@@ -75,7 +75,8 @@ class Weight(_Owned):
 
 @outside_graphs
 def _weights_gradient(weight: Weight) -> Tensor | None:
-    if (owner := weight._owner()) is not None and owner.queue is not None:
+    owner = weight._owner()
+    if owner is not None and owner.queue is not None and not _torch_private.is_pass_compiled():
         with owner.lock:
             owner.weight_was_read = True
             owner.settle()
@@ -86,7 +87,8 @@ def _weights_gradient(weight: Weight) -> Tensor | None:
 
 @outside_graphs
 def _set_weights_gradient(weight: Weight, value: Tensor | None) -> None:
-    if (owner := weight._owner()) is None:
+    # Compiled autograd assigns what it has accumulated, be it nothing.
+    if (owner := weight._owner()) is None or _torch_private.is_pass_compiled():
         return set_own_gradient(weight, value)
     with owner.lock:
         set_own_gradient(weight, value)
@@ -115,7 +117,7 @@ class Norm(_Owned):
 
 @outside_graphs
 def _norms_gradient(norm: Norm) -> Tensor | None:
-    if (owner := norm._owner()) is None or owner.queue is None:
+    if (owner := norm._owner()) is None or owner.queue is None or _torch_private.is_pass_compiled():
         return None
     with owner.lock:
         owner.norm_was_read = True
@@ -125,7 +127,7 @@ def _norms_gradient(norm: Norm) -> Tensor | None:
 
 @outside_graphs
 def _set_norms_gradient(norm: Norm, value: Tensor | None) -> None:
-    if (owner := norm._owner()) is None:
+    if (owner := norm._owner()) is None or _torch_private.is_pass_compiled():
         return
     with owner.lock:
         if value is None:

@@ -82,6 +82,12 @@ def will_accumulate(accumulator: Any) -> bool | None:
         return None
 
 
+def is_pass_compiled() -> bool:
+    """Under compiled autograd, the engine runs no node and no callback of its own."""
+    is_loaded = "torch._dynamo.compiled_autograd" in sys.modules
+    return is_loaded and torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
 def is_in_custom_forward() -> bool:
     """Whether an autograd.Function's forward is running, as a reentrant checkpoint's is."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

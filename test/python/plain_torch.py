@@ -13,6 +13,16 @@ FEATURES = [("user", "sum"), ("item", "mean"), ("hour", "sum"), ("item", "sum")]
 OPTIMIZERS = [getattr(optim, name) for name in optim.__all__]
 
 
+def here():
+    """The device that the test runs on."""
+    return torch.get_default_device().type
+
+
+def on_device(values):
+    """Moves a test's parameters there, but for those on the meta device."""
+    return [each.to(here()) if getattr(each, "is_cpu", False) else each for each in values]
+
+
 def make_module(start=0, /, **options):
     torch.manual_seed(start)
     return TableBatchedEmbedding(TABLES, FEATURES, **options)
@@ -22,12 +32,12 @@ def make_batch(seed, size=5, tables=TABLES, features=FEATURES):
     """`size` is a number of samples, or one for each feature."""
     random = torch.Generator().manual_seed(seed)
     sizes = [size] * len(features) if isinstance(size, int) else size
-    lengths = [torch.randint(4, (count,), generator=random) for count in sizes]
+    lengths = [torch.randint(4, (count,), generator=random, device="cpu") for count in sizes]
     ids = [
-        torch.randint(tables[name][0], (int(own.sum()),), generator=random)
+        torch.randint(tables[name][0], (int(own.sum()),), generator=random, device="cpu")
         for (name, _), own in zip(features, lengths, strict=True)
     ]
-    return torch.cat(ids), F.pad(torch.cat(lengths).cumsum(0), (1, 0))
+    return torch.cat(ids).to(here()), F.pad(torch.cat(lengths).cumsum(0), (1, 0)).to(here())
 
 
 class PlainTables(torch.nn.Module):

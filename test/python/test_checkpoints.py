@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from plain_torch import FEATURES, TABLES, make_batch, make_module
+from plain_torch import FEATURES, TABLES, here, make_batch, make_module
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
 
+pytestmark = pytest.mark.usefixtures("device")
 FUSED = {"optimizer": optim.Adam, "lr": 0.01, "seed": 7, "dtype": torch.float16}
 
 
@@ -37,10 +38,10 @@ def assert_same_state(actual, expected):
 @pytest.mark.parametrize("route", ["copy", "assign", "to_empty"])
 def test_a_resumed_fused_run_has_the_bits_of_an_unbroken_one(route):
     saved = stored(train(make_module(**FUSED), range(3)).state_dict())
-    device = "cpu" if route == "copy" else "meta"
+    device = here() if route == "copy" else "meta"
     module = make_module(1, **{**FUSED, "seed": 0, "lr": 5}, device=device)
     if route == "to_empty":
-        module.to_empty(device="cpu")
+        module.to_empty(device=here())
     module.load_state_dict(saved, assign=route == "assign")
     assert_same_state(train(module, range(3, 5)), train(make_module(**FUSED), range(5)))
 
@@ -111,7 +112,7 @@ def test_the_meta_device_gives_shapes_and_takes_no_memory():
     assert output.shape == (3, 128) and output.is_meta
     output.sum().backward()
 
-    module = make_module(**FUSED, device="meta").to_empty(device="cpu")
+    module = make_module(**FUSED, device="meta").to_empty(device=here())
     torch.manual_seed(0)
     module.reset_parameters()
     assert_same_state(train(module, range(2)), train(make_module(**FUSED), range(2)))

@@ -9,6 +9,8 @@ from plain_torch import make_batch, make_module
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def build(mode):
     module = make_module(**({"optimizer": optim.Adagrad} if mode == "fused" else {}))

@@ -6,11 +6,13 @@ from torch import tensor
 from torch.library import opcheck
 
 from rowgrad import _kernels, _ops
-from rowgrad._layout import TableSpec, find_layout, make_layout, single_table_key
-from rowgrad._queue import Queue
-from rowgrad.fbgemm import _skipped
+from rowgrad._layout import FeatureSpec, Layout, TableSpec, single_table_key
+from rowgrad._owner import Owner
 
-TWO_TABLES = make_layout([TableSpec("a", 5, 4), TableSpec("b", 6, 3)], [(0, "sum"), (1, "mean")])
+TWO_TABLES = Layout(
+    [TableSpec("a", 5, 4), TableSpec("b", 6, 3)], [FeatureSpec(0, "sum"), FeatureSpec(1, "mean")]
+)
+pytestmark = pytest.mark.usefixtures("device")
 KEYS = {mode: single_table_key("t", 5, 4, mode, 0) for mode in ("sum", "max", "none")}
 CASES = ["sum", "weighted", "max", "none", "batch sizes"]
 
@@ -22,9 +24,9 @@ def arguments(case):
         batch = batch._replace(sample_weights=torch.rand(6))
     key, weight = KEYS.get(case, KEYS["sum"]), torch.randn(5, 4)
     if case == "batch sizes":
-        key, weight = TWO_TABLES.key, torch.randn(TWO_TABLES.size)
+        key, weight = TWO_TABLES.key, torch.randn(TWO_TABLES.weights.size)
         batch = batch._replace(sizes=[1, 2], starts=[6, 0])
-    output, winners = _kernels.forward(find_layout(key), weight, batch, weight.dtype)
+    output, winners, _ = _kernels.shared_tables(key).forward(weight, batch, weight.dtype, False)
     batch = batch._replace(winners=winners if case == "max" else None)
     return key, weight, batch, torch.randn_like(output)
 
@@ -42,19 +44,9 @@ def test_lookup(case, form):
 
 
 def test_lookup_into_a_queue():
-    (key, weight, batch, _), queue = arguments("sum"), Queue()
-    opcheck(
-        _ops.lookup_op,
-        (
-            key,
-            weight,
-            torch.float16,
-            "dense",
-            torch.zeros(1, requires_grad=True),
-            queue.token,
-            *batch,
-        ),
-    )
+    (key, weight, batch, _), owner = arguments("sum"), Owner(TWO_TABLES)
+    anchor = torch.zeros(1, requires_grad=True)
+    opcheck(_ops.lookup_op, (key, weight, torch.float16, "dense", anchor, owner.token, *batch))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -78,8 +70,8 @@ def test_sample_weight_gradient(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_enqueue(case):
-    (key, _, batch, gradient), queue = arguments(case), Queue()
-    opcheck(_ops.enqueue_op, (key, gradient, queue.token, 0, *batch))
+    (_, _, batch, gradient), owner = arguments(case), Owner(TWO_TABLES)
+    opcheck(_ops.enqueue_op, (gradient, owner.token, 0, None, *batch))
 
 
 @pytest.mark.parametrize("end", [None, 6])
@@ -97,9 +89,9 @@ def test_renorm():
     opcheck(_ops.renorm_op, (key, weight, 1.0, 2.0, *batch))
 
 
-def test_count_skipped():
-    fields = (TWO_TABLES.key, torch.zeros(2, 7), torch.float32, tensor(0), True)
-    opcheck(_skipped.count_skipped_op, fields)
+@pytest.mark.parametrize("name", ["enqueue", "renorm_", "sparse_gradient"])
+def test_what_waits_or_runs_python_is_kept_out_of_cuda_graphs(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.rowgrad, name).default.tags
 
 
 def test_every_operator_has_a_test():

@@ -8,9 +8,11 @@ from torch import tensor
 from torch.testing import assert_close
 
 import rowgrad
-from plain_torch import PlainTables, assert_same_tables, make_batch, make_module
+from plain_torch import PlainTables, assert_same_tables, make_batch, make_module, on_device
 from rowgrad import optim
 from rowgrad.nn import Table, TableBatchedEmbedding
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 @st.composite
@@ -146,7 +148,8 @@ def test_bad_input_names_the_table_and_changes_nothing(arguments, error, words):
     module = counting_module(optimizer=optim.Adam)
     before = {key: value.clone() for key, value in module.state_dict().items()}
     with pytest.raises(error, match=words) as caught:
-        module(*arguments).sum().backward()
+        module(*on_device(arguments)).sum().backward()
+        rowgrad.check()
     assert "'users'" in str(caught.value) and isinstance(caught.value, rowgrad.Error)
     assert_close(dict(module.state_dict()), before, rtol=0, atol=0)
 

@@ -15,12 +15,15 @@ from plain_torch import (
     PlainTables,
     assert_same_tables,
     formula,
+    here,
     make_batch,
     make_module,
     touched_rows,
 )
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def loss_of(module, seed):
@@ -120,7 +123,9 @@ class Model(torch.nn.Module):
         self.tables, self.head = tables, torch.nn.Linear(17, 1)
 
     def forward(self, ids, offsets):
-        return (self.head(self.tables(ids, offsets)).float() - 1).square().mean()
+        # Without a matrix product, which the emulator lacks.
+        scores = (self.tables(ids, offsets) * self.head.weight).sum(1) + self.head.bias
+        return (scores.float() - 1).square().mean()
 
 
 def train(model, kind, accumulate=1, clip=None, scale=False, schedule=False, zero="optimizer"):
@@ -129,7 +134,7 @@ def train(model, kind, accumulate=1, clip=None, scale=False, schedule=False, zer
         kind(model.tables.parameters(), lr=0.2),
         torch.optim.SGD(model.head.parameters(), 0.05),
     ]
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2, enabled=scale)
+    scaler = torch.amp.GradScaler(here(), init_scale=1024, growth_interval=2, enabled=scale)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizers[0], 2, 0.5 if schedule else 1)
     seen = []
     for step in range(6):
@@ -184,8 +189,8 @@ def ten(**options):
     return module
 
 
-def look_up(module):
-    return module(torch.tensor([0]), torch.tensor([0, 1])).sum()
+def look_up(module, device=None):
+    return module(torch.tensor([0], device=device), torch.tensor([0, 1], device=device)).sum()
 
 
 def test_accumulated_gradients_make_one_step():
@@ -202,7 +207,7 @@ def test_accumulated_gradients_make_one_step():
 def test_an_overflow_changes_no_weight_state_or_count():
     module = ten()
     optimizer = optim.Adam(module.parameters(), lr=2)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler = torch.amp.GradScaler(here(), init_scale=1024)
     for gradient in (2, torch.inf):
         scaler.scale(gradient * look_up(module)).backward()
         scaler.step(optimizer)
@@ -230,7 +235,7 @@ def test_max_gradient_clamps_each_element_before_the_sum():
     assert module.weight.item() == 7
 
 
-def test_ids_may_be_overwritten_before_the_step_but_a_gradient_may_not():
+def test_ids_and_gradients_may_be_overwritten_before_the_step():
     module = TableBatchedEmbedding({"t": (3, 1)})
     module.table("t").zero_()
     optimizer = optim.SGD(module.parameters(), lr=1)
@@ -240,15 +245,14 @@ def test_ids_may_be_overwritten_before_the_step_but_a_gradient_may_not():
     optimizer.step()
     module(ids, offsets).backward(gradient := torch.ones(1, 1))
     gradient.zero_()
-    with pytest.raises(RuntimeError, match="changed in place"):
-        optimizer.step()
-    assert module.table("t").flatten().tolist() == [0, -1, -2]
+    optimizer.step()
+    assert module.table("t").flatten().tolist() == [0, -1, -3]
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rate", [1.0, torch.tensor(1.0)])
+@pytest.mark.parametrize("rate", [float, torch.tensor])
 def test_a_scheduler_drives_the_modules_own_optimizer(rate):
-    module = ten(optimizer=optim.SGD, lr=rate)
+    module = ten(optimizer=optim.SGD, lr=rate(1.0))
     scheduler = torch.optim.lr_scheduler.ExponentialLR(module.optimizer, 0.5)
     for _ in range(3):
         look_up(module).backward()
@@ -318,7 +322,7 @@ def test_activation_checkpointing_changes_nothing(reentrant, own):
 def test_autocast_leaves_the_tables_in_their_dtype():
     module = make_module()
     ours, theirs = Model(module), Model(PlainTables(module))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(here(), torch.bfloat16):
         assert module(*make_batch(0)).dtype == torch.float32
         train(ours, optim.SGD)
         train(theirs, torch.optim.SGD)
@@ -332,8 +336,8 @@ def test_the_gradient_is_dense_again_once_the_optimizer_is_gone():
     gc.collect()
     look_up(module).backward()
     assert module.weight.grad == 1
-    with pytest.raises(ValueError, match="gradient of its own"):
-        optim.SGD(module.parameters()).step()
+    optim.SGD(module.parameters(), lr=1).step()
+    assert module.weight == 9 and module.weight.grad is None
 
 
 def test_distributed_data_parallel_takes_a_dense_gradient(monkeypatch):
@@ -380,7 +384,7 @@ def test_a_zeroed_overflow_does_not_reach_the_weights():
 def test_backward_from_several_threads_loses_nothing():
     module = ten(optimizer=optim.SGD, lr=1)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: look_up(module).backward(), range(800)))
+        list(pool.map(lambda _: look_up(module, module.weight.device).backward(), range(800)))
     assert module.weight == -790
 
 
@@ -401,13 +405,8 @@ def test_what_a_step_would_get_wrong_is_refused():
     optimizer.add_param_group({"params": [second.weight]})
     with pytest.raises(ValueError, match="gradient_norm"):
         optimizer.step()
-    second.weight = first.weight
     with pytest.raises(ValueError, match="share a weight"):
-        optimizer.step()
-    own = ten(optimizer=optim.SGD)
-    with pytest.raises(ValueError, match="gradient of its own"):
-        (look_up(own) + own.weight.sum()).backward()
-        look_up(own).backward()
+        ten(optimizer=optim.SGD).weight = (_other := ten(optimizer=optim.SGD)).weight
 
 
 def test_an_optimizer_that_could_miss_loss_scaling_is_refused():
