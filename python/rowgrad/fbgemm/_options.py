@@ -4,9 +4,9 @@ import functools
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -28,14 +28,14 @@ from ._enums import (
 )
 
 Spec = tuple[int, int, Enum, Enum]  # rows, width, EmbeddingLocation, ComputeDevice
+Options = SimpleNamespace  # every argument of FBGEMM's module, by its name
 
 DTYPES = {
     SparseType.FP32: torch.float32,
     SparseType.FP16: torch.float16,
     SparseType.BF16: torch.bfloat16,
 }
-_BAD_IDS = {BoundsCheckMode.WARNING: "warn", BoundsCheckMode.IGNORE: "skip"}
-SKIPPING_MODES = (*_BAD_IDS,)
+_BAD_IDS = {"WARNING": "warn", "IGNORE": "skip"}
 _DECAYS = {
     WeightDecayMode.NONE: "none",
     WeightDecayMode.L2: "l2",
@@ -57,6 +57,18 @@ _OPTIMIZERS: dict[OptimType, tuple[Callable[..., Optimizer], tuple[str, ...]]] =
     OptimType.LARS_SGD: (optim.LARS, ("momentum", "trust", "weight_decay")),
     OptimType.FTRL: (optim.FTRL, ("l1", "l2", "beta")),
 }
+_LACKING = (
+    "gather_uvm_cache_stats",
+    "ensemble_mode",
+    "emainplace_mode",
+    "counter_based_regularization",
+    "cowclip_regularization",
+    "uvm_non_rowwise_momentum",
+    "stats_reporter_config",
+    "global_weight_decay",
+    "tbe_input_multiplexer_config",
+    "enable_raw_embedding_streaming",
+)
 _HIP_GATE = "FBGEMM_TBE_ROCM_HIP_BACKWARD_KERNEL"
 _BOUNDS_MODE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 
@@ -68,15 +80,39 @@ def refuse(**options: object) -> None:
             raise ArgumentError(f"{name} is set, but rowgrad does not support it")
 
 
+def refuse_lacking(options: Options) -> None:
+    extra = options.extra_optimizer_config
+    refuse(
+        record_cache_metrics=any(options.record_cache_metrics or ()),
+        preallocated_host_buffers=options.preallocated_host_buffers or None,
+        **{name: getattr(options, name) for name in _LACKING},
+        **{f"extra_optimizer_config.{k}": v for k, v in (vars(extra) if extra else {}).items()},
+    )
+    for name, precision in (options.optimizer_state_dtypes or {}).items():
+        pick(f"optimizer_state_dtypes['{name}']", precision, [SparseType.FP32])
+
+
 def dtype_of(what: str, precision: object) -> torch.dtype:
     return DTYPES[pick(what, precision, DTYPES)]
 
 
-def optimizer_maker(
-    kind: object, decay_mode: object, settings: Mapping[str, Any]
-) -> Callable[[list[Tensor]], Optimizer]:
-    make, names = _OPTIMIZERS[pick("optimizer", kind, _OPTIMIZERS)]
-    settings = {**settings, "decay": _DECAYS[pick("weight_decay_mode", decay_mode, _DECAYS)]}
+def optimizer_maker(options: Options) -> Callable[[list[Tensor]], Optimizer]:
+    make, names = _OPTIMIZERS[pick("optimizer", options.optimizer, _OPTIMIZERS)]
+    settings = {
+        "lr": float(options.learning_rate),
+        "eps": options.eps,
+        "betas": (options.beta1, options.beta2),
+        "weight_decay": options.weight_decay,
+        "decay": _DECAYS[pick("weight_decay_mode", options.weight_decay_mode, _DECAYS)],
+        "max_norm": options.max_norm,
+        "momentum": options.momentum,
+        "trust": options.eta,
+        "l1": options.ftrl_l1_reg,
+        "l2": options.ftrl_l2_reg,
+        "beta": options.ftrl_beta,
+        "max_gradient": options.max_gradient if options.gradient_clipping else None,
+        "stochastic_rounding": options.stochastic_rounding,
+    }
     if settings["max_gradient"] == 0:
         raise ArgumentError("max_gradient is 0, but must be positive under gradient_clipping")
     chosen = {key: settings[key] for key in (*names, "lr", "max_gradient", "stochastic_rounding")}
@@ -88,8 +124,6 @@ def common_location(specs: Sequence[Spec]) -> EmbeddingLocation:
         EmbeddingLocation.HOST: ComputeDevice.CPU,
         EmbeddingLocation.DEVICE: ComputeDevice.CUDA,
     }
-    if not specs:
-        raise ArgumentError("embedding_specs is empty")
     found = set()
     for index, (_, _, location, device) in enumerate(specs):
         what = f"embedding_specs[{index}]"
@@ -106,12 +140,12 @@ def default_device(location: EmbeddingLocation) -> torch.device:
     return torch.device("cpu" if location is EmbeddingLocation.HOST else "cuda")
 
 
-def bounds_mode(given: object) -> BoundsCheckMode:
-    """One of the first four. As in FBGEMM, the environment wins."""
+def bad_ids(given: object) -> str:
+    """A bounds_check_mode, as a Layout spells it. As in FBGEMM, the environment wins."""
     what = "bounds_check_mode"
     if text := os.environ.get(_BOUNDS_MODE, "").strip():
         what, given = _BOUNDS_MODE, int(text) if text.isdecimal() else text
-    return BoundsCheckMode[pick(what, given, list(BoundsCheckMode)).name.removeprefix("V2_")]
+    return _BAD_IDS.get(pick(what, given, list(BoundsCheckMode)).name.removeprefix("V2_"), "fail")
 
 
 def hip_backward() -> bool | None:
@@ -130,14 +164,16 @@ def hip_backward() -> bool | None:
     return True
 
 
-def describe(
-    specs: Sequence[Spec],
-    feature_tables: Sequence[int],
-    pooling_mode: object,
-    names: Sequence[str] | None,
-    shards: Sequence[tuple[int, int, int, int]] | None,
-    bounds: BoundsCheckMode,
-) -> Layout:
+def describe(options: Options) -> Layout:
+    specs, names, shards = (
+        options.embedding_specs,
+        options.table_names,
+        options.embedding_shard_info,
+    )
+    if not specs:
+        raise ArgumentError("embedding_specs is empty")
+    mapped = range(len(specs)) if options.feature_table_map is None else options.feature_table_map
+    feature_tables = [int(table) for table in mapped]
     for what, given in (("table_names", names), ("embedding_shard_info", shards)):
         if given and len(given) != len(specs):
             raise ArgumentError(f"{what} has {len(given)} entries for {len(specs)} tables")
@@ -153,8 +189,8 @@ def describe(
         raise ArgumentError(
             f"feature_table_map is {feature_tables}, but the tables are 0 to {len(specs) - 1}"
         )
-    pooling = pick("pooling_mode", pooling_mode, list(PoolingMode)).name.lower()
+    pooling = pick("pooling_mode", options.pooling_mode, list(PoolingMode)).name.lower()
     if pooling == "none" and len(widths := {table.width for table in tables}) > 1:
         raise ArgumentError(f"PoolingMode.NONE needs one width, but there are {sorted(widths)}")
     features = [FeatureSpec(table, pooling) for table in feature_tables]
-    return Layout(tables, features, 1, _BAD_IDS.get(bounds, "fail"), hip_backward())
+    return Layout(tables, features, 1, bad_ids(options.bounds_check_mode), hip_backward())

@@ -15,22 +15,41 @@ from torchrec.distributed.utils import append_prefix
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizerModule
 
 from .._errors import ArgumentError
-from ._optimizer import FusedOptimizer
-from ._tables import Tables, is_dense, make_tables
+from ..fbgemm._split_tables import SplitTables
+from . import _ids
+from ._optimizer import FusedOptimizer, optimizers_by_table
+from ._tables import Tables, is_dense, make_tables, skips_bad_ids
 
 
 def make_kernel(
     config: GroupedEmbeddingConfig,
     group: ProcessGroup | None,
     device: torch.device | None,
-    sharding_type: ShardingType | None = None,
+    sharding_type: ShardingType | None,
+    senders_check: bool,
 ) -> "_Kernel":
+    """`senders_check` says that ids are normally checked before they come here, as in _ids.py."""
+    device = device or torch.device("cpu")
+    if is_dense(config) and device.type == "meta":
+        # As in TorchRec: DistributedDataParallel wraps it at once, and needs real weights.
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind = _DenseKernel if is_dense(config) else _FusedKernel
-    return kind(config, group, device or torch.device("cpu"), sharding_type)
+    return kind(config, group, device, sharding_type, senders_check and device.type == "cuda")
 
 
-def _as_indices(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype is torch.int32 else tensor.long()
+class _UnlessRewritten(torch.autograd.Function):
+    """Passes an output on. Its backward fails if `witness` has been written since."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, witness: Tensor) -> Tensor:
+        ctx.mark_dirty(output)  # or the result would be a view, which nobody may change
+        ctx.save_for_backward(witness)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors
+        return gradient, None
 
 
 class _Kernel(BaseBatchedEmbeddingBag):
@@ -40,22 +59,35 @@ class _Kernel(BaseBatchedEmbeddingBag):
         group: ProcessGroup | None,
         device: torch.device,
         sharding_type: ShardingType | None,
+        skips: bool,
     ) -> None:
         super().__init__(config, group, device, sharding_type)
-        self._emb_module = make_tables(config, self._pooling, device)
+        self._emb_module = make_tables(config, self._pooling, device, skips)
+        # Until a sender is seen to check. Managed collisions send the ids themselves.
+        self._own_limits = [
+            (shard.local_rows, shard.name)
+            for shard in config.embedding_tables
+            if skips and not skips_bad_ids(shard)
+            for _ in shard.feature_names
+        ]
         self._is_pooled = config.pooling is not PoolingType.NONE
         self.init_parameters()
 
     @property
-    def emb_module(self) -> Tables:
+    def emb_module(self) -> SplitTables:
         return self._emb_module
 
+    def trust_senders(self) -> None:
+        self._own_limits = []
+
     def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        if self._own_limits:
+            features = _ids.checked(self._own_limits, features)
         weights = features.weights_or_none()
         is_variable = self._is_pooled and features.variable_stride_per_key()
         output: Tensor = self._emb_module(
-            _as_indices(features.values()),
-            _as_indices(features.offsets()),
+            _ids.as_indices(features.values()),
+            _ids.as_indices(features.offsets()),
             # TorchRec also carries integers there, which are not weights.
             weights if weights is not None and weights.is_floating_point() else None,
             None,
@@ -84,16 +116,29 @@ class _Kernel(BaseBatchedEmbeddingBag):
 
 
 class _FusedKernel(_Kernel, FusedOptimizerModule):
+    _emb_module: Tables
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         tables = self._emb_module
-        views = tables.split_embedding_weights(), tables.get_optimizer_state()
-        self._optim = FusedOptimizer(self._config, tables, self._pg, *views)
-        self._param_per_table = self._slices_of(tables.weight.detach())
-        for name, parameter in self._param_per_table.items():
-            parameter._in_backward_optimizers = [
-                FusedOptimizer(self._config, tables, self._pg, *views, only=(name, parameter))
-            ]
+        self._optim = FusedOptimizer(
+            self._config, tables, self._pg, range(len(tables.embedding_specs))
+        )
+        # Autograd counts the writes to `data` apart from the weight's, and so from our updates.
+        flat = tables.weight.data
+        self._witness = flat[:0]
+        self._param_per_table = self._slices_of(flat)
+        for parameter, optimizer in optimizers_by_table(
+            self._config, tables, self._pg, self._param_per_table
+        ):
+            vars(parameter)["_in_backward_optimizers"] = [optimizer]
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        output = super().forward(features)
+        if output.requires_grad and not torch.compiler.is_compiling():
+            # An eviction rewrites rows for other ids, which this gradient must not train.
+            output = _UnlessRewritten.apply(output, self._witness)
+        return output
 
     @property
     def fused_optimizer(self) -> FusedOptimizer:

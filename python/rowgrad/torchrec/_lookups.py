@@ -13,16 +13,24 @@ from torchrec.distributed.embedding_lookup import (
 from ._kernel import make_kernel
 
 
-class SequenceLookup(GroupedEmbeddingsLookup):
+class _Lookup:
+    """Comes before one of TorchRec's among the bases."""
+
+    def __init__(self, *arguments: Any, senders_check: bool, **options: Any) -> None:
+        self._senders_check = senders_check
+        super().__init__(*arguments, **options)
+
+
+class SequenceLookup(_Lookup, GroupedEmbeddingsLookup):
     def _create_embedding_kernel(self, config: Any, pg: Any, device: Any, *_: Any) -> Any:
-        return make_kernel(config, pg, device)
+        return make_kernel(config, pg, device, None, self._senders_check)
 
 
-class PooledLookup(GroupedPooledEmbeddingsLookup):
+class PooledLookup(_Lookup, GroupedPooledEmbeddingsLookup):
     def _create_embedding_kernel(
         self, config: Any, device: Any, pg: Any, sharding_type: Any, *_: Any
     ) -> Any:
-        return make_kernel(config, pg, device, sharding_type)
+        return make_kernel(config, pg, device, sharding_type, self._senders_check)
 
     def _forward_with_vbe_merging(
         self, features_by_group: list[KeyedJaggedTensor], device: torch.device

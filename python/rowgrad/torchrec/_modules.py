@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -66,6 +67,18 @@ class _ShardedModule:
     _lookups: list[torch.nn.Module]
     _id_limits: _ids.Limits
     _uneven_cut: str | None
+    _wary_kernels: list[Any]  # which have yet to learn that the ids they get are checked
+
+    def _plan_checks(
+        self, shardings: Iterable[tuple[str, EmbeddingSharding]], dedups: bool
+    ) -> None:
+        """If TorchRec renumbers any ids, all are checked before they are sent."""
+        pairs = [*shardings]
+        split = _shards_in(sharding for kind, sharding in pairs if kind in _SPLIT_BY_ROWS)
+        checked = _shards_in(sharding for _, sharding in pairs) if split or dedups else []
+        self._id_limits = _ids.limits_of(checked)
+        self._uneven_cut = _ids.uneven_cut(split)
+        self._wary_kernels = []
 
     def _add_lookup(self, sharding: EmbeddingSharding, kind: type, **options: Any) -> None:
         everyones = _groups_in(sharding)
@@ -75,8 +88,14 @@ class _ShardedModule:
         _warn_of_unfused(everyones)
         own = sharding._grouped_embedding_configs_per_rank[self._env.rank]
         lookup = kind(
-            own, pg=self._env.process_group, device=self._device, env=self._env, **options
+            own,
+            pg=self._env.process_group,
+            device=self._device,
+            env=self._env,
+            senders_check=bool(self._id_limits),
+            **options,
         )
+        self._wary_kernels += lookup._emb_modules
         # A rank with no table sends this, and sizes by it what it receives.
         precision = (everyones[0].fused_params or {}).get("output_dtype", SparseType.FP32)
         dtype = _options.dtype_of("output_dtype", precision)
@@ -87,12 +106,15 @@ class _ShardedModule:
         # Not at construction: managed collisions send the ids themselves, and may cut unevenly.
         if self._uneven_cut:
             raise ArgumentError(self._uneven_cut)
-        if torch.compiler.is_compiling():
-            return features
+        if not torch.compiler.is_compiling():
+            ctx.is_padded = isinstance(features, KeyedJaggedTensor) and _repairs.is_empty(features)
+            features = _repairs.padded(features) if ctx.is_padded else features
+        while self._wary_kernels:
+            self._wary_kernels.pop().trust_senders()
         if self._id_limits:
-            _ids.require_within(self._id_limits, maybe_td_to_kjt(features))
-        ctx.is_padded = isinstance(features, KeyedJaggedTensor) and _repairs.is_empty(features)
-        return _repairs.padded(features) if ctx.is_padded else features
+            features = maybe_td_to_kjt(features)
+            features = _ids.checked(_ids.limits_for(self._id_limits, features), features)
+        return features
 
     def output_dist(self, ctx: Any, output: Any) -> Any:
         return _finished(ctx, super().output_dist(ctx, output))  # type: ignore[misc]
@@ -112,8 +134,6 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
         super().__init__(*arguments, **options)
         pairs = zip(self._sharding_types, self._embedding_shardings, strict=True)
         split = _shards_in(sharding for kind, sharding in pairs if kind in _SPLIT_BY_ROWS)
-        self._id_limits = _ids.limits_of(split)
-        self._uneven_cut = _ids.uneven_cut(split)
         means = {
             output: _repairs.Mean(feature, shard.num_embeddings if skips_bad_ids(shard) else None)
             for shard in split
@@ -124,7 +144,9 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
         self._has_mean_pooling_callback = bool(means)
 
     def _create_lookups(self) -> None:
-        for kind, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
+        pairs = [*zip(self._sharding_types, self._embedding_shardings, strict=True)]
+        self._plan_checks(pairs, dedups=False)
+        for kind, sharding in pairs:
             self._add_lookup(
                 sharding,
                 PooledLookup,
@@ -142,17 +164,30 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
 
 
 class ShardedEmbeddingCollection(_ShardedModule, embedding.ShardedEmbeddingCollection):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        shardings = self._sharding_type_to_sharding
-        split = _shards_in(shardings[kind] for kind in shardings if kind in _SPLIT_BY_ROWS)
-        renumbered = _shards_in(shardings.values()) if self._use_index_dedup else split
-        self._id_limits = _ids.limits_of(renumbered)
-        self._uneven_cut = _ids.uneven_cut(split)
-
     def _create_lookups(self) -> None:
+        self._plan_checks(self._sharding_type_to_sharding.items(), self._use_index_dedup)
         for sharding in self._sharding_type_to_sharding.values():
             self._add_lookup(sharding, SequenceLookup)
+
+    # To deduplicate ids, TorchRec numbers all tables' rows in turn, so a bad id would name a row of
+    # another table. Each table gets one spare number, which stands for all its bad ids.
+
+    def _create_hash_size_info(self, feature_names: list[str], ctx: Any = None) -> None:
+        shardings = [each.embedding_tables() for each in self._sharding_type_to_sharding.values()]
+        rows = getattr(ctx, "table_name_to_unpruned_hash_sizes", None) or {
+            table.name: table.num_embeddings for tables in shardings for table in tables
+        }
+        self._spare_ids = [
+            [rows[table.name] for table in tables for _ in table.feature_names]
+            for tables in shardings
+        ]
+        sizes = {name: count + 1 for name, count in rows.items()}
+        super()._create_hash_size_info(
+            feature_names, SimpleNamespace(table_name_to_unpruned_hash_sizes=sizes)
+        )
+
+    def _dedup_indices(self, ctx: Any, splits: list[KeyedJaggedTensor]) -> Any:
+        return super()._dedup_indices(ctx, [*map(_ids.bounded, self._spare_ids, splits)])
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         is_variable = isinstance(features, KeyedJaggedTensor) and features.variable_stride_per_key()

@@ -1,5 +1,8 @@
 """TorchRec's view of the fused optimizer, whose state dict also has the step where it matters."""
 
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +15,25 @@ from ._tables import Tables
 
 
 class FusedOptimizer(EmbeddingFusedOptimizer):
-    """`only` narrows it to one table and its parameter."""
+    """Of the shards at `indices`. If they are one table's, `only` may give its parameter."""
 
     def __init__(
         self,
         config: GroupedEmbeddingConfig,
         tables: Tables,
         group: ProcessGroup | None,
-        weights: list[Tensor],
-        states: list[dict[str, Tensor]],
+        indices: Sequence[int],
         only: tuple[str, Tensor] | tuple[None, None] = (None, None),
     ) -> None:
+        # TorchRec goes through all the shards that it is shown, even for one table.
+        shards = [config.embedding_tables[index] for index in indices]
+        config = dataclasses.replace(config, embedding_tables=shards)
+        weights, states = [*map(tables._table_view, indices)], [*map(tables._state_views, indices)]
+
         # TorchRec takes a later state of one element for a scalar, even in a shard of one row. It
         # never does so with the first, so each is described as if it were that.
         def arguments(name: str | None) -> tuple[Any, ...]:
-            alone = [{name: state[name]} for state in states if name]
+            alone = [{name: state[name]} if name else {} for state in states]
             return config, tables, group, *only, weights, alone
 
         first, *later = tables.optimizer._state_names or (None,)
@@ -42,6 +49,19 @@ class FusedOptimizer(EmbeddingFusedOptimizer):
             for key, parameter in self.params.items():
                 table = only[0] or key.removesuffix(".weight")
                 self.state[parameter][f"{table}.step"] = tables._state()["step"]
+
+
+def optimizers_by_table(
+    config: GroupedEmbeddingConfig,
+    tables: Tables,
+    group: ProcessGroup | None,
+    parameters: Mapping[str, Tensor],
+) -> Iterator[tuple[Tensor, FusedOptimizer]]:
+    indices = collections.defaultdict(list)
+    for index, shard in enumerate(config.embedding_tables):
+        indices[shard.name].append(index)
+    for name, parameter in parameters.items():
+        yield parameter, FusedOptimizer(config, tables, group, indices[name], (name, parameter))
 
 
 def _reads_step(tables: Tables) -> bool:

@@ -1,5 +1,6 @@
 """Ways round batches on which TorchRec itself fails, or trains wrongly."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -45,13 +46,19 @@ def unpadded(output: Output) -> Output:
     }
 
 
+def _inverse_by_key(features: KeyedJaggedTensor) -> dict[str, Tensor]:
+    """For each sample, its bag within the feature. Empty unless features have their own sizes."""
+    if not features.variable_stride_per_key():
+        return {}
+    return dict(zip(*features.inverse_indices(), strict=True))
+
+
 def _bags_of_samples(features: KeyedJaggedTensor) -> Tensor:
     """By key and sample, the bag's index, where each feature has a batch size of its own."""
-    names, inverse = features.inverse_indices()
-    firsts, first = {}, 0
-    for key, size in zip(features.keys(), features.stride_per_key(), strict=True):
-        firsts[key], first = first, first + size
-    return torch.stack([inverse[names.index(key)] + firsts[key] for key in firsts])
+    inverse = _inverse_by_key(features)
+    firsts = itertools.accumulate(features.stride_per_key(), initial=0)
+    pairs = zip(features.keys(), firsts, strict=False)
+    return torch.stack([inverse[key] + first for key, first in pairs])
 
 
 def expanded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
@@ -64,7 +71,7 @@ def expanded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     return KeyedJaggedTensor(features.keys(), ids, lengths=lengths)
 
 
-def _counts(features: KeyedJaggedTensor, mean: Mean) -> Tensor:
+def _counts(features: KeyedJaggedTensor, mean: Mean, inverse: dict[str, Tensor]) -> Tensor:
     """For each sample, the ids that its mean is taken over."""
     bags = features[mean.feature]
     counts: Tensor = bags.lengths()
@@ -72,10 +79,7 @@ def _counts(features: KeyedJaggedTensor, mean: Mean) -> Tensor:
         is_inside = (bags.values() >= 0) & (bags.values() < mean.skips_from)
         inside = torch.constant_pad_nd(is_inside.cumsum(0, dtype=counts.dtype), (1, 0))
         counts = inside[bags.offsets()].diff()
-    if features.variable_stride_per_key():
-        names, inverse = features.inverse_indices()
-        return counts[inverse[names.index(mean.feature)]]
-    return counts
+    return counts[inverse[mean.feature]] if inverse else counts
 
 
 def divisor(
@@ -85,7 +89,8 @@ def divisor(
 
     TorchRec's own also divides the outputs of tables that are sharded in other ways.
     """
-    found = {mean: _counts(features, mean) for mean in means if mean is not None}
+    inverse = _inverse_by_key(features)
+    found = {mean: _counts(features, mean, inverse) for mean in means if mean is not None}
     ones = torch.ones_like(next(iter(found.values())))
     columns = torch.stack([ones if mean is None else found[mean] for mean in means], dim=1)
     return columns.clamp(min=1).repeat_interleave(widths, dim=1, output_size=total)

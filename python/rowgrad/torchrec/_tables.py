@@ -17,6 +17,7 @@ from torchrec.modules.embedding_configs import data_type_to_sparse_type
 
 from .. import _kernels, _lookup
 from .._errors import ArgumentError
+from .._layout import Layout
 from ..fbgemm import (
     BoundsCheckMode,
     ComputeDevice,
@@ -24,17 +25,24 @@ from ..fbgemm import (
     SplitTableBatchedEmbeddingBagsCodegen,
     _options,
 )
+from ..fbgemm._split_tables import FusedTables, SplitTables
 
 _HOMES = {
     "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU),
     "meta": (EmbeddingLocation.HOST, ComputeDevice.CPU),
     "cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA),
 }
-_OPTIONS = inspect.signature(SplitTableBatchedEmbeddingBagsCodegen.__init__).parameters.keys()
+# `fused_params` are the arguments of FBGEMM's module, but a bad id fails unless they say otherwise.
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(
+        SplitTableBatchedEmbeddingBagsCodegen
+    ).parameters.items()
+} | {"bounds_check_mode": BoundsCheckMode.FATAL}
 _DENSE_OPTIONS = ("output_dtype", "bounds_check_mode")
 
 
-class Tables(SplitTableBatchedEmbeddingBagsCodegen):
+class Tables(FusedTables):
     def reset_embedding_weight_momentum(
         self,
         pruned_indices: Tensor,
@@ -50,8 +58,12 @@ class Tables(SplitTableBatchedEmbeddingBagsCodegen):
                 tensor.index_fill_(0, rows, 0)
 
 
-class DenseTables(Tables):
+class DenseTables(SplitTables):
     """Backward leaves a gradient in the weight, for an all-reduce and the caller's optimizer."""
+
+    def __init__(self, options: _options.Options, layout: Layout) -> None:
+        super().__init__(options, layout, None)
+        self.gradient_norm.requires_grad_(False)  # or DistributedDataParallel would wait for it
 
     def _lookup(self, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
         return _lookup.lookup(self._layout.key, self.weight, batch, dtype or self.weight.dtype)
@@ -64,14 +76,19 @@ def is_dense(config: GroupedEmbeddingConfig) -> bool:
     return config.compute_kernel is EmbeddingComputeKernel.DENSE
 
 
-def make_tables(config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device) -> Tables:
+def make_tables(
+    config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device, skips: bool = False
+) -> SplitTables:
+    """With `skips` they do not fail on a bad id, since something else reports it."""
     try:
-        return _make_tables(config, pooling, device)
+        return _make_tables(config, pooling, device, skips)
     except ArgumentError as error:
         raise ArgumentError(f"table '{config.embedding_tables[0].name}': {error}") from None
 
 
-def _make_tables(config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device) -> Tables:
+def _make_tables(
+    config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device, skips: bool
+) -> SplitTables:
     if device.type not in _HOMES:
         raise ArgumentError(f"the device is {device}, but must be one of {', '.join(_HOMES)}")
     shards = config.embedding_tables
@@ -84,17 +101,21 @@ def _make_tables(config: GroupedEmbeddingConfig, pooling: Enum, device: torch.de
         "table_names": [shard.name for shard in shards],
         "embedding_shard_info": [_place_of(shard) for shard in shards],
     }
-    options = {"bounds_check_mode": BoundsCheckMode.FATAL, **(config.fused_params or {})}
+    given = config.fused_params or {}
     if is_dense(config):
-        dense = DenseTables(**described, **{k: options[k] for k in _DENSE_OPTIONS if k in options})
-        dense.gradient_norm.requires_grad_(False)  # or DistributedDataParallel would wait for it
-        return dense
-    for name in options:
-        if name not in _OPTIONS or name in described:
+        given = {name: given[name] for name in _DENSE_OPTIONS if name in given}
+    for name in given:
+        if name not in _DEFAULTS or name in described:
             raise ArgumentError(f"the fused parameter '{name}' is not supported")
-    tables = Tables(**described, **options)
+    options = _options.Options(**_DEFAULTS | given | described)
+    layout = _options.describe(options)
+    if skips and layout.bad_ids == "fail":
+        layout = layout.replace(bad_ids="skip")
+    if is_dense(config):
+        return DenseTables(options, layout)
+    tables = Tables(options, layout)
     group = tables.optimizer.param_groups[0]
-    _refuse_unread(options, group, type(tables.optimizer).__name__)
+    _refuse_unread(given, group, type(tables.optimizer).__name__)
     # Each rank seeds torch in its own way, but the shards of a table must round alike.
     group["seed"] = 0
     return tables
@@ -120,5 +141,5 @@ def _refuse_unread(options: Mapping[str, Any], group: Mapping[str, Any], optimiz
 
 
 def skips_bad_ids(shard: ShardedEmbeddingTable) -> bool:
-    given = (shard.fused_params or {}).get("bounds_check_mode", BoundsCheckMode.FATAL)
-    return _options.bounds_mode(given) in _options.SKIPPING_MODES
+    given = (shard.fused_params or {}).get("bounds_check_mode", _DEFAULTS["bounds_check_mode"])
+    return _options.bad_ids(given) != "fail"
