@@ -68,6 +68,7 @@ void bind_layout(nb::module_& module) {
       .def_prop_ro("output_width", [](const Layout& self) { return self.common().output_width; })
       .def_prop_ro("unpooled", [](const Layout& self) { return self.common().unpooled; })
       .def_prop_ro("has_max", [](const Layout& self) { return self.common().has_max; })
+      .def("closed_offsets", closed_offsets, "offsets"_a, "end"_a.none())
       .def("state", [](const Layout& self, const std::string& kind, int slot) {
         return self.state(kind_of(kind), slot);
       });

@@ -111,6 +111,24 @@ Optimizer optimizer_of(nb::handle settings) {
   return result;
 }
 
+nb::object closed_offsets(const Layout& layout, nb::handle given, std::optional<int64_t> end) {
+  const Device& host = Device::host();
+  Tensor offsets = take_indices(host, given, "offsets");
+  const Indices open = indices_in(offsets.for_reading());
+  const int64_t first = open.size > 0 ? detail::index_at(open.data, open.is_int64, 0) : 0;
+  require(first == 0, layout.label(), ": offsets[0] is ", first, ", but must be 0");
+  if (!end) return offsets.object();
+  const Tensor closed = host.empty({open.size + 1}, offsets.element());
+  const size_t unit = open.is_int64 ? 8 : 4;
+  if (open.size > 0) std::memcpy(closed.data<void>(), open.data, open.size * unit);
+  if (open.is_int64) {
+    closed.data<int64_t>()[open.size] = *end;
+  } else {
+    closed.data<int32_t>()[open.size] = static_cast<int32_t>(std::min(*end, limits::ids));
+  }
+  return closed.object();
+}
+
 Batch GivenBatch::open() {
   Batch batch{indices_in(ids.for_reading()), indices_in(offsets.for_reading())};
   if (sample_weights) batch.sample_weights = sample_weights->for_reading_as_fp32().span<float>();

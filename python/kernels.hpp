@@ -17,7 +17,10 @@ namespace rowgrad::python {
 // is no second pool to fight them.
 void use_threads(Address parallel_for, Address get_count);
 
-// Reads a _layout.Settings, and validates it.
+// Torch's offsets on the CPU, which must start at 0, followed by `end`.
+nb::object closed_offsets(const Layout& layout, nb::handle offsets, std::optional<int64_t> end);
+
+// Reads a _kernels.Settings, and validates it.
 Optimizer optimizer_of(nb::handle settings);
 
 // A _kernels.Batch whose types, shapes and sizes have passed. Nothing is copied until `open`.

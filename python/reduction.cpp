@@ -178,7 +178,7 @@ Update::Update(const Kernels& kernels, const Reduction& reduction, nb::handle st
       ++slot;
     }
     step_.count =
-        take_written(step.attr("count"), "the optimizer's step", Element::int64, 1).data<int64_t>();
+        take_written(step.attr("steps_taken"), "the optimizer's step", Element::int64, 1).data<int64_t>();
     step_.learning_rate = take_number(step.attr("rate"), "lr");
     step_.scaling.factor = take_number(step.attr("factor"), "the gradient's factor");
     step_.scaling.clamp = take_number(step.attr("clamp"), "max_gradient").value;

@@ -42,6 +42,12 @@ const Torch& the_torch() {
   return *found;
 }
 
+int64_t product_of(const nb::tuple& shape) {
+  int64_t product = 1;
+  for (const nb::handle size : shape) product *= nb::cast<int64_t>(size);
+  return product;
+}
+
 bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
 
 }  // namespace
@@ -66,9 +72,15 @@ Tensor::Tensor(nb::object object)
     : object_(std::move(object)),
       shape_(nb::borrow<nb::tuple>(nb::getattr(object_, the_torch().shape))),
       element_(element_of(dtype())),
-      size_(1) {
-  for (const nb::handle size : shape_) size_ *= nb::cast<int64_t>(size);
-}
+      size_(product_of(shape_)) {}
+
+Tensor::Tensor(nb::object fresh, nb::tuple shape, Element element)
+    : object_(std::move(fresh)),
+      shape_(std::move(shape)),
+      element_(element),
+      size_(product_of(shape_)),
+      data_(reinterpret_cast<void*>(nb::cast<Address>(object_.attr(the_torch().data_ptr)()))),
+      extent_(size_) {}
 
 nb::object Tensor::dtype() const { return nb::getattr(object_, the_torch().dtype); }
 
@@ -87,7 +99,7 @@ std::string Tensor::shape_text() const {
 bool Tensor::is_usable(bool may_have_gaps) {
   const Torch& torch = the_torch();
   extent_ = size_;
-  if (is_true(object_.attr(torch.is_neg)())) return false;
+  if (element_ <= Element::bf16 && is_true(object_.attr(torch.is_neg)())) return false;
   if (!is_true(object_.attr(torch.is_contiguous)())) {
     if (!may_have_gaps || dimensions() != 2) return false;
     const nb::object strides = object_.attr("stride")();
@@ -128,6 +140,12 @@ Device::Device(nb::object device)
     : device_(std::move(device)),
       index_(text_of(device_.attr("type")) == "cpu" ? -1 : nb::cast<int>(device_.attr("index"))) {}
 
+const Device& Device::host() {
+  static const Device* found = nullptr;
+  if (found == nullptr) found = new Device(the_torch().torch.attr("device")("cpu"));
+  return *found;
+}
+
 void* Device::current_stream() const {
   if (is_cpu()) return nullptr;
   return reinterpret_cast<void*>(nb::cast<Address>(the_torch().devices.attr("stream_of")(device_)));
@@ -152,16 +170,17 @@ Tensor Device::take(nb::handle tensor, const char* what) const {
 
 Tensor Device::made_by(nb::handle function, const Sizes& shape, Element element) const {
   const Torch& torch = the_torch();
-  nb::list sizes;
-  for (const int64_t size : shape) sizes.append(size);
+  const auto sizes = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
+  if (!sizes.is_valid()) throw nb::python_error();
+  for (size_t index = 0; index < shape.size(); ++index) {
+    PyTuple_SET_ITEM(sizes.ptr(), index, nb::int_(shape[index]).release().ptr());
+  }
   const std::array arguments{sizes.ptr(), torch.dtypes.at(static_cast<size_t>(element)).ptr(),
                              device_.ptr()};
   PyObject* const made =
       PyObject_Vectorcall(function.ptr(), arguments.data(), 1, torch.keywords.ptr());
   if (made == nullptr) throw nb::python_error();
-  Tensor result(nb::steal(made));
-  result.for_writing();
-  return result;
+  return {nb::steal(made), sizes, element};
 }
 
 Tensor Device::empty(const Sizes& shape, Element element) const {

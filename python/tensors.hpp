@@ -27,6 +27,8 @@ class Tensor {
  public:
   Tensor() = default;
   explicit Tensor(nb::object object);
+  // One that torch has just made, which is ready for writing.
+  Tensor(nb::object fresh, nb::tuple shape, Element element);
 
   const nb::object& object() const { return object_; }
   nb::object dtype() const;
@@ -62,7 +64,7 @@ class Tensor {
   void replace_by_copy(nb::handle dtype);
 
   nb::object object_;
-  nb::tuple shape_;
+  nb::tuple shape_ = nb::steal<nb::tuple>(nb::handle());
   Element element_ = Element::other;
   int64_t size_ = 0;
   void* data_ = nullptr;
@@ -74,6 +76,7 @@ class Tensor {
 class Device {
  public:
   explicit Device(nb::object device);
+  static const Device& host();
 
   bool is_cpu() const { return index_ < 0; }
   int index() const { return is_cpu() ? 0 : index_; }

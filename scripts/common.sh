@@ -113,6 +113,15 @@ python_for() {
   "$venv/bin/pip" install --quiet --no-deps --group "$root/pyproject.toml:without-dependencies" >&2
 }
 
+# build/oldest-torch: the oldest torch that the package declares, with none of the optional packages.
+python_for_oldest_torch() {
+  local oldest=$root/build/oldest-torch
+  say "checking the Python packages in build/oldest-torch (6 GB)"
+  [[ -x $oldest/bin/python ]] || python3 -m venv --without-pip "$oldest"
+  "$venv/bin/pip" --python "$oldest/bin/python" install --quiet --no-compile \
+    --group "$root/pyproject.toml:oldest-torch" >&2
+}
+
 # Installs rowgrad in $venv, compiling only what has changed.
 install_package() {
   local folder=build/wheel${venv##*/python}

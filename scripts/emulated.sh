@@ -27,9 +27,16 @@ check_demo() {
     test_cuda_gives_the_results_of_the_cpu
 }
 
+# Without a GPU every one of these would skip, and pytest would be content.
+check_python() {
+  emulate "$venv/bin/python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+  emulate ./run test python -q -s -m 'gpu and brief'
+}
+
 need wordnet-base
 python_for test
 emulate --selftest
 emulate "$venv/bin/python" test/emugpu/test/torch_check.py
 check_cpp
 check_demo
+check_python

@@ -18,7 +18,8 @@ def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
 
 def is_in_ddp_forward(parameter: Tensor) -> bool:
     """Whether a DistributedDataParallel that expects to average its gradient is running."""
-    return any(each is parameter for each in _torch_private.parameters_in_ddp_forward())
+    averaged = _torch_private.parameters_in_ddp_forward()
+    return len(averaged) > 0 and any(each is parameter for each in averaged)
 
 
 def has_ddp_hook(parameter: Tensor) -> bool:

@@ -1,8 +1,8 @@
 """When the bad ids and offsets that a GPU has met are raised.
 
-A kernel that meets one sets the alarm, a word of host memory, so looking costs nothing and waits for
-nothing. The batch at fault trains no row. The error then comes where it costs no good batch: after
-the last optimizer of a training step, or else at a later lookup.
+A kernel that meets one sets the alarm, a word of host memory, so looking at it never waits. The
+batch at fault trains no row. The error then comes where it costs no good batch: after the last
+optimizer of a training step, or else at a later lookup.
 """
 
 import atexit

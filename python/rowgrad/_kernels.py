@@ -42,7 +42,7 @@ class Step(NamedTuple):
     settings: Settings
     weight: Tensor
     states: Sequence[Tensor]
-    count: Tensor
+    steps_taken: Tensor
     rate: float | Tensor
     clamp: float
     factor: float | Tensor = 1.0
@@ -86,10 +86,13 @@ class Tables:
         self, weight: Tensor, batch: Batch, dtype: torch.dtype, trains: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The output and the winners of max pooling. If it trains on a GPU, also a fault flag."""
-        kernels = self.kernels(weight, weight.dtype)
-        if not (is_cpu := weight.is_cpu):
+        is_cpu, own_dtype = weight.is_cpu, weight.dtype
+        kernels = self._kernels.get((-1, own_dtype, "sgd")) if is_cpu else None
+        kernels = kernels or self.kernels(weight, own_dtype)
+        if not is_cpu:
             self.status.before_gpu_lookup(trains)
-        results = kernels.forward(weight, batch, dtype, trains)
+        # After a graph break torch.compile may come here, and it loses a bound method's object.
+        results = _core.Kernels.forward(kernels, weight, batch, dtype, trains)
         if self.layout.bad_ids == "warn" and (is_cpu or self._is_warning_due()):
             self.status.read()
             self._warn_of_skipped()

@@ -12,7 +12,7 @@ from ._devices import readable
 from ._kernels import Batch, shared_tables
 from ._layout import find_layout
 from ._owner import Owner, owner_of
-from ._parameters import Weight
+from ._parameters import Weight, legible
 from ._queue import Entry
 
 # Of the weight's gradient. The last two need a single table; "by_frequency" is dense, with each row
@@ -35,10 +35,10 @@ def lookup(
     """`anchor` is a module's gradient_norm: DistributedDataParallel waits for its gradient."""
     output: Tensor
     trains = torch.is_grad_enabled() and (
-        weight.requires_grad
+        legible(weight).requires_grad
         or (batch[2] is not None and _torch_private.any_requires_grad(batch[2]))
     )
-    if _needs_dispatcher(weight, *batch[:3]):
+    if _needs_dispatcher(weight, batch[0], batch[1], batch[2]):
         # A graph is fixed, so it is decided now where the gradient will go.
         queues = owner is not None and owner.queues() and not torch.compiler.is_exporting()
         token = owner.token if owner is not None and queues else None
@@ -59,8 +59,9 @@ def lookup(
 def _needs_dispatcher(weight: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> bool:
     """A trip through it costs more than a small kernel, so plain eager calls go round it."""
     return (
-        _ops.is_traced()
-        or not {type(weight), type(ids), type(offsets), type(weights)} <= _PLAIN_OR_NONE
+        torch.compiler.is_compiling()
+        or _torch_private.count_dispatch_modes() > 0
+        or not _PLAIN_OR_NONE.issuperset((type(weight), type(ids), type(offsets), type(weights)))
         or weight.is_meta
         or _torch_private.is_transformed()
         or _torch_private.is_jit_tracing()
@@ -105,7 +106,9 @@ class _Lookup(torch.autograd.Function):
 
         if torch.compiler.is_compiling() and owner is not None and owner.queues():
             token = owner.token  # compiled autograd is tracing this
-        is_real = type(gradient) is Tensor and not (gradient.is_meta or torch.compiler.is_compiling())
+        is_real = type(gradient) is Tensor and not (
+            gradient.is_meta or torch.compiler.is_compiling()
+        )
         if token is not None and not is_real:
             of_anchor = _ops.enqueue_op(gradient, token, next(_calls), faulted, *batch)
         elif owner is not None and owner.takes_gradient(ctx):

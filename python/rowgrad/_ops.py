@@ -92,8 +92,8 @@ def _fake_lookup(
 
 
 # Gives the output, the winners and the fault flag of Tables.forward; those that are None, empty.
-# `form` is that of the weight's gradient, or "none" if no backward pass will follow. With an Owner's
-# token, the gradient goes to that owner. The anchor, a module's gradient_norm, gets a gradient of
+# `form` is that of the weight's gradient, or "none" if no backward pass will follow. With an
+# Owner's token, the gradient goes there. The anchor, a module's gradient_norm, gets a gradient of
 # zero. `winners` is a result here, so the argument is None.
 lookup_op = define(
     "lookup(str layout, Tensor weight, ScalarType dtype, str form, Tensor? anchor, Tensor? token, "
@@ -187,11 +187,10 @@ enqueue_op = define(
 
 
 def _closed_offsets(key: str, offsets: Tensor, end: int | None) -> Tensor:
-    if not offsets.is_cpu:
-        # Without waiting: the kernel reports a negative offset.
-        offsets = torch.cat([-offsets[:1].abs(), offsets[1:]])
-    elif any(first := (offsets if offsets.numel() < 64 else offsets[:1]).tolist()[:1]):
-        raise ArgumentError(f"{find_layout(key).label}: offsets[0] is {first[0]}, but must be 0")
+    if offsets.is_cpu:
+        return find_layout(key).native.closed_offsets(offsets, end)
+    # Without waiting: the kernel reports a negative offset.
+    offsets = torch.cat([-offsets[:1].abs(), offsets[1:]])
     return offsets if end is None else torch.constant_pad_nd(offsets, (0, 1), end)
 
 

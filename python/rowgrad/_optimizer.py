@@ -139,7 +139,7 @@ class Optimizer(torch.optim.Optimizer):
         # A copy must claim its weights, whether it or their modules are restored first.
         claimed = [
             (w, owner.layout) for w in self._parameters() if (owner := owner_of(w)) in self._claims
-        ]  # type: ignore[union-attr]
+        ]
         return {**super().__getstate__(), "_claimed": claimed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

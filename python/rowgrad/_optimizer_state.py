@@ -86,7 +86,7 @@ class Lent:
         return alias
 
     def call_in(self, but: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """`but` has what is to be loaded, each with its target. Where those are one, none changes."""
+        """`but` has what is to be loaded, each with its target. Those that are one can stay."""
         same = {id(a) for a, b in but if id(a) in self._aliases and a.is_set_to(b)}
         for key, alias in [*self._aliases.items()]:
             if key not in same:
@@ -136,7 +136,7 @@ def load(
 
     # A module's own optimizer cannot do without its state, which is the module's buffers.
     for parameter in optimizer._parameters():
-        owner, state = owner_of(parameter), optimizer.state.get(parameter)
+        owner, state = owner_of(parameter), optimizer.state.get(parameter, {})
         is_loaded = any(parameter is each for each, _, _ in loaded[:1])
         if owner is not None and owner.own_optimizer() is optimizer and not is_loaded:
             zeros = {key: value.new_zeros(()) for key, value in state.items()}

@@ -64,7 +64,7 @@ def _require_no_decay(optimizer: Any, weight: Tensor, name: str) -> None:
     for group in optimizer.param_groups:
         if group.get("weight_decay") and any(each is weight for each in group["params"]):
             raise ArgumentError(
-                f"table '{name}' is frozen, but weight decay would change it in the sharded weight; "
+                f"table '{name}' is frozen, but weight decay would change it in a sharded weight; "
                 "give it a module of its own, or set weight_decay to 0"
             )
 

@@ -143,7 +143,7 @@ class Owner:
 
     @contextlib.contextmanager
     def let_go(self) -> Iterator[None]:
-        """While torch moves or loads the weight: it cannot swap a tensor that has weak references."""
+        """While torch moves or loads the weight: it cannot swap one that has weak references."""
         weight, self.weight = self.weight(), _nothing
         was_read = self.weight_was_read
         try:
@@ -198,13 +198,14 @@ class Owner:
         """A reentrant checkpoint runs a pass of its own, which must not take a step of its own."""
         if self.own_optimizer is _nothing:
             return
-        self._is_recomputed |= _torch_private.is_in_custom_forward()
-        outer = self._outer_pass()
-        if _torch_private.current_pass() < 0:
-            if outer is not None and outer.thread == threading.get_ident():
-                self._outer_pass = _nothing  # it failed, and a traceback keeps it
-        elif outer is None:
-            self._outer_pass = weakref.ref(self._this_pass())
+        if _torch_private.is_in_custom_forward():
+            self._is_recomputed = True
+        if _torch_private.current_pass() >= 0:
+            if self._outer_pass() is None:
+                self._outer_pass = weakref.ref(self._this_pass())
+        elif self._outer_pass is not _nothing:
+            if (outer := self._outer_pass()) is None or outer.thread == threading.get_ident():
+                self._outer_pass = _nothing  # it failed, and a traceback may keep it
 
     def expect(self, node: Any) -> None:
         if self.own_optimizer is not _nothing:
@@ -273,8 +274,9 @@ class Owner:
         stepping = outer if outer is not None and outer.thread == current.thread else current
         stepping.held += entries
         stepping.is_step_due = True
-        # Compiled autograd runs nothing at the end of a pass.
-        if stepping is current and (not self._is_recomputed or _torch_private.is_pass_compiled()):
+        # A checkpoint's pass or a user's hook may follow. Compiled autograd has no end to wait for.
+        waits = self._is_recomputed or self.wants_dense
+        if stepping is current and (not waits or _torch_private.is_pass_compiled()):
             self._take_own_step(current)
 
     @_torch_private.outside_graphs
@@ -410,7 +412,7 @@ class Owner:
 
 
 def _reach_norm(owner: "weakref.ref[Owner]", norm: Tensor) -> None:
-    """A user's hook on the norm may take the step, and compiled autograd may never reach the weight."""
+    """A user's hook on the norm may take the step, and compiled autograd may skip the weight."""
     found = owner()
     if found is not None and (found.own_optimizer() is None or _torch_private.is_pass_compiled()):
         found._reach_weight(norm)

@@ -18,7 +18,18 @@ OWNER = "_rowgrad_owner"
 
 # What autograd has stored, whatever a subclass shows.
 own_gradient: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
-set_own_gradient: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+def set_own_gradient(tensor: Tensor, value: Tensor | None) -> None:
+    # Torch frees the old one without the GIL, while another thread could still read it.
+    old = own_gradient(tensor)
+    Tensor.grad.__set__(tensor, value)  # type: ignore[union-attr]
+    del old
+
+
+def legible(parameter: Tensor) -> Tensor:
+    """Under a default device, torch.compile can read no attribute of a subclass of Parameter."""
+    return torch.ops.aten.alias(parameter) if torch.compiler.is_compiling() else parameter  # type: ignore[no-any-return]
 
 
 class _Owned(torch.nn.Parameter):

@@ -1,4 +1,4 @@
-"""A weight's gradient, kept as backward left it: batches of ids, each with its output's gradient."""
+"""A weight's gradient, as backward left it: batches of ids, each with its output's gradient."""
 
 import itertools
 import weakref
@@ -61,24 +61,28 @@ class Rows(NamedTuple):
         counts = [end - start for start, end in itertools.pairwise(self.starts)]
         lengths = [count * table.width for count, table in zip(counts, layout.tables, strict=True)]
         places = [0, *itertools.accumulate(lengths)]
-        by_table, seen, ids = self.ids.split(counts), set(), []
+        by_table, seen, ids = self.ids.split_with_sizes(counts), set(), []
         for table, _ in layout.features:
             ids.append(self.ids[:0] if table in seen else by_table[table])
             seen.add(table)
         sizes = [len(each) for each in ids]
         offsets = torch.arange(len(self.ids) + 1, device=self.ids.device)
-        values = self.values.split(lengths)
+        values = self.values.split_with_sizes(lengths)
         if layout.unpooled:
             gradient = self.values.new_zeros(len(self.ids), layout.output_width)
-            for (table, _), rows in zip(layout.features, gradient.split(sizes), strict=True):
+            for (table, _), rows in zip(
+                layout.features, gradient.split_with_sizes(sizes), strict=True
+            ):
                 if len(rows):
                     rows[:, : layout.tables[table].width] = values[table].view(len(rows), -1)
             return Entry(Batch(torch.cat(ids), offsets, sizes=sizes), gradient).on_this_stream()
         winners = None
         if layout.has_max:
             winners = torch.empty_like(self.values, dtype=torch.int32)
-            blocks = winners.split(lengths)
-            for (table, _), bags in zip(layout.features, offsets[:-1].split(sizes), strict=True):
+            blocks = winners.split_with_sizes(lengths)
+            for (table, _), bags in zip(
+                layout.features, offsets[:-1].split_with_sizes(sizes), strict=True
+            ):
                 if len(bags):
                     blocks[table].view(len(bags), -1).copy_(bags[:, None])
         starts = [places[table] for table, _ in layout.features]

@@ -13,12 +13,13 @@ What is computed from a stand-in is one too, until it has been reduced.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from . import _torch_private
+from ._meaning import Cell, Meaning, carry_over, joined
 from ._queue import Queue
 from ._torch_private import leaves_of, map_only
 
@@ -39,77 +40,27 @@ _REDUCTIONS = {
 }
 
 
-class _Meaning(NamedTuple):
-    """A function of one or more queues, applied both to their norms and to their elements."""
-
-    value: Tensor
-    # In no order. Without the flag, one zero stands for all.
-    elements: Callable[[bool], Tensor]
-    sources: Sequence[tuple["Owner", Queue, int]]  # each with its version
-    # Whether the value's L2 norm is that of the elements, or its sum is theirs.
-    keeps: Literal["norm", "sum"] | None
-    product: Tensor | None = None  # if it is one queue times a number
-
-
-class _Cell:
-    """What a stand-in shares with its views: a queue itself, or else something computed from one."""
-
-    def __init__(
-        self, owner: "Owner", queue: Queue | None, fixed: _Meaning | Tensor | None
-    ) -> None:
-        self.owner, self.queue, self.fixed = owner, queue, fixed
-
-    def meaning(self) -> _Meaning | Tensor:
-        """Just a number, once the gradient is gone."""
-        if (queue := self.queue) is None:
-            assert self.fixed is not None
-            if isinstance(self.fixed, Tensor) or all(q.is_open for _, q, _ in self.fixed.sources):
-                return self.fixed
-            return self.fixed.value
-        with queue.lock:
-            if not queue.is_open:
-                return queue.norm()
-            source = (self.owner, queue, queue.version)
-            return _Meaning(
-                queue.norm(),
-                lambda whole: _elements(*source, whole),
-                [source],
-                "norm",
-                queue.product(),
-            )
-
-
-def _elements(owner: "Owner", queue: Queue, version: int, whole: bool) -> Tensor:
-    with queue.lock:
-        if queue.version != version or not queue.is_open:
-            raise owner.refuse("this was computed from a gradient that has changed since")
-        values = queue.rows().values if queue.entries else queue.norm()[:0]
-        zeros = owner.layout.weights.size - len(values)
-        return torch.constant_pad_nd(values, (0, zeros if whole else min(zeros, 1)))
-
-
 class StandIn(Tensor):
-    _cell: _Cell
+    _cell: Cell
     __torch_function__ = _torch_private.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     @_torch_private.outside_graphs
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, operator: Any, _types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         first = next(each for each in leaves_of((arguments, options)) if type(each) is cls)
         with first._cell.owner.lock:
             return _Call(operator, arguments, options or {}, first._cell.owner).run()
 
-    def _meaning(self) -> _Meaning | Tensor:
+    def _meaning(self) -> Meaning | Tensor:
         found = self._cell.meaning()
         if isinstance(found, Tensor):
             return found.view(self.shape)
         return found._replace(value=found.value.view(self.shape))
 
     def _value(self) -> Tensor:
-        found = self._meaning()
-        return found if isinstance(found, Tensor) else found.value
+        return _value_of(self._meaning())
 
     # These go round the dispatcher.
 
@@ -145,7 +96,7 @@ class StandIn(Tensor):
 _torch_private.allow_in_foreach(StandIn)
 
 
-def _new(cell: _Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _new(cell: Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     made: StandIn = _torch_private.make_wrapper(StandIn, shape, dtype, device)
     made._cell = cell
     if cell.queue is not None:
@@ -155,37 +106,17 @@ def _new(cell: _Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.de
 
 def for_queue(owner: "Owner", queue: Queue) -> Tensor:
     """It measures nothing until it is used."""
-    return _new(_Cell(owner, queue, None), (1,), torch.float32, queue.device)
+    return _new(Cell(owner, queue, None), (1,), torch.float32, queue.device)
 
 
 def assign(owner: "Owner", queue: Queue | None, given: Tensor) -> None:
     """Makes it the gradient."""
     if type(given) is not StandIn:
-        return _assign(owner, queue, given)
+        return carry_over(owner, queue, given)
     if queue is None or not queue.is_open:
         raise owner.refuse("a gradient that has been cleared cannot be assigned again")
     if given._cell.queue is not queue:
-        _assign(owner, queue, given._meaning())
-
-
-def _assign(owner: "Owner", queue: Queue | None, new: _Meaning | Tensor) -> None:
-    if queue is None:
-        return  # the parameter is unused
-    if isinstance(new, Tensor):
-        if new.any():
-            raise owner.refuse("this change to the gradient cannot be carried over to the rows")
-        return queue.drop()
-    if any(source is not queue or version != queue.version for _, source, version in new.sources):
-        raise owner.refuse("the new gradient was computed from another, or from an earlier one")
-    if new.product is not None:
-        norm, product = (each.to(queue.norm()).view(1) for each in (new.value, new.product))
-        return queue.scale(norm, product)
-    elements = new.elements(False).to(queue.device, torch.float32)
-    count = len(queue.rows().values) if queue.entries else 0
-    if elements[count:].any():
-        raise owner.refuse("this change would give every row a gradient")
-    if count:
-        queue.replace_by(elements[:count])
+        carry_over(owner, queue, given._meaning())
 
 
 class _Call:
@@ -224,10 +155,10 @@ class _Call:
         if self.name in _REDUCTIONS and not self._is_element_wise():
             return self._reduce(first)
         found = self._meaning()
-        if not isinstance(found, _Meaning):
+        if not isinstance(found, Meaning):
             return found
         value = found.value
-        return _new(_Cell(self.owner, None, found), value.shape, value.dtype, value.device)
+        return _new(Cell(self.owner, None, found), value.shape, value.dtype, value.device)
 
     def _on(self, replace: Callable[[Any], Tensor]) -> Any:
         """The operator's result, with each stand-in replaced. It changes no stand-in."""
@@ -240,19 +171,21 @@ class _Call:
         return self._on(StandIn._value)
 
     def _is_element_wise(self) -> bool:
-        twins = getattr(_aten, self.stem, None)
-        overloads = [getattr(twins, each) for each in twins.overloads()] if self.is_in_place else []
+        twins: Any = getattr(_aten, self.stem, None) if self.is_in_place else None
+        overloads = [getattr(twins, each) for each in twins.overloads()] if twins else []
         return any(torch.Tag.pointwise in each.tags for each in (self.operator, *overloads))
 
     def _is_the_norm(self, tensor: Any) -> bool:
         norm = self.owner.norm
-        return isinstance(tensor, Tensor) and type(tensor) is not StandIn and tensor.is_set_to(norm)
+        if norm is None or not _is_plain(tensor) or tensor.device != norm.device:
+            return False
+        return bool(tensor.is_set_to(norm))
 
     def _meaning(self) -> Any:
-        """Of the result: a _Meaning, or a plain value where it has none for the elements."""
+        """Of the result: a Meaning, or a plain value where it has none for the elements."""
         meanings = {id(each): each._meaning() for each in self.stand_ins}
-        value = self._on(lambda each: getattr(m := meanings[id(each)], "value", m))
-        known = {key: each for key, each in meanings.items() if isinstance(each, _Meaning)}
+        value = self._on(lambda each: _value_of(meanings[id(each)]))
+        known = {key: each for key, each in meanings.items() if isinstance(each, Meaning)}
         if len(known) < len(meanings):
             return value
         first, *_ = parts = [known[id(each)] for each in self.stand_ins]
@@ -260,7 +193,7 @@ class _Call:
         if self.name in ("cat", "stack"):
             pieces = [known.get(id(each), each) for each in self.arguments[0]]
             keeps = first.keeps if all(each.keeps == first.keeps for each in parts) else None
-            return _Meaning(value, lambda whole: _joined(pieces, whole), sources, keeps)
+            return Meaning(value, lambda whole: joined(pieces, whole), sources, keeps)
         if not (self.stem in _COPIES or self._is_element_wise()):
             return value
 
@@ -292,16 +225,16 @@ class _Call:
         )
         if is_scaling:
             product = None if first.product is None else self._on(lambda _: first.product)  # type: ignore[arg-type, return-value]
-            return _Meaning(value, elements, first.sources, first.keeps, product)
+            return Meaning(value, elements, first.sources, first.keeps, product)
         keeps = None
         if first.keeps == "norm":
             keeps = "sum" if is_square else "norm" if self.stem == "abs" else None
-        return _Meaning(value, elements, first.sources, keeps)
+        return Meaning(value, elements, first.sources, keeps)
 
     def _reduce(self, first: Any) -> Any:
         meanings = [each._meaning() for each in self.stand_ins]
         meaning = meanings[0]
-        if not isinstance(meaning, _Meaning):
+        if not isinstance(meaning, Meaning):
             return self._on_values()
         if self.name == "dot":
             if not (len(meanings) == 2 and _are_same(*self.stand_ins)):
@@ -345,7 +278,7 @@ class _Call:
         elif self.name == "copy_":
             assign(self.owner, queue, self.arguments[1])
         else:
-            _assign(self.owner, queue, self._meaning())
+            carry_over(self.owner, queue, self._meaning())
         return target
 
     def _copied(self) -> Any:
@@ -399,6 +332,10 @@ class _Call:
         return None if self.is_in_place else [results[k] for k in places]
 
 
+def _value_of(found: Meaning | Tensor) -> Tensor:
+    return found if isinstance(found, Tensor) else found.value
+
+
 def _is_plain(value: object) -> bool:
     return isinstance(value, Tensor) and type(value) is not StandIn
 
@@ -410,10 +347,4 @@ def _equals(value: object, number: int) -> bool:
 def _are_same(first: StandIn, second: StandIn) -> bool:
     return first._cell is second._cell or (
         first._cell.queue is not None and first._cell.queue is second._cell.queue
-    )
-
-
-def _joined(pieces: Sequence[_Meaning | Tensor], whole: bool) -> Tensor:
-    return torch.cat(
-        [each.flatten() if isinstance(each, Tensor) else each.elements(whole) for each in pieces]
     )

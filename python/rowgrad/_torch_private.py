@@ -4,7 +4,7 @@ A test resolves them one by one, so a release of torch that drops one fails by i
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -69,7 +69,7 @@ current_node = torch._C._current_autograd_node
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def at_end_of_pass(callback: Callable[[], object]) -> None:
+def at_end_of_pass(callback: Callable[[], None]) -> None:
     """A pass that fails drops the callback, and with it whatever only that kept alive."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -77,7 +77,7 @@ def at_end_of_pass(callback: Callable[[], object]) -> None:
 def will_accumulate(accumulator: Any) -> bool | None:
     """Whether this pass adds to a leaf's `.grad`. None if autograd.grad wants the gradient."""
     try:
-        return bool(torch._C._will_engine_execute_node(accumulator))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(accumulator))
     except RuntimeError:
         return None
 
@@ -112,7 +112,7 @@ def renew_hooks(tensor: Tensor) -> None:
 # A copy that shares its memory until either side is written.
 lazy_clone = torch._lazy_clone
 # Of a tensor's storage. Asking for data_ptr() counts as writing.
-storage_address = torch._C._data_address
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -150,7 +150,7 @@ def make_wrapper(kind: type, shape: Sequence[int], dtype: torch.dtype, device: t
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
-def allow_in_foreach(kind: type) -> None:
+def allow_in_foreach(kind: type[Tensor]) -> None:
     """One instance among the gradients would otherwise have them all clipped one at a time."""
     _foreach_utils._foreach_supported_types.append(kind)
 
@@ -226,9 +226,27 @@ def is_making_parameter(caller: FrameType) -> bool:
 # Several processes
 
 
-def parameters_in_ddp_forward() -> Iterable[Tensor]:
+# In torch 2.10 the composable `replicate` does not mark its DistributedDataParallel as running.
+_HIDES_REPLICATE = torch.__version__ < "2.14" and torch.distributed.is_available()
+
+
+def _running_replicate() -> Any:
+    """Found by its hook on one of the modules that are being called."""
+    if torch.compiler.is_compiling() or not torch.distributed.is_initialized():
+        return None
+    for frame in _frames_from(sys._getframe()):
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            for hook in frame.f_locals["self"]._forward_pre_hooks.values():
+                if type(state := getattr(hook, "__self__", None)).__name__ == "_ReplicateState":
+                    return getattr(state, "_ddp", None)
+    return None
+
+
+def parameters_in_ddp_forward() -> Sequence[Tensor]:
     """Those whose gradients the running DistributedDataParallel, if any, expects to average."""
     running = DistributedDataParallel._active_ddp_module
+    if running is None and _HIDES_REPLICATE:
+        running = _running_replicate()
     return () if running is None else running._module_parameters
 
 

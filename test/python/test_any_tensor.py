@@ -18,7 +18,7 @@ def misaligned(values):
 
 
 def negated(values):
-    return torch._neg_view(-values)
+    return torch._neg_view(-values) if values.is_floating_point() else values
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
@@ -52,7 +52,9 @@ def test_a_sparse_gradient_of_the_output(device):
     first(torch.tensor([4, 2])).gather(1, index, sparse_grad=True).sum().backward()
     assert first.weight.grad[4].tolist() == [1, 0, 0]
     second.table("a").zero_()
-    second(torch.tensor([4, 2]), torch.arange(3)).gather(1, index, sparse_grad=True).sum().backward()
+    second(torch.tensor([4, 2]), torch.arange(3)).gather(
+        1, index, sparse_grad=True
+    ).sum().backward()
     assert second.table("a")[4].tolist() == [-1, 0, 0]
 
 

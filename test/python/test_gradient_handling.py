@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import rowgrad
 from plain_torch import PlainTables, assert_same_tables, here, make_batch, make_module
 from rowgrad import optim
+from rowgrad._parameters import legible
 from rowgrad.nn import Table, TableBatchedEmbedding
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -156,8 +157,10 @@ def zeros(**options):
 
 def loss_of(tables, size=1.0):
     """Row 1 gets a gradient of 3 and 4, times the size."""
-    output = tables(torch.tensor([1]), torch.tensor([0, 1]))
-    return (output * torch.tensor([3.0, 4.0]) * size).sum()
+    # A checkpoint runs this on autograd's thread, which has no default device.
+    on_device = {"device": legible(tables.weight).device}
+    output = tables(torch.tensor([1], **on_device), torch.tensor([0, 1], **on_device))
+    return (output * torch.tensor([3.0, 4.0], **on_device) * size).sum()
 
 
 def row(tables):
@@ -254,7 +257,7 @@ def test_an_assigned_gradient_replaces_the_queue(pair, value, right):
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 class TestBackward:
     @pytest.fixture(autouse=True)
-    def start(self, own, backend):
+    def start(self, device, own, backend):
         self.tables = zeros(**({"optimizer": optim.SGD, "lr": 1} if own else {}))
         self.optimizer = optim.SGD(self.tables.parameters(), lr=1)
         loss = functools.partial(loss_of, self.tables)

@@ -174,6 +174,8 @@ def train(model, kind, accumulate=1, clip=None, scale=False, schedule=False, zer
 )
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])
 def test_a_deferred_loop_matches_the_same_loop_in_torch(name, loop):
+    if here() != "cpu" and loop.get("accumulate") == 70 and name != "SGD":
+        pytest.skip("one such run is enough for an emulated GPU")
     module = make_module()
     ours, theirs = Model(module), Model(PlainTables(module))
     seen = train(ours, getattr(optim, name), **loop)
@@ -309,7 +311,8 @@ def test_activation_checkpointing_changes_nothing(reentrant, own):
         scale = torch.ones((), requires_grad=True)
 
         def part(scale, module=module):
-            return scale * loss_of(module, 0)
+            with scale.device:  # autograd's thread has no default device
+                return scale * loss_of(module, 0)
 
         loss = checkpoint(part, scale, use_reentrant=reentrant) if recompute else part(scale)
         # A reentrant checkpoint is a backward pass of its own, so a fused update would run twice.

@@ -28,6 +28,7 @@ class Embedding(torch.nn.Embedding):
     """torch.nn.Embedding, with sums in float32 and sparse gradients that are coalesced."""
 
     _table_name = ""  # for errors; `convert` sets it
+    _kept_key: tuple[Any, str | None] = (None, None)  # see _key
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class Embedding(torch.nn.Embedding):
         )
 
     def _own_forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        weight = _weight_of(self)
         key = _key(self, weight, "none") if _is_plain(weight) and _holds_indices(input) else None
         if key is None:
             return _look_up_otherwise(self, weight, "none", input)
@@ -95,6 +96,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     """torch.nn.EmbeddingBag, with sums in float32 and sparse gradients that are coalesced."""
 
     _table_name = ""  # for errors; `convert` sets it
+    _kept_key: tuple[Any, str | None] = (None, None)  # see _key
 
     def __init__(
         self,
@@ -162,7 +164,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         )
 
     def _own_forward(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        weight, mode = self.weight, self.mode
+        weight, mode = _weight_of(self), self.mode
         is_valid = mode == "sum" or (
             weights is None
             and (mode == "mean" or (mode == "max" and not (self.sparse or self.scale_grad_by_freq)))
@@ -223,6 +225,12 @@ def _zero_padding(module: DropIn) -> None:
             module.weight[module.padding_idx].fill_(0)
 
 
+def _weight_of(module: DropIn) -> Tensor:
+    """Module.__getattr__ costs a microsecond. A parametrization or pruning keeps it elsewhere."""
+    found = module._parameters.get("weight")
+    return module.weight if found is None else found
+
+
 def _is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and _torch_private.is_jit_tracing()
 
@@ -247,21 +255,28 @@ def _holds_indices(tensor: Tensor) -> bool:
 def _key(module: DropIn, weight: Tensor, pooling: str) -> str | None:
     """The layout's key, or None where the kernels do not serve the table as it is used now."""
     if not (
-        weight.dtype in DTYPES
-        and (weight.is_cpu or weight.is_cuda)
-        and weight.dim() == 2
-        and weight.is_contiguous()
+        weight.dtype in DTYPES and (weight.is_cpu or weight.is_cuda) and weight.is_contiguous()
     ):
         return None
     if _torch_private.is_transformed() or _torch_private.is_in_forward_mode():
         return None
-    # A file may be mapped at any address. The kernels would need a copy of the table.
-    if not _ops.is_traced() and not is_dtensor(weight) and weight.data_ptr() % weight.itemsize:
+    if len(shape := weight.shape) != 2 or (module.sparse and module.scale_grad_by_freq):
         return None
-    if _is_jit_tracing() or (module.sparse and module.scale_grad_by_freq):
+    if _ops.is_traced():
+        # A size that torch.compile has left symbolic is fixed here.
+        return _spelled_key(module, operator.index(shape[0]), operator.index(shape[1]), pooling)
+    # A file may be mapped at any address, and the kernels would need a copy of the table.
+    if _torch_private.is_jit_tracing() or (
+        type(weight) in _PLAIN and weight.data_ptr() % weight.itemsize
+    ):
         return None
-    # A size that torch.compile has left symbolic is fixed here.
-    rows, width = map(operator.index, weight.shape)
+    given = (shape, pooling, module.padding_idx, module._table_name)
+    if (kept := module._kept_key)[0] != given:
+        kept = vars(module)["_kept_key"] = given, _spelled_key(module, shape[0], shape[1], pooling)
+    return kept[1]
+
+
+def _spelled_key(module: DropIn, rows: int, width: int, pooling: str) -> str | None:
     padding = module.padding_idx
     if not 0 < width <= _MAX_WIDTH or not (padding is None or -rows <= padding < rows):
         return None

@@ -16,16 +16,36 @@ from .._layout import Layout
 from .._optimizer import Optimizer
 from .._optimizer_state import FORMAT, MARK, State, require_format, require_same_tables
 from .._owner import Owner, owner_of
-from .._parameters import Norm, Weight, set_own_gradient
+from .._parameters import Norm, Weight, legible, set_own_gradient
 
 _PARAMETERS = ("weight", "gradient_norm")
 _SAVED_SETTINGS = {"seed": torch.int64, "lr": torch.float64}
+
+
+def _entry_attribute(name: str) -> property:
+    """Some loaders expect every key of a state dict to be an attribute."""
+
+    def read(module: "FlatTables") -> Any:
+        if name in vars(module):
+            return vars(module)[name]
+        if name not in module._saved_names():
+            raise AttributeError(name)
+        return module._extra_entries()[name]
+
+    def write(module: "FlatTables", value: Any) -> None:
+        """A subclass may use the name for something else. __setattr__ takes a loaded entry."""
+        vars(module)[name] = value
+
+    return property(read, write)
 
 
 class FlatTables(torch.nn.Module):
     """A Layout's weights. A subclass adds `forward`."""
 
     optimizer: Optimizer | None
+    format = _entry_attribute("format")
+    seed = _entry_attribute("seed")
+    lr = _entry_attribute("lr")
 
     def __init__(
         self,
@@ -111,18 +131,11 @@ class FlatTables(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if "_owner" not in vars(self):  # it is being built
             return super().__setattr__(name, value)
-        if name in self._saved_names():
+        if name in self._saved_names() and isinstance(value, Tensor):
             return self._load_entries({name: value})
         super().__setattr__(name, value)
         if name in _PARAMETERS or name in self._state_names():
             self._connect()
-
-    def __getattr__(self, name: str) -> Any:
-        # Some loaders expect every key of a state dict to be an attribute.
-        if name in ("format", *_SAVED_SETTINGS) and "_owner" in vars(self):
-            if name in self._saved_names():
-                return self._extra_entries()[name]
-        return super().__getattr__(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self._is_sharded:  # FSDP must find its parameters again
@@ -131,7 +144,8 @@ class FlatTables(torch.nn.Module):
             return self
         # State and norm are moved, but never cast.
         weight, norm = self._parameters.get("weight"), self._parameters.pop("gradient_norm")
-        state = {name: self._buffers.pop(name) for name in self._state_names()}
+        for name in (state := self._state()):
+            del self._buffers[name]
         with self._owner.let_go():
             try:
                 super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -158,19 +172,23 @@ class FlatTables(torch.nn.Module):
     # The lookup
 
     def _lookup(self, batch: Batch, dtype: torch.dtype | None) -> Tensor:
-        weight, layout = self.weight, self._layout
-        dtype = weight.dtype if dtype is None else dtype
+        # Module.__getattr__ costs a microsecond. A parametrization makes the weight a property.
+        parameters, key = self._parameters, self._layout.key
+        weight = parameters["weight"] if "weight" in parameters else self.weight
+        norm = parameters["gradient_norm"]
+        assert weight is not None and norm is not None
+        seen = legible(weight)
+        dtype = seen.dtype if dtype is None else dtype
         owner = owner_of(weight)
-        if owner is None or owner.norm is None or owner.layout.key != layout.key:
+        if owner is None or owner.norm is None or owner.layout.key != key:
             owner = self._owner_of_substitute(weight)
-        norm = self.gradient_norm
-        if not (weight.requires_grad and torch.is_grad_enabled()):
-            return _lookup.lookup(layout.key, weight, batch, dtype, "dense", owner)
-        if not norm.requires_grad and isinstance(norm, torch.nn.Parameter):
+        if not (torch.is_grad_enabled() and seen.requires_grad):
+            return _lookup.lookup(key, weight, batch, dtype, "dense", owner)
+        if not legible(norm).requires_grad and isinstance(norm, torch.nn.Parameter):
             norm.requires_grad_()
         if owner is not None and is_in_ddp_forward(weight) and owner.is_stepped():
-            raise refuse_queue(layout.label, "DistributedDataParallel")
-        return _lookup.lookup(layout.key, weight, batch, dtype, "dense", owner, norm)
+            raise refuse_queue(self._layout.label, "DistributedDataParallel")
+        return _lookup.lookup(key, weight, batch, dtype, "dense", owner, norm)
 
     def _owner_of_substitute(self, weight: Tensor) -> Owner | None:
         """Something has put another tensor in the weight's place, and not by assignment."""
@@ -272,11 +290,8 @@ class FlatTables(torch.nn.Module):
                 + self.extra_repr()
             )
 
-    def _load_entries(self, entries: dict[str, Any]) -> None:
-        for name, given in entries.items():
-            saved = torch.as_tensor(
-                given, dtype=None if torch.is_tensor(given) else _SAVED_SETTINGS.get(name)
-            )
+    def _load_entries(self, entries: State) -> None:
+        for name, saved in entries.items():
             if saved.is_meta:
                 continue
             if name == "format":

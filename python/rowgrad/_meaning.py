@@ -1,0 +1,86 @@
+"""What a stand-in for a queued gradient means: a number, and the elements that it stands for."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._queue import Queue
+
+if TYPE_CHECKING:
+    from ._owner import Owner
+
+
+class Meaning(NamedTuple):
+    """A function of one or more queues, applied both to their norms and to their elements."""
+
+    value: Tensor
+    # In no order. Without the flag, one zero stands for all.
+    elements: Callable[[bool], Tensor]
+    sources: Sequence[tuple["Owner", Queue, int]]  # each with its version
+    # Whether the value's L2 norm is that of the elements, or its sum is theirs.
+    keeps: Literal["norm", "sum"] | None
+    product: Tensor | None = None  # if it is one queue times a number
+
+
+class Cell:
+    """What a stand-in shares with its views: a queue itself, or something computed from one."""
+
+    def __init__(self, owner: "Owner", queue: Queue | None, fixed: Meaning | Tensor | None) -> None:
+        self.owner, self.queue, self.fixed = owner, queue, fixed
+
+    def meaning(self) -> Meaning | Tensor:
+        """Just a number, once the gradient is gone."""
+        if (queue := self.queue) is None:
+            assert self.fixed is not None
+            if isinstance(self.fixed, Tensor) or all(q.is_open for _, q, _ in self.fixed.sources):
+                return self.fixed
+            return self.fixed.value
+        with queue.lock:
+            if not queue.is_open:
+                return queue.norm()
+            source = (self.owner, queue, queue.version)
+            return Meaning(
+                queue.norm(),
+                lambda whole: _elements(*source, whole),
+                [source],
+                "norm",
+                queue.product(),
+            )
+
+
+def _elements(owner: "Owner", queue: Queue, version: int, whole: bool) -> Tensor:
+    with queue.lock:
+        if queue.version != version or not queue.is_open:
+            raise owner.refuse("this was computed from a gradient that has changed since")
+        values = queue.rows().values if queue.entries else queue.norm()[:0]
+        zeros = owner.layout.weights.size - len(values)
+        return torch.constant_pad_nd(values, (0, zeros if whole else min(zeros, 1)))
+
+
+def carry_over(owner: "Owner", queue: Queue | None, new: Meaning | Tensor) -> None:
+    """Makes it the queue's gradient."""
+    if queue is None:
+        return  # the parameter is unused
+    if isinstance(new, Tensor):
+        if new.any():
+            raise owner.refuse("this change to the gradient cannot be carried over to the rows")
+        return queue.drop()
+    if any(source is not queue or version != queue.version for _, source, version in new.sources):
+        raise owner.refuse("the new gradient was computed from another, or from an earlier one")
+    if new.product is not None:
+        norm, product = (each.to(queue.norm()).view(1) for each in (new.value, new.product))
+        return queue.scale(norm, product)
+    elements = new.elements(False).to(queue.device, torch.float32)
+    count = len(queue.rows().values) if queue.entries else 0
+    if elements[count:].any():
+        raise owner.refuse("this change would give every row a gradient")
+    if count:
+        queue.replace_by(elements[:count])
+
+
+def joined(pieces: Sequence[Meaning | Tensor], whole: bool) -> Tensor:
+    return torch.cat(
+        [each.flatten() if isinstance(each, Tensor) else each.elements(whole) for each in pieces]
+    )
