@@ -1,6 +1,8 @@
 """The sharders beside TorchRec's planner, optimizers, pipeline and managed collisions."""
 
+import itertools
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,14 +11,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 import torchrec
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
-from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
-from torchrec.modules import mc_embedding_modules, mc_modules
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import ranks
 import torchrec_job as jobs
+from rowgrad.torchrec._kernel import make_kernel
 from torchrec_job import Job, Table, assert_close, assert_equal, mixed, sharded
 
 
@@ -118,19 +119,15 @@ def test_torchrecs_training_pipeline():
     assert_close(sharded(job, _run_in_a_pipeline)["state"], jobs.run_whole(job)["state"])
 
 
-def _evicted_state(job):
-    meta = torch.device("meta")
+def _shard_with_collisions(job, **options):
     collection = jobs.collection_of(job)
-    remap = mc_modules.MCHManagedCollisionModule(8, meta, mc_modules.LRU_EvictionPolicy(), 1)
-    collisions = mc_modules.ManagedCollisionCollection({"a": remap}, collection.embedding_configs())
-    module = mc_embedding_modules.ManagedCollisionEmbeddingCollection(collection, collisions, True)
-    sharder = ManagedCollisionEmbeddingCollectionSharder(jobs.sharder_of(job))
-    model = sharder.shard(
-        module,
-        jobs.plan_of(job, collection),
-        ShardingEnv.from_process_group(dist.group.WORLD),
-        torch.device("cpu"),
-    )
+    module, sharder = jobs.with_collisions(job, collection, **options)
+    env = ShardingEnv.from_process_group(dist.group.WORLD)
+    return sharder.shard(module, jobs.plan_of(job, collection), env, torch.device("cpu"))
+
+
+def _evicted_state(job):
+    model = _shard_with_collisions(job)
     for step in range(3):
         ids = torch.arange(6) + 100 * step
         output, _ = model(torchrec.KeyedJaggedTensor(["a0"], ids, lengths=torch.tensor([6])))
@@ -143,6 +140,100 @@ def test_managed_collisions_clear_the_state_of_evicted_rows():
     (first,), _ = ranks.run(2, _evicted_state, job)
     # Each of the three steps gives these rows to new ids, with a gradient of 1.
     assert_equal(first[:3], torch.ones(3, 16))
+
+
+def _backward_after_an_eviction(job, is_allowed):
+    """Whether it raises, and whether it changes the table."""
+    model = _shard_with_collisions(job, allow_in_place_embed_weight_update=is_allowed)
+
+    def look_up(*ids):
+        features = torchrec.KeyedJaggedTensor(["a0"], torch.tensor(ids), lengths=torch.tensor([3]))
+        output = model(features)[0]["a0"]
+        return output if job.is_pooled else output.values()
+
+    first, _ = look_up(100, 200, 300), look_up(700, 800, 900)
+    table = next(model._embedding_module.parameters()).detach()
+    before, is_raised = table.clone(), False
+    try:
+        first.sum().backward()
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        is_raised = True
+    return is_raised, not torch.equal(table, before)
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_a_gradient_reaches_evicted_rows_only_if_that_is_allowed(is_pooled, is_allowed):
+    job = Job((Table("a", 4, "row"),), "EXACT_SGD", is_pooled)
+    for each in (job, job.but(is_stock=True)):
+        found = ranks.run(1, _backward_after_an_eviction, each, is_allowed)
+        assert found == [(not is_allowed, is_allowed)]
+
+
+def _run_two_lookups_before_their_backwards(job):
+    model = jobs.shard(job)
+    outputs = [model(jobs.features_of(job, jobs.own_bags(job, step))).values() for step in (0, 1)]
+    for output in outputs:
+        output.mul_(2).sum().backward()
+    return [], jobs.pieces_of(model)
+
+
+def test_an_update_between_a_lookup_and_its_backward_is_no_eviction():
+    job, run = Job(mixed("table"), "EXACT_SGD", sizes=(6,)), _run_two_lookups_before_their_backwards
+    assert_close(sharded(job, run), sharded(job.but(is_stock=True), run))
+
+
+def _devices_when_sharded_onto_meta(job):
+    collection = jobs.collection_of(job)
+    model = DistributedModelParallel(
+        collection,
+        device=torch.device("meta"),
+        plan=jobs.ShardingPlan({"": jobs.plan_of(job, collection)}),
+        sharders=[jobs.sharder_of(job)],
+        init_data_parallel=False,
+        init_parameters=False,
+    )
+    return {name: each.is_meta for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_on_the_meta_device_only_replicated_tables_take_memory(is_pooled):
+    # TorchRec moves the shards of a plan to the meta device only if they are pooled.
+    job = Job(mixed("replicated", *["table"] * is_pooled), is_pooled=is_pooled)
+    ours, stock = (
+        ranks.run(1, _devices_when_sharded_onto_meta, job.but(is_stock=each))[0]
+        for each in (False, True)
+    )
+    assert ours == stock
+    assert ours and all(is_meta == ("table_" in name) for name, is_meta in ours.items())
+
+
+def _lines_to_build_a_kernel(job):
+    """Python's, as a measure of time that a busy machine does not disturb."""
+    (config,) = jobs.shard(job).module._lookups[0].grouped_configs
+    lines = itertools.count()
+
+    def trace(*_):
+        next(lines)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        make_kernel(config, dist.group.WORLD, None, None, False).emb_module.split_optimizer_states()
+    finally:
+        sys.settrace(None)
+    return next(lines)
+
+
+@pytest.mark.parametrize("optimizer", ["EXACT_SGD", "ADAM"])
+def test_building_a_kernel_is_linear_in_its_tables(optimizer):
+    def lines(count):
+        job = Job(tuple(Table(f"t{index}_", 2, "table") for index in range(count)), optimizer)
+        return ranks.run(1, _lines_to_build_a_kernel, job)[0]
+
+    few, some, many = map(lines, (10, 40, 70))
+    assert many - some < 1.01 * (some - few)
 
 
 def _run_the_manual(folder):

@@ -14,8 +14,14 @@ import torch.distributed as dist
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed import (
+    DistributedModelParallel,
+    mc_embedding,
+    mc_embeddingbag,
+    sharding_plan,
+)
 from torchrec.distributed.types import ShardingPlan
+from torchrec.modules import mc_embedding_modules, mc_modules
 from torchrec.modules.embedding_configs import data_type_to_dtype, data_type_to_sparse_type
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -84,6 +90,7 @@ class Job:
     is_stock: bool = False
     sizes: tuple[int, ...] = (6, 6)  # of each rank's batch
     steps: range = range(3)
+    device: str = "cpu"
     options: dict = dataclasses.field(default_factory=dict)
 
     def but(self, **changes):
@@ -131,12 +138,16 @@ def features_of(job, bags):
         options["stride_per_key_per_rank"] = [[len(each)] for each in bags.values()]
         options["inverse_indices"] = [*bags], torch.stack([samples // n for n in repeats])
     every = [*itertools.chain(*bags.values())]
-    return torchrec.KeyedJaggedTensor(
-        keys=[*bags],
-        values=joined(every, "ids").long(),
-        weights=joined(every, "weights") if job.is_weighted else None,
-        lengths=torch.tensor([len(bag.ids) for bag in every], dtype=torch.int32),
-        **options,
+    return (
+        torchrec.KeyedJaggedTensor(
+            keys=[*bags],
+            values=joined(every, "ids").long(),
+            weights=joined(every, "weights") if job.is_weighted else None,
+            lengths=torch.tensor([len(bag.ids) for bag in every], dtype=torch.int32),
+            **options,
+        )
+        .sync()
+        .to(torch.device(job.device))
     )
 
 
@@ -181,10 +192,29 @@ def sharder_of(job, **more):
     return kind({**settings, **job.options}, **more)
 
 
+def with_collisions(job, collection, **options):
+    """The collection behind managed collisions, which evict at every step, and their sharder."""
+    meta, policy = torch.device("meta"), mc_modules.LRU_EvictionPolicy()
+    remaps = {
+        table.name: mc_modules.MCHManagedCollisionModule(table.rows, meta, policy, 1)
+        for table in job.tables
+    }
+    if job.is_pooled:
+        configs = collection.embedding_bag_configs()
+        kind = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection
+        sharder = mc_embeddingbag.ManagedCollisionEmbeddingBagCollectionSharder
+    else:
+        configs = collection.embedding_configs()
+        kind = mc_embedding_modules.ManagedCollisionEmbeddingCollection
+        sharder = mc_embedding.ManagedCollisionEmbeddingCollectionSharder
+    collisions = mc_modules.ManagedCollisionCollection(remaps, configs)
+    return kind(collection, collisions, True, **options), sharder(sharder_of(job))
+
+
 def plan_of(job, collection):
     size = dist.get_world_size()
     choices = {t.name: SHARDINGS[t.sharding](i, size) for i, t in enumerate(job.tables)}
-    plan = sharding_plan.construct_module_sharding_plan(collection, choices, device_type="cpu")
+    plan = sharding_plan.construct_module_sharding_plan(collection, choices, device_type=job.device)
     for table in job.tables:
         plan[table.name].compute_kernel = "fused" if table.is_fused else "dense"
         if table.sharding == "table_column":
@@ -198,6 +228,7 @@ def shard(job, collection=None, plan=None, sharder=None, **options):
         collection,
         plan=ShardingPlan({"": plan or plan_of(job, collection)}),
         sharders=[sharder or sharder_of(job)],
+        device=torch.device(job.device, 0 if job.device == "cuda" else None),
         **options,
     )
     return with_first_weights(job, model)
@@ -224,15 +255,14 @@ def train(job, model):
         bags = own_bags(job, step)
         found = model(features_of(job, bags))
         found = {key: found[key] if job.is_pooled else found[key].values() for key in bags}
-        loss = sum(
-            found[key].flatten().float() @ joined(bags[key], "slopes").flatten() for key in bags
-        )
+        slopes = {key: joined(bags[key], "slopes").flatten().to(job.device) for key in bags}
+        loss = sum((found[key].flatten() * slopes[key]).sum() for key in bags)
         for optimizer in optimizers:
             optimizer.zero_grad()
         (loss * dist.get_world_size()).backward()  # TorchRec takes the mean over the ranks
         for optimizer in optimizers:
             optimizer.step()
-        outputs.append({key: value.detach().clone() for key, value in found.items()})
+        outputs.append({key: value.detach().to("cpu", copy=True) for key, value in found.items()})
     return outputs
 
 
@@ -242,7 +272,7 @@ def pieces_of(model):
     for state in model.fused_optimizer.state_dict()["state"].values():
         entries.update(state)
     return [
-        (key, tuple(value.size()), offsets, tensor.detach().clone())
+        (key, tuple(value.size()), offsets, tensor.detach().to("cpu", copy=True))
         for key, value in entries.items()
         for offsets, tensor in (
             [(each.metadata.shard_offsets, each.tensor) for each in value.local_shards()]
