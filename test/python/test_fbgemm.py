@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import subprocess
 import sys
 import warnings
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rowgrad
+from rowgrad import _kernels
 from rowgrad.fbgemm import (
     BoundsCheckMode,
     ComputeDevice,
@@ -24,19 +26,23 @@ from rowgrad.fbgemm import (
     SplitTableBatchedEmbeddingBagsCodegen,
     WeightDecayMode,
     _options,
-    _skipped,
 )
 
 HOST = (EmbeddingLocation.HOST, ComputeDevice.CPU)
 DEVICE = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
 GATE = "FBGEMM_TBE_ROCM_HIP_BACKWARD_KERNEL"
-# Two bags for each of two features.
-IDS, OFFSETS = torch.tensor([1, 2, 1, 0, 2, 2]), torch.tensor([0, 2, 3, 4, 6])
-BAD_IDS = torch.tensor([1, 5, 1, -1, 2, 2])
+IDS, BAD_IDS = [1, 2, 1, 0, 2, 2], [1, 5, 1, -1, 2, 2]
+brief = pytest.mark.brief
 
 
-def build(shapes=((5, 3), (4, 2)), place=HOST, **options):
-    """Row r holds 10r, 10r + 1 and so on."""
+def batch(ids=IDS):
+    """Two bags for each of two features."""
+    return torch.tensor(ids), torch.tensor([0, 2, 3, 4, 6])
+
+
+def build(shapes=((5, 3), (4, 2)), place=None, **options):
+    """On the default device. Row r holds 10r, 10r + 1 and so on."""
+    place = place or (DEVICE if torch.get_default_device().type == "cuda" else HOST)
     module = SplitTableBatchedEmbeddingBagsCodegen([(*each, *place) for each in shapes], **options)
     for table in module.split_embedding_weights():
         table.copy_(10 * torch.arange(len(table))[:, None] + torch.arange(table.shape[1]))
@@ -45,7 +51,7 @@ def build(shapes=((5, 3), (4, 2)), place=HOST, **options):
 
 def train(module, steps):
     for _ in range(steps):
-        module(IDS, OFFSETS).sin().sum().backward()
+        module(*batch()).sin().sum().backward()
     return module
 
 
@@ -68,7 +74,7 @@ print(tables.weights_host.tolist())
 @pytest.mark.parametrize(
     "name", ["ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB", "LARS_SGD"]
 )
-def test_optimizers_that_fbgemm_lacks_on_the_cpu(name):
+def test_optimizers_that_fbgemm_lacks_on_the_cpu(name, device):
     rate, eps, beta1, beta2, decay, momentum, eta = 0.1, 0.01, 0.8, 0.7, 0.02, 0.6, 0.3
     module = build([(5, 3)], optimizer=OptimType[name], beta2=beta2, momentum=momentum, eta=eta)
     module.update_hyper_parameters({"lr": rate, "eps": eps, "beta1": beta1, "weight_decay": decay})
@@ -96,7 +102,7 @@ def test_optimizers_that_fbgemm_lacks_on_the_cpu(name):
     assert_close(found, [each.float() for each in (w, *expected.values())])
 
 
-def test_ftrl_reads_each_of_its_settings():
+def test_ftrl_reads_each_of_its_settings(device):
     settings = {"ftrl_l1_reg": 0.5, "ftrl_l2_reg": 4, "ftrl_beta": 1}
     module = build([(1, 1)], optimizer=OptimType.FTRL, learning_rate=0.5, **settings)
     module.init_embedding_weights_uniform(0, 0)
@@ -104,7 +110,7 @@ def test_ftrl_reads_each_of_its_settings():
     assert module.weight.item() == pytest.approx(-(2 - 0.5) / ((1 + 2) / 0.5 + 4))
 
 
-def test_max_norm_and_decay_apply_to_an_unshared_table():
+def test_max_norm_and_decay_apply_to_an_unshared_table(device):
     options = {"weight_decay": 0.5, "weight_decay_mode": WeightDecayMode.DECOUPLE, "max_norm": 10}
     module = build([(5, 2)], optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=1, **options)
     module(torch.tensor([1, 4]), torch.tensor([0, 2])).sum().backward()
@@ -113,7 +119,7 @@ def test_max_norm_and_decay_apply_to_an_unshared_table():
     assert_close(module.table("0")[4], long * 10 / long.norm())
 
 
-def test_a_weighted_mean_has_its_true_gradients():
+def test_a_weighted_mean_has_its_true_gradients(device):
     module = build([(5, 2)], pooling_mode=PoolingMode.MEAN, learning_rate=1)
     weights = torch.tensor([2, 0.5], requires_grad=True)
     module(torch.tensor([1, 2]), torch.tensor([0, 2]), weights).sum().backward()
@@ -121,7 +127,7 @@ def test_a_weighted_mean_has_its_true_gradients():
     assert module.table("0")[1:3].tolist() == [[9, 10], [19.75, 20.75]]
 
 
-def test_one_backward_pass_is_one_step_whatever_calls_it_covers():
+def test_one_backward_pass_is_one_step_whatever_calls_it_covers(device):
     module = build([(5, 1)], optimizer=OptimType.EXACT_ADAGRAD, learning_rate=1, eps=0)
     ids, offsets = torch.tensor([1]), torch.tensor([0, 1])
     by_rank = module(ids, offsets, batch_size_per_feature_per_rank=[[0, 1]])
@@ -130,10 +136,11 @@ def test_one_backward_pass_is_one_step_whatever_calls_it_covers():
     assert module.step == 1
 
 
-def test_variable_batches_go_by_rank_and_may_be_empty():
+@brief
+def test_variable_batches_go_by_rank_and_may_be_empty(device):
     module, sizes = build(learning_rate=1), [[1, 0, 2], [0, 1, 0]]
     weights = torch.ones(6, requires_grad=True)
-    output = module(IDS, OFFSETS, weights, torch.tensor([0, 1]), sizes)
+    output = module(*batch(), weights, torch.tensor([0, 1]), sizes)
     assert output.tolist() == [30, 32, 34, 40, 42, 10, 11, 12, 0, 1, 2]
     output.backward(torch.arange(11.0))
     assert weights.grad.tolist() == [0, 0, 0, 0, 3 * 20 + 4 * 21, 3 * 20 + 4 * 21]
@@ -142,7 +149,7 @@ def test_variable_batches_go_by_rank_and_may_be_empty():
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_modules_fill_one_output_in_turn(backend):
+def test_modules_fill_one_output_in_turn(backend, device):
     sizes, gradient = [[1, 1], [1, 1]], torch.randn(20)
     starts = torch.tensor([[0, 3], [10, 13]])
     shared, apart = ([build(), build(learning_rate=1)] for _ in range(2))
@@ -151,12 +158,12 @@ def test_modules_fill_one_output_in_turn(backend):
         output = torch.empty(20)
         for module, places in zip(shared, (starts, starts + 5), strict=True):
             output = module(
-                IDS, OFFSETS, None, None, sizes, vbe_output=output, vbe_output_offsets=places
+                *batch(), None, None, sizes, vbe_output=output, vbe_output_offsets=places
             )
         return output
 
     output = (torch.compile(fill, fullgraph=True, backend=backend) if backend else fill)()
-    parts = [module(IDS, OFFSETS, None, None, sizes).view(2, 5) for module in apart]
+    parts = [module(*batch(), None, None, sizes).view(2, 5) for module in apart]
     expected = torch.cat(parts, dim=1).flatten()
     assert torch.equal(output, expected)
     torch.autograd.backward([output, expected], [gradient, gradient])
@@ -179,7 +186,7 @@ def into(starts, size=10, **options):
         ({"batch_size_per_feature_per_rank": [[3, -1], [1, 1]]}, "negative size -1"),
         ({"batch_size_per_feature_per_rank": [[2], [3]]}, "5 bags, but there are 5 offsets"),
         ({"feature_requires_grad": torch.ones(3)}, r"feature_requires_grad has the shape \(3,\)"),
-        ({"hash_zch_identities": IDS}, "hash_zch_identities"),
+        ({"hash_zch_identities": torch.tensor(IDS)}, "hash_zch_identities"),
         ({"vbe_output": torch.zeros(10)}, "need each other"),
         (into([[0, 5]]), "4 values at 5"),
         (into([[0, 6]], 9), "4 values at 6"),
@@ -189,7 +196,7 @@ def into(starts, size=10, **options):
 )
 def test_bad_calls_are_refused(options, message):
     with pytest.raises(rowgrad.ArgumentError, match=message):
-        build()(IDS, OFFSETS, torch.ones(6), **options)
+        build()(*batch(), torch.ones(6), **options)
 
 
 @pytest.mark.parametrize(
@@ -221,10 +228,10 @@ def test_what_is_lacking_or_wrong_is_refused_by_name(options, message):
         build(**options)
 
 
-def test_hints_change_nothing():
+def test_hints_change_nothing(device):
     hints = {"cache_precision": SparseType.FP16, "enforce_hbm": True, "prefetch_pipeline": True}
     module = build(cache_load_factor=0.5, embedding_table_index_type=torch.int32, **hints)
-    module.prefetch(IDS, OFFSETS)
+    module.prefetch(*batch())
     module.reset_cache_states()
     assert torch.equal(train(module, 1).weight, train(build(), 1).weight)
 
@@ -237,22 +244,24 @@ def test_bad_hyper_parameters_change_nothing():
     assert module.get_learning_rate() == 0.01
 
 
-def test_an_empty_shard_and_an_empty_batch_work():
+def test_an_empty_shard_and_an_empty_batch_work(device):
     module = build([(0, 3), (4, 2)], learning_rate=1)
-    module(IDS[:0], OFFSETS[:1]).sum().backward()
+    ids, offsets = batch()
+    module(ids[:0], offsets[:1]).sum().backward()
     module(torch.tensor([1]), torch.tensor([0, 0, 1])).sum().backward()
-    assert module.weights_host.tolist() == [0, 1, 9, 10, 20, 21, 30, 31]
+    assert module.weight.tolist() == [0, 1, 9, 10, 20, 21, 30, 31]
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize("mode", ["IGNORE", "WARNING", "V2_IGNORE", "V2_WARNING"])
-def test_lenient_modes_leave_bad_ids_out(mode, backend):
+def test_lenient_modes_leave_bad_ids_out(mode, backend, device):
     module = build(bounds_check_mode=BoundsCheckMode[mode], learning_rate=1)
     call = torch.compile(module, fullgraph=True, backend=backend) if backend else module
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        call(IDS, OFFSETS)
-        output = call(BAD_IDS, OFFSETS)
+        call(*batch())
+        output = call(*batch(BAD_IDS))
+        module.flush()
     said = [str(each.message) for each in caught if each.category is RuntimeWarning]
     assert ["left out 2 ids" in text for text in said] == [True] * ("WARNING" in mode)
     assert output.tolist() == [[10, 11, 12, 0, 0], [10, 11, 12, 40, 42]]
@@ -263,32 +272,51 @@ def test_lenient_modes_leave_bad_ids_out(mode, backend):
 
 
 @pytest.mark.parametrize("mode", ["FATAL", "V2_FATAL", "NONE"])
-def test_strict_modes_name_the_bad_id(mode):
+@brief
+def test_strict_modes_name_the_bad_id(mode, device):
     module = build(bounds_check_mode=BoundsCheckMode[mode], table_names=["user", "item"])
     with pytest.raises(IndexError, match=r"id 5.*user"):
-        module(BAD_IDS, OFFSETS)
+        module(*batch(BAD_IDS))
+        module.flush()
 
 
-def test_offsets_are_never_repaired():
+def test_offsets_are_never_repaired(device):
+    module = build(bounds_check_mode=BoundsCheckMode.IGNORE)
     with pytest.raises(rowgrad.ArgumentError, match="offset"):
-        build(bounds_check_mode=BoundsCheckMode.IGNORE)(IDS, torch.tensor([0, 3, 2, 4, 6]))
+        module(torch.tensor(IDS), torch.tensor([0, 3, 2, 4, 6]))
+        module.flush()
 
 
 def test_the_environment_overrides_the_bounds_mode(monkeypatch):
     monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "0")
     with pytest.raises(IndexError):
-        build()(BAD_IDS, OFFSETS)
+        build()(*batch(BAD_IDS))
     monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "loud")
     with pytest.raises(rowgrad.ArgumentError, match="CHECK_MODE is 'loud'"):
         build()
 
 
+@brief
+@pytest.mark.gpu
 def test_a_gpus_count_is_read_seldom_and_never_in_a_capture(monkeypatch):
-    bound = type("StandIn", (), {"is_cpu": False})()
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert not _skipped._is_due(bound)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    assert [call for call in range(600) if _skipped._is_due(bound)] == [0, 256, 512]
+    monkeypatch.setattr(_kernels, "GPU_LOOKUPS_BETWEEN_WARNINGS", 4)
+    with torch.device("cuda"):
+        module, inputs = build().requires_grad_(False), batch(BAD_IDS)
+
+    def said_by(call):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            call()
+        return [int(n) for each in caught for n in re.findall(r"left out (\d+)", str(each.message))]
+
+    def look_up():
+        module(*inputs)
+
+    assert [said_by(look_up) for _ in range(8)] == [[2], [], [], [], [8], [], [], []]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        assert said_by(look_up) == []
+    graph.replay()
+    assert said_by(module.flush) == [8]
 
 
 @pytest.mark.parametrize(
@@ -304,16 +332,15 @@ def test_fbgemms_gate_counts_unless_ours_is_set(theirs, ours, expected, monkeypa
 
 
 def test_fbgemms_gate_only_warns_where_the_kernel_is_missing(monkeypatch):
-    def lacking(layout, *_):
-        assert layout.hip_backward
-        raise rowgrad.Error("this build lacks the tuned HIP kernel")
+    def why_not(_backend, hip_backward):
+        return "this build lacks the tuned HIP kernel" if hip_backward else ""
 
     monkeypatch.setenv(GATE, "1")
     monkeypatch.delenv("ROWGRAD_HIP_BACKWARD", raising=False)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(_options._kernels, "bind", lacking)
+    monkeypatch.setattr(_options, "backend_for", lambda _: "hip")
+    monkeypatch.setattr(_options._core, "why_not", why_not)
     with pytest.warns(RuntimeWarning, match=f"{GATE} has no effect: this build lacks"):
         assert _options.hip_backward() is None
 
@@ -323,7 +350,7 @@ def half_adam(**options):
 
 
 @pytest.mark.parametrize("way", ["state_dict", "meta", "deepcopy", "pickle"])
-def test_resuming_gives_the_bits_of_an_unbroken_run(way):
+def test_resuming_gives_the_bits_of_an_unbroken_run(way, device):
     first = train(half_adam(learning_rate=0.003), 3)
     torch.manual_seed(1)
     if way == "deepcopy":
@@ -332,7 +359,7 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(way):
         second = pickle.loads(pickle.dumps(first))
     else:
         torch.save(first.state_dict(), file := io.BytesIO())
-        second = half_adam(device="meta").to_empty(device="cpu") if way == "meta" else half_adam()
+        second = half_adam(device="meta").to_empty(device=device) if way == "meta" else half_adam()
         second.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert_close(train(second, 2).state_dict(), train(first, 2).state_dict(), atol=0, rtol=0)
     assert second.step == 5
@@ -365,7 +392,7 @@ def as_fbgemm_saves(module, places):
 
 
 @pytest.mark.parametrize("places", [[0, 0], [1, 0]])
-def test_it_loads_what_fbgemm_saves_on_a_gpu(places):
+def test_it_loads_what_fbgemm_saves_on_a_gpu(places, device):
     first, second = train(half_adam(), 3), half_adam()
     second.load_state_dict(as_fbgemm_saves(first, places))
     assert_close(train(second, 1).state_dict(), train(first, 1).state_dict(), atol=0, rtol=0)
@@ -381,11 +408,11 @@ def test_it_refuses_an_fbgemm_checkpoint_that_may_be_incomplete():
         module.load_state_dict(saved)
 
 
-def test_a_shard_rounds_as_the_whole_table_does():
+def test_a_shard_rounds_as_the_whole_table_does(device):
     def stepped(shapes, names, shards):
         options = {"table_names": names, "embedding_shard_info": shards}
         module = build(shapes, weights_precision=SparseType.FP16, learning_rate=2**-12, **options)
-        module.weights_host.fill_(1)
+        module.init_embedding_weights_uniform(1, 1)
         rows = shapes[0][0]
         ids = torch.arange(rows).repeat(len(shapes))
         module(ids, torch.arange(len(shapes) + 1) * rows).sum().backward()
@@ -396,10 +423,11 @@ def test_a_shard_rounds_as_the_whole_table_does():
     assert torch.equal(stepped([(5, 12)], ["item"], [(8, 16, 3, 4)]), whole[3:, 4:])
 
 
-def test_casting_keeps_the_state_in_float32_and_the_views_live():
+def test_casting_keeps_the_state_in_float32_and_the_views_live(device):
     module = train(build(optimizer=OptimType.EXACT_ADAGRAD), 1).to(torch.bfloat16)
     assert module.weights_precision is SparseType.BF16
-    flat, state = module.weights_host, module.get_optimizer_state()[1]["sum"]
+    flat = module.weights_host if device == "cpu" else module.weights_dev
+    state = module.get_optimizer_state()[1]["sum"]
     before = flat.clone(), state.clone()
     module.set_learning_rate(2)
     train(module, 1)
@@ -411,13 +439,15 @@ def test_the_meta_device_gives_shapes():
     with torch.device("meta"):
         module = build(place=DEVICE)
     assert (module.weights_dev.shape, module.weights_host.shape) == ((23,), (0,))
-    output = module(IDS.to("meta"), OFFSETS.to("meta"))
+    output = module(*(each.to("meta") for each in batch()))
     assert output.is_meta and output.shape == (2, 5)
     module.flush()
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
-def test_compiled_training_matches_eager_at_any_batch_size(backend):
+def test_compiled_training_matches_eager_at_any_batch_size(backend, request, device):
+    if backend == "inductor":
+        request.getfixturevalue("needs_vendor_libraries")
     counter, results = CompileCounterWithBackend(backend), []
     for compiled in (False, True):
         torch.manual_seed(0)
@@ -442,11 +472,11 @@ def test_compiled_training_matches_eager_at_any_batch_size(backend):
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_activation_checkpointing_steps_once(backend):
-    module = build()
+def test_activation_checkpointing_steps_once(backend, device):
+    module, inputs = build(), batch()
 
     def loss():
-        return checkpoint(lambda: module(IDS, OFFSETS).sin(), use_reentrant=False).sum()
+        return checkpoint(lambda: module(*inputs).sin(), use_reentrant=False).sum()
 
     (torch.compile(loss, fullgraph=True, backend=backend) if backend else loss)().backward()
     assert torch.equal(module.weight, train(build(), 1).weight)

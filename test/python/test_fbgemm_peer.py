@@ -1,4 +1,4 @@
-"""rowgrad.fbgemm against FBGEMM's own CPU kernels, on the inputs for which those are sound."""
+"""rowgrad.fbgemm against FBGEMM's own kernels, on the inputs for which those are sound."""
 
 import enum
 import inspect
@@ -12,14 +12,19 @@ from torch.testing import assert_close
 import rowgrad
 from rowgrad import fbgemm
 
-peer = pytest.importorskip(
-    "fbgemm_gpu.split_table_batched_embeddings_ops_training",
-    reason="fbgemm-gpu-cpu is not installed",
-)
+try:
+    import fbgemm_gpu
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as peer
+except OSError as error:
+    pytest.skip(f"FBGEMM's CUDA build needs NVIDIA's driver: {error}", allow_module_level=True)
+
 Ours = fbgemm.SplitTableBatchedEmbeddingBagsCodegen
 Theirs = peer.SplitTableBatchedEmbeddingBagsCodegen
 SGD, ADAGRAD = peer.OptimType.EXACT_SGD, peer.OptimType.EXACT_ADAGRAD
 ROWWISE = peer.OptimType.EXACT_ROWWISE_ADAGRAD
+# FBGEMM trains with these only on a GPU.
+MOMENTUM = ["ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB", "LARS_SGD"]
+OPTIMIZERS = [SGD, ADAGRAD, ROWWISE, *(peer.OptimType[name] for name in MOMENTUM)]
 SHAPES = [(5, 4), (3, 12)]
 
 shapes = st.lists(
@@ -27,8 +32,21 @@ shapes = st.lists(
 )
 
 
+@pytest.fixture
+def device(device):
+    if device == "cuda" and fbgemm_gpu.__variant__ == "cpu":
+        pytest.skip("FBGEMM is built for the CPU alone")
+    return device
+
+
 def build(kind, shapes, *arguments, **options):
-    specs = [(*shape, peer.EmbeddingLocation.HOST, peer.ComputeDevice.CPU) for shape in shapes]
+    """On the default device."""
+    place = peer.EmbeddingLocation.HOST, peer.ComputeDevice.CPU
+    if torch.get_default_device().type == "cuda":
+        place = peer.EmbeddingLocation.DEVICE, peer.ComputeDevice.CUDA
+    elif options.get("optimizer", SGD).name in MOMENTUM:
+        pytest.skip("FBGEMM lacks this optimizer on the CPU")
+    specs = [(*shape, *place) for shape in shapes]
     return kind(specs, *arguments, **{"learning_rate": 0.1, "eps": 0.01, **options})
 
 
@@ -49,6 +67,7 @@ def draw_bags(module, sizes):
 
 
 def compare_steps(modules, sizes, weighted=False, tolerance=1e-5, **options):
+    is_lars = modules[1].optimizer is peer.OptimType.LARS_SGD  # for which FBGEMM names no state
     for _ in range(2):
         ids, offsets = draw_bags(modules[0], sizes)
         values, gradient, results = torch.rand(len(ids)), None, []
@@ -62,7 +81,7 @@ def compare_steps(modules, sizes, weighted=False, tolerance=1e-5, **options):
                     output,
                     weights.grad if weighted and len(ids) else None,
                     module.split_embedding_weights(),
-                    module.get_optimizer_state(),
+                    None if is_lars else module.get_optimizer_state(),
                     module.split_optimizer_states(),
                 ]
             )
@@ -96,6 +115,34 @@ def test_ftrl_takes_fbgemms_weights_but_none_of_its_state():
     assert_close(ours.split_embedding_weights(), theirs.split_embedding_weights())
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [pytest.param(each, marks=[pytest.mark.brief] * (each is ROWWISE)) for each in OPTIMIZERS],
+    ids=lambda each: each.name,
+)
+@pytest.mark.parametrize("mode", ["sum", "mean", "weighted", "clipped", "sequence", "by rank"])
+def test_each_optimizer_matches(optimizer, mode, device):
+    pooling = {"mean": peer.PoolingMode.MEAN, "sequence": peer.PoolingMode.NONE}
+    options = {"beta1": 0.8, "beta2": 0.7, "momentum": 0.6, "eta": 0.3, "weight_decay": 0.2}
+    options.update(gradient_clipping=mode == "clipped", max_gradient=0.5)
+    # The emulator cannot run FBGEMM's kernel for sequences of up to 32 columns.
+    tables = [(5, 36), (9, 36)] if mode == "sequence" else [(5, 4), (9, 132)]
+    options["pooling_mode"] = pooling.get(mode, peer.PoolingMode.SUM)
+    modules = pair(tables, [0, 0, 1], optimizer=optimizer, **options)
+    call = {}
+    if mode == "by rank":
+        if optimizer not in (SGD, ROWWISE) and (device, optimizer.name) != ("cuda", "ADAM"):
+            pytest.skip("FBGEMM has no variable batch sizes with this optimizer")
+        call["batch_size_per_feature_per_rank"] = [[1, 3], [2, 2], [3, 1]]
+    compare_steps(modules, [4] * 3, mode == "weighted", **call)
+
+
+def test_max_norm_matches(device):
+    if device == "cpu":
+        pytest.skip("FBGEMM ignores max_norm on the CPU")
+    compare_steps(pair(SHAPES, optimizer=ROWWISE, max_norm=0.5), [4, 4])
+
+
 @given(
     shapes=shapes,
     repeats=st.integers(0, 2),
@@ -122,32 +169,26 @@ def test_variable_batch_sizes_match(shapes, optimizer, data):
     compare_steps(modules, [*map(sum, sizes)], weighted, batch_size_per_feature_per_rank=sizes)
 
 
-@pytest.mark.parametrize("optimizer", [SGD, ROWWISE])
-def test_sequences_match(optimizer):
-    modules = pair([(5, 8), (9, 8)], optimizer=optimizer, pooling_mode=peer.PoolingMode.NONE)
-    compare_steps(modules, [4, 4])
-
-
 @pytest.mark.parametrize("mode", ["NONE", "L2", "DECOUPLE"])
-def test_weight_decay_matches(mode):
-    # It drops the decay unless the table is shared.
+def test_weight_decay_matches(mode, device):
+    # On the CPU it drops the decay unless the table is shared.
     options = {"weight_decay": 0.3, "weight_decay_mode": peer.WeightDecayMode[mode]}
     compare_steps(pair([(9, 8)], [0, 0], optimizer=ROWWISE, **options), [3, 3])
 
 
-def test_half_precision_matches():
+def test_half_precision_matches(device):
     half = {"weights_precision": peer.SparseType.FP16, "output_dtype": peer.SparseType.FP16}
     modules = pair(SHAPES, optimizer=ROWWISE, stochastic_rounding=False, **half)
     compare_steps(modules, [4, 4], tolerance=4e-3)
     assert modules[0].weights_precision is peer.SparseType.FP16
 
 
-def test_feature_requires_grad_matches():
+def test_feature_requires_grad_matches(device):
     wanted = torch.tensor([0, 1, 0], dtype=torch.int32)
     compare_steps(pair(SHAPES, [0, 0, 1]), [4] * 3, True, feature_requires_grad=wanted)
 
 
-def test_changed_hyper_parameters_match():
+def test_changed_hyper_parameters_match(device):
     modules = pair(SHAPES, optimizer=ADAGRAD)
     for module in modules:
         module.update_hyper_parameters({"eps": 0.5, "beta1": 0.1, "lower_bound": 1.0})
@@ -156,7 +197,7 @@ def test_changed_hyper_parameters_match():
     compare_steps(modules, [4, 4])
 
 
-def test_the_flat_buffer_is_laid_out_alike():
+def test_the_flat_buffer_is_laid_out_alike(device):
     ours, theirs = pair(SHAPES, [0, 0, 1])
     names = ["embedding_specs", "feature_table_map", "pooling_mode"]
     for name in [*names, "weights_physical_offsets", "weights_physical_placements"]:
@@ -164,16 +205,14 @@ def test_the_flat_buffer_is_laid_out_alike():
     assert_close([ours.weights_host, ours.weights_dev], [theirs.weights_host, theirs.weights_dev])
 
 
-@pytest.mark.parametrize("optimizer", [SGD, ADAGRAD, ROWWISE])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_training_goes_on_from_its_checkpoint(optimizer, device, tmp_path):
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda each: each.name)
+@pytest.mark.parametrize("assign", [False, True])
+def test_training_goes_on_from_its_checkpoint(optimizer, assign, device, tmp_path):
     theirs = pair(SHAPES, [0, 0, 1], optimizer=optimizer)[1]
     theirs(*draw_bags(theirs, [4] * 3)).square().sum().backward()
     torch.save(torch.nn.Sequential(theirs).state_dict(), tmp_path / "saved")
-    ours = build(Ours, SHAPES, [0, 0, 1], optimizer=optimizer, device=device)
-    torch.nn.Sequential(ours).load_state_dict(
-        torch.load(tmp_path / "saved"), assign=device != "cpu"
-    )
+    ours = build(Ours, SHAPES, [0, 0, 1], optimizer=optimizer, device="meta" if assign else device)
+    torch.nn.Sequential(ours).load_state_dict(torch.load(tmp_path / "saved"), assign=assign)
     compare_steps([ours, theirs], [4] * 3)
 
 
