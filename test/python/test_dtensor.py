@@ -1,5 +1,6 @@
 """Embedding and EmbeddingBag with a DTensor weight, on real processes, against one process."""
 
+import inspect
 import itertools
 import re
 from pathlib import Path
@@ -19,6 +20,13 @@ from meshes import COLUMNS, ROWS, WHOLE, mesh_of, sharded, spread, watch, whole
 from rowgrad import ArgumentError, IdError, nn
 
 SAMPLES = Shard(0)
+needs_grad_placements = pytest.mark.skipif(
+    "grad_placements" not in inspect.signature(DTensor.from_local).parameters,
+    reason="this torch's from_local cannot leave a gradient partial",
+)
+needs_from_local_in_while_loop = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="this torch's while_loop raises on DTensor.from_local"
+)
 # The weight's placements, the inputs', then those expected of a bag's output and of the gradient.
 PLANS = {
     "rows": ([ROWS], [WHOLE], [Partial()], [ROWS]),
@@ -124,6 +132,10 @@ def compare_partial_gradient(plan):
             output = module(spread(tensor([0, 1]), [WHOLE]))
             output.backward(DTensor.from_local(torch.ones(2, 1), mesh_of(1), [Partial()]))
             assert module.weight.grad.full_tensor().tolist() == [[2], [2]]
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    output = compiled(spread(tensor([0, 1]), [WHOLE]))
+    output.backward(DTensor.from_local(torch.ones(2, 1), mesh_of(1), [Partial()]))
+    assert module.weight.grad.full_tensor().tolist() == [[4], [4]]
 
 
 def test_a_partial_gradient_is_summed_first():
@@ -141,16 +153,21 @@ def loop(look_up, grids):
     return total
 
 
+def first_carry(look_up, grids):
+    """Torch's while_loop, and in 2.10 its scan, differentiate only one that needs a gradient."""
+    return look_up(grids[0]) * 0
+
+
 def scanned(look_up, grids):
-    return scan(lambda total, grid: (total / 2 + look_up(grid), ()), torch.zeros(4, 6), grids)[0]
+    start = first_carry(look_up, grids)
+    return scan(lambda total, grid: (total / 2 + look_up(grid), ()), start, grids)[0]
 
 
 def looped_while(look_up, grids):
     def body(step, total):
         return step + 1, total / 2 + look_up(grids.index_select(0, step[None])[0])
 
-    # Torch differentiates only through those carries that start out needing a gradient.
-    start = look_up(grids[0]) * 0
+    start = first_carry(look_up, grids)
     return while_loop(lambda step, _: step < STEPS, body, (tensor(0), start))[1]
 
 
@@ -165,8 +182,9 @@ def watch_loop(plan, repeat, backend, mode):
     # Torch's scan and while_loop take no DTensor, so their bodies put it together from the shard.
     @torch.compiler.allow_in_graph
     def look_up_in(shard, grid):
+        more = {} if of_gradient == of_weight else {"grad_placements": of_gradient}
         weight = DTensor.from_local(
-            shard, mesh, of_weight, shape=TABLE, stride=(TABLE[1], 1), grad_placements=of_gradient
+            shard, mesh, of_weight, shape=TABLE, stride=(TABLE[1], 1), **more
         )
         return torch.func.functional_call(ours, {"weight": weight}, distributed(grid)).full_tensor()
 
@@ -200,8 +218,8 @@ def watch_loop(plan, repeat, backend, mode):
         ("columns", loop, "aot_eager", "sum"),
         ("data x rows", loop, "aot_eager", "max"),
         ("columns", scanned, None, "sum"),
-        ("data x rows", scanned, "aot_eager", "mean"),
-        ("rows", looped_while, None, "sum"),
+        pytest.param("data x rows", scanned, "aot_eager", "mean", marks=needs_grad_placements),
+        pytest.param("rows", looped_while, None, "sum", marks=needs_from_local_in_while_loop),
     ],
 )
 def test_no_rank_gathers_the_table(plan, repeat, backend, mode):
@@ -213,7 +231,9 @@ def collectives_of_one_call(plan):
     module = sharded(nn.EmbeddingBag(*TABLE), of_weight)
     with watch() as lookup:
         output = module(spread(torch.randint(TABLE[0], BATCH), of_inputs))
-        output.to_local().sum().backward()
+        # Each part of a sum has the whole's gradient, which older releases of torch must be told.
+        placements = [WHOLE if each.is_partial() else each for each in output.placements]
+        output.to_local(grad_placements=placements).sum().backward()
     with watch() as gather:
         module.weight.full_tensor()
     assert max(size for _, size in gather.collectives) >= module.weight.to_local().numel()
@@ -300,6 +320,7 @@ def run_examples(examples):
     assert names["bags"].weight.grad.placements == (Partial(), ROWS)
 
 
+@needs_grad_placements
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
     ranks.run(4, run_examples, re.findall(r"^```py\n(.*?)^```", page, re.M | re.S))

@@ -14,7 +14,7 @@ The weight is never redistributed.
 import inspect
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -49,6 +49,8 @@ def look_up(module: TorchModule, weight: DTensor, *inputs: Tensor | None) -> Ten
 
     pairs = list(zip(weight.placements, samples, strict=True))
     gradient = [Partial() if sample.is_shard() else table for table, sample in pairs]
+    if any(placement.is_shard(1) for placement in weight.placements):
+        weight = _ContiguousGradient.apply(weight)
     rows = _look_up_in_shard(module, weight, weight.to_local(grad_placements=gradient), batch)
     placements = [
         Partial() if table.is_shard(0) else Shard(len(shape)) if table.is_shard(1) else sample
@@ -97,11 +99,12 @@ def _as_dtensor(module: TorchModule, mesh: DeviceMesh, given: Tensor | None) -> 
 def _sample_placements(module: TorchModule, weight: DTensor, samples: DTensor) -> list[Placement]:
     """Samples stay split where that leaves each bag whole, and each rank with all its rows."""
     dims = range(1 if isinstance(module, EmbeddingBag) else samples.dim())
+    # In these words, torch 2.10 also traces it for ids that are made within the graph.
     return [
         sample
         if table.is_replicate()
-        and type(sample) is Shard
-        and sample.dim in dims
+        and type(sample).__name__ == "Shard"
+        and any(sample.is_shard(dim) for dim in dims)
         and not module.scale_grad_by_freq  # which counts over the whole batch
         else Replicate()
         for table, sample in zip(weight.placements, samples.placements, strict=True)
@@ -223,11 +226,32 @@ def _from_local(
 ) -> DTensor:
     strides: list[Any] = [1]
     for size in shape[:0:-1]:
-        strides.insert(0, strides[0] * torch.sym_max(size, 1))
+        strides.insert(0, strides[0] * max(size, 1))
     output = DTensor.from_local(
         local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
     )
-    if not _SUMS_GRADIENTS and output.requires_grad:
-        summed = [Replicate() if each.is_partial() else each for each in placements]
-        output.register_hook(lambda gradient: gradient.redistribute(mesh, summed))  # type: ignore[no-untyped-call]
-    return output
+    return output if _SUMS_GRADIENTS else cast(DTensor, _SummedGradient.apply(output))
+
+
+class _Identity(torch.autograd.Function):
+    """A subclass changes the gradient. A hook could too, but torch.compile would not trace it."""
+
+    @staticmethod
+    def forward(_ctx: Any, tensor: DTensor) -> Tensor:
+        return tensor.detach()
+
+
+class _SummedGradient(_Identity):
+    @staticmethod
+    def backward(_ctx: Any, gradient: DTensor) -> DTensor:
+        summed = [Replicate() if each.is_partial() else each for each in gradient.placements]
+        return gradient.redistribute(gradient.device_mesh, summed)
+
+
+class _ContiguousGradient(_Identity):
+    """Torch 2.10 gives the gradient of uneven shards of columns the wrong strides, and would
+    gather it to put them right."""
+
+    @staticmethod
+    def backward(_ctx: Any, gradient: DTensor) -> Tensor:
+        return gradient.contiguous()
