@@ -183,8 +183,8 @@ def describe(options: Options) -> Layout:
         name = names[index] if names else str(index)
         identity = zlib.crc32(name.encode()) if names else index
         _, _, row, column = shards[index] if shards else (0, 0, 0, 0)
-        origin = {"table_id": identity, "first_row": int(row), "first_column": int(column)}
-        tables.append(TableSpec(name, int(rows), int(width), **origin))
+        table = TableSpec(name, int(rows), int(width), table_id=identity)
+        tables.append(table._replace(first_row=int(row), first_column=int(column)))
     if not feature_tables or not all(0 <= table < len(specs) for table in feature_tables):
         raise ArgumentError(
             f"feature_table_map is {feature_tables}, but the tables are 0 to {len(specs) - 1}"
