@@ -107,17 +107,30 @@ def plain_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor.detach())
 
 
-def own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """One that nothing else can change. On the CPU, nothing is copied until something tries.
+class LazyCopy:
+    """A copy that shares the original's memory until either is written."""
 
-    That would move the original, which a GPU's graphs cannot follow. Nor does it see the writes of
-    NumPy, whose tensors cannot be resized, or of another process.
-    """
-    if tensor.is_cpu and (storage := tensor.untyped_storage()).resizable():
-        if not storage.is_shared() and not tensor.is_neg():
-            with contextlib.suppress(RuntimeError):  # memory from another allocator
-                return _torch_private.lazy_clone(tensor)
-    return tensor.clone()
+    def __init__(self, original: torch.Tensor) -> None:
+        self.tensor, self._original = (
+            _torch_private.lazy_clone(original),
+            original.untyped_storage(),
+        )
+
+    def __del__(self) -> None:
+        # Torch cannot resize what is marked as shared. Asking for the address ends that.
+        if hasattr(self, "tensor"):
+            self.tensor.data = self.tensor.new_empty(0)
+            self._original.data_ptr()
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "LazyCopy | None":
+        """A write moves the original, which a GPU's graphs could not follow. And torch does not see
+        the writes of NumPy, whose tensors cannot be resized, or of another process."""
+        if tensor.is_cpu and (storage := tensor.untyped_storage()).resizable():
+            if not storage.is_shared() and not tensor.is_neg():
+                with contextlib.suppress(RuntimeError):  # memory from another allocator
+                    return LazyCopy(tensor)
+        return None
 
 
 def address_to_read(tensor: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """What a stand-in for a queued gradient means: a number, and the elements that it stands for."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -23,50 +24,43 @@ class Meaning(NamedTuple):
     keeps: Literal["norm", "sum"] | None
     product: Tensor | None = None  # if it is one queue times a number
 
+    def is_past(self) -> bool:
+        """Whether the gradient has been used up or dropped, which leaves only the value."""
+        return not all(queue.is_open for _, queue, _ in self.sources)
+
 
 class Cell:
-    """What a stand-in shares with its views: a queue itself, or something computed from one."""
+    """What a stand-in shares with its views: a queue itself, or something computed from one.
+
+    That is a bare tensor where it was computed from the norm as a number.
+    """
 
     def __init__(self, owner: "Owner", queue: Queue | None, fixed: Meaning | Tensor | None) -> None:
         self.owner, self.queue, self.fixed = owner, queue, fixed
 
     def meaning(self) -> Meaning | Tensor:
-        """Just a number, once the gradient is gone."""
         if (queue := self.queue) is None:
             assert self.fixed is not None
-            if isinstance(self.fixed, Tensor) or all(q.is_open for _, q, _ in self.fixed.sources):
-                return self.fixed
-            return self.fixed.value
+            return self.fixed
         with queue.lock:
-            if not queue.is_open:
-                return queue.norm()
             source = (self.owner, queue, queue.version)
-            return Meaning(
-                queue.norm(),
-                lambda whole: _elements(*source, whole),
-                [source],
-                "norm",
-                queue.product(),
-            )
+            elements = functools.partial(_elements, *source)
+            return Meaning(queue.norm(), elements, [source], "norm", queue.product())
 
 
 def _elements(owner: "Owner", queue: Queue, version: int, whole: bool) -> Tensor:
     with queue.lock:
         if queue.version != version or not queue.is_open:
-            raise owner.refuse("this was computed from a gradient that has changed since")
+            raise owner.refuse("this needs the elements of a gradient that has changed or gone")
         values = queue.rows().values if queue.entries else queue.norm()[:0]
         zeros = owner.layout.weights.size - len(values)
         return torch.constant_pad_nd(values, (0, zeros if whole else min(zeros, 1)))
 
 
-def carry_over(owner: "Owner", queue: Queue | None, new: Meaning | Tensor) -> None:
+def carry_over(owner: "Owner", queue: Queue, new: Meaning | Tensor) -> None:
     """Makes it the queue's gradient."""
-    if queue is None:
-        return  # the parameter is unused
     if isinstance(new, Tensor):
-        if new.any():
-            raise owner.refuse("this change to the gradient cannot be carried over to the rows")
-        return queue.drop()
+        raise owner.refuse("this change to the gradient cannot be carried over to the rows")
     if any(source is not queue or version != queue.version for _, source, version in new.sources):
         raise owner.refuse("the new gradient was computed from another, or from an earlier one")
     if new.product is not None:

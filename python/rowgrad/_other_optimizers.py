@@ -1,7 +1,8 @@
 """What happens when an optimizer from outside rowgrad steps a table-batched weight.
 
-It reads only `weight.grad`, so the queue goes there, and later gradients do too. And it knows
-nothing of frozen tables, which its weight decay would shrink, so they are put back.
+If it reads a `.grad`, the queue goes into the weight's, and later gradients do too; a wrapper that
+only calls one of our optimizers leaves the step fused. It knows nothing of frozen tables, which its
+weight decay would shrink, so they are put back.
 """
 
 import weakref
@@ -32,25 +33,27 @@ def watch(ours: type) -> None:
 
     def before_step(optimizer: Any, *_: Any) -> None:
         if weights := weights_of(optimizer):
-            _take_over(optimizer, weights)
+            _lend(optimizer, weights, torch.compiler.is_compiling())
 
     def after_step(optimizer: Any, *_: Any) -> None:
-        if weights_of(optimizer):
-            _put_back(optimizer)
+        if weights := weights_of(optimizer):
+            _take_back(optimizer, weights)
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
 
 
 @outside_graphs
-def _take_over(optimizer: Any, weights: list[Tensor]) -> None:
+def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
     kept = _frozen[optimizer] = []
     for weight in weights:
         owner = owner_of(weight)
         assert owner is not None
         if owner.own_optimizer() is not None:
             continue
-        owner.release()
+        owner.is_lent = True
+        if is_compiled:  # it will not ask
+            owner.release()
         frozen = [index for index, table in enumerate(owner.layout.tables) if table.frozen]
         if frozen and is_dtensor(weight):
             _require_no_decay(optimizer, weight, owner.layout.tables[frozen[0]].name)
@@ -70,7 +73,9 @@ def _require_no_decay(optimizer: Any, weight: Tensor, name: str) -> None:
 
 
 @outside_graphs
-def _put_back(optimizer: Any) -> None:
+def _take_back(optimizer: Any, weights: list[Tensor]) -> None:
+    for owner in filter(None, map(owner_of, weights)):
+        owner.is_lent = False
     with torch.no_grad():
         for view, values in _frozen.pop(optimizer, ()):
             view.copy_(values)

@@ -98,9 +98,10 @@ class Owner:
         self._is_recomputed = False
         self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
         self._hooks: list[Any] = []
-        # Which `.grad` have been read while there was a queue.
-        self.weight_was_read = self.norm_was_read = False
-        self.norm_before: Tensor | None = None
+        self._aside: Queue | None = None
+        self.assigned_norm: Tensor | None = None  # a gradient that was given to the norm alone
+        self.norm_before: Tensor | None = None  # its value, if it may be stepped by hand
+        self.is_lent = False  # while an optimizer from outside rowgrad is in its step
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a weight has none. torch.load allows this class.
@@ -145,16 +146,17 @@ class Owner:
     def let_go(self) -> Iterator[None]:
         """While torch moves or loads the weight: it cannot swap one that has weak references."""
         weight, self.weight = self.weight(), _nothing
-        was_read = self.weight_was_read
+        last_read = {} if self.queue is None else {**self.queue.last_read}
         try:
             yield
         finally:
-            self.weight_was_read = was_read
+            if self.queue is not None:
+                self.queue.last_read = last_read
             if self.weight is _nothing and weight is not None:
                 self.weight = weakref.ref(weight)
 
     def claimed_by(self, optimizer: Any, weight: Tensor) -> Claim:
-        claim = self.claim() or Claim()
+        claim, self.is_lent = self.claim() or Claim(), False
         self.claim, claim.optimizer = weakref.ref(claim), weakref.ref(optimizer)
         if self.norm is not None and type(weight) is torch.nn.Parameter:
             weight.__class__ = Weight
@@ -164,7 +166,7 @@ class Owner:
     def release(self) -> None:
         """Another kind of optimizer has taken over."""
         with self.lock:
-            self.claim = _nothing
+            self.claim, self.is_lent = _nothing, False
             self.spell_out()
 
     def is_stepped(self) -> bool:
@@ -312,6 +314,7 @@ class Owner:
             self._require_unchanged_norm()
         if entries:
             if self.queue is None:
+                self.clear()
                 self.queue = Queue(self.tables, self.weight(), self.lock)
             self.queue.extend(entries)
 
@@ -331,6 +334,8 @@ class Owner:
 
     def settle(self) -> None:
         """A queue stands only for a whole gradient, and only while one of our optimizers waits."""
+        if self.is_lent:
+            self.release()
         if self.queue is not None and (weight := self.weight()) is not None:
             if own_gradient(weight) is not None or not self.queues():
                 self.spell_out()
@@ -350,15 +355,27 @@ class Owner:
 
     def clear(self, may_measure: bool = False) -> None:
         with self.lock:
-            queue, self.queue = self.queue, None
-            self.weight_was_read = self.norm_was_read = False
-            if queue is not None:
-                queue.close(may_measure)
+            queues, self.queue, self._aside = (self.queue, self._aside), None, None
+            self.assigned_norm = None
+            for queue in queues:
+                if queue is not None:
+                    queue.close(may_measure)
+
+    def set_aside(self) -> None:
+        """Clears it, but a loop that assigns every `.grad` may yet come to the norm's."""
+        if self.queue is not None:
+            self.queue, self._aside = None, self.queue
+
+    def restore(self, queue: Queue) -> None:
+        if self.queue is None and queue is self._aside:
+            self.queue, self._aside = queue, None
+            queue.last_read.clear()
 
     # The step
 
     def has_gradient(self, weight: Tensor) -> bool:
-        return self.queue is not None or own_gradient(weight) is not None
+        pending = (self.queue, self._aside, self.assigned_norm, own_gradient(weight))
+        return any(each is not None for each in pending)
 
     def prepare_step(self, step: Step) -> _core.Update | None:
         """Checks all that could go wrong, and changes nothing. Needs `lock` until `use_up`."""
@@ -366,17 +383,20 @@ class Owner:
             raise refuse_queue(self.layout.label, "DistributedDataParallel")
         self.settle()
         queue, dense = self.queue, own_gradient(step.weight)
+        if self.assigned_norm is not None and self.assigned_norm.any():
+            if dense is None or not dense.any():
+                raise self.refuse("gradient_norm has been given a gradient, and the weight has not")
         if step.clamp and (dense is not None or (queue is not None and queue.has_merged)):
             raise ArgumentError(
                 f"{self.layout.label}: max_gradient clamps each lookup's gradient, but these have "
-                f"been summed already. A step takes at most {_core.max_batches} lookups then, and "
-                "nothing that needs their sum; leave max_gradient out"
+                f"been summed. It allows at most {_core.max_batches} lookups in a step, and no "
+                "hook, penalty or clipping by value; leave it out"
             )
         if dense is not None:
             return self._prepare_dense_step(dense, step)
         if queue is None or not queue.entries:
             return None
-        if self.weight_was_read and not self.norm_was_read:
+        if queue.last_read.get(threading.get_ident()) == "weight":
             message = "weight.grad was read, and was None; nothing done with it has had any effect"
             warnings.warn(str(self.refuse(message)), stacklevel=2)
         factor = queue.factor()

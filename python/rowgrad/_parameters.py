@@ -1,6 +1,7 @@
 """The two parameters of a table-batched module, whose `.grad` answer for a queued gradient."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,8 @@ class Weight(_Owned):
     def grad(self) -> None:
         _set_weights_gradient(self, None)
 
+    _grad = grad
+
     def retain_grad(self) -> None:
         """From now on, backward builds an ordinary dense gradient."""
         if (owner := self._owner()) is not None:
@@ -89,10 +92,11 @@ def _weights_gradient(weight: Weight) -> Tensor | None:
     owner = weight._owner()
     if owner is not None and owner.queue is not None and not _torch_private.is_pass_compiled():
         with owner.lock:
-            owner.weight_was_read = True
             owner.settle()
             if _torch_private.is_clipped_without(owner.norm):
                 owner.spell_out()
+            if owner.queue is not None:
+                owner.queue.last_read[threading.get_ident()] = "weight"
     return own_gradient(weight)
 
 
@@ -102,8 +106,14 @@ def _set_weights_gradient(weight: Weight, value: Tensor | None) -> None:
     if (owner := weight._owner()) is None or _torch_private.is_pass_compiled():
         return set_own_gradient(weight, value)
     with owner.lock:
+        read = None if owner.queue is None else owner.queue.last_read.get(threading.get_ident())
+        if value is not None and read is not None:
+            raise owner.refuse("weight.grad was read as None, so a new one would lose the gradient")
         set_own_gradient(weight, value)
-        owner.clear()
+        if value is not None:
+            owner.clear()
+        elif read != "weight":  # or else it is the None that has just been read
+            owner.set_aside()
 
 
 class Norm(_Owned):
@@ -125,15 +135,20 @@ class Norm(_Owned):
     def grad(self) -> None:
         _set_norms_gradient(self, None)
 
+    _grad = grad
+
 
 @outside_graphs
 def _norms_gradient(norm: Norm) -> Tensor | None:
     if (owner := norm._owner()) is None or owner.queue is None or _torch_private.is_pass_compiled():
         return None
     with owner.lock:
-        owner.norm_was_read = True
         owner.settle()
-        return None if owner.queue is None else _stand_in.for_queue(owner, owner.queue)
+        if (queue := owner.queue) is None:
+            return None
+        if threading.get_ident() in queue.last_read:
+            queue.last_read[threading.get_ident()] = "norm"
+        return _stand_in.for_queue(owner, queue)
 
 
 @outside_graphs
@@ -144,4 +159,4 @@ def _set_norms_gradient(norm: Norm, value: Tensor | None) -> None:
         if value is None:
             owner.clear()
         else:
-            _stand_in.assign(owner, owner.queue, value)
+            _stand_in.assign(owner, value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._devices import own_copy, take_over
+from ._devices import LazyCopy, take_over
 from ._interrupts import Lock
 from ._kernels import Batch, Tables
 from ._layout import Layout
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     gradient: Tensor
     faulted: Tensor | None = None  # on a GPU, whether the batch had bad data and has been emptied
     stream: torch.Stream | None = None  # and the stream that made these tensors
+    copy: LazyCopy | None = None  # on the CPU, what keeps the gradient
 
     def owned(self, is_in_graph: bool) -> "Entry":
         """A caller may refill its buffers before the step, autograd gives one gradient to several
@@ -31,7 +32,8 @@ class Entry(NamedTuple):
             winners = None if winners is None else winners.clone()
             faulted = None if faulted is None else faulted.clone()
         batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes)
-        return Entry(batch, gradient.clone() if is_in_graph else own_copy(gradient), faulted)
+        copy = None if is_in_graph else LazyCopy.of(gradient)
+        return Entry(batch, gradient.clone() if copy is None else copy.tensor, faulted, None, copy)
 
     def on_this_stream(self) -> "Entry":
         """Marks it as made here, or lets this stream use what another has made."""
@@ -43,7 +45,7 @@ class Entry(NamedTuple):
         return self._replace(stream=torch.accelerator.current_stream(self.gradient.device))
 
     def to(self, device: torch.device) -> "Entry":
-        batch, gradient, faulted, _ = self.on_this_stream()
+        batch, gradient, faulted, *_ = self.on_this_stream()
         moved = (each.to(device) if isinstance(each, Tensor) else each for each in batch)
         faulted = None if faulted is None else faulted.to(device)
         return Entry(Batch(*moved), gradient.to(device), faulted).on_this_stream()  # type: ignore[arg-type]
@@ -106,6 +108,8 @@ class Queue:
         self.is_spelled_out = False  # into the weight's own `.grad`
         # The stand-ins that can still ask for the norm.
         self.readers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # For each thread that has found weight.grad to be None, the `.grad` that it read last.
+        self.last_read: dict[int, str] = {}
         self._hold([])
 
     def _hold(self, entries: list[Entry]) -> None:

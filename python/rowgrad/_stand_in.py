@@ -7,7 +7,7 @@ given the meaning that it has for the tables' real gradient:
     scaling, and the L2 norm    need only the norm, so the step stays fused
     other element-wise changes  are made to the summed rows
     other reductions            are taken over the summed rows
-    any other change            raises
+    anything else               raises
 
 What is computed from a stand-in is one too, until it has been reduced.
 """
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 _aten: Any = torch.ops.aten
 _COPIES = {"clone", "_to_copy"}
 _SCALINGS = {*_COPIES, "mul", "div", "neg"}
+_CONSTANTS = {"full_like", "ones_like", "zeros_like"}
+# These take it for a number, or look only at its shape.
+_READINGS = {"_local_scalar_dense", "_pin_memory", "allclose", "equal", "is_nonzero", "is_pinned"}
 _NORMS = {"linalg_vector_norm", "norm"}
 # For these, one zero does for all the rows that have no gradient.
 _EXTREMES = {"all", "amax", "amin", "aminmax", "any", "max", "min"}
@@ -36,7 +39,7 @@ _REDUCTIONS = {
     *_NORMS,
     *_EXTREMES,
     *("count_nonzero", "dot", "logsumexp", "mean", "median", "nanmedian", "nansum", "prod"),
-    *("std", "std_mean", "sum", "var", "var_mean"),
+    *("histc", "std", "std_mean", "sum", "var", "var_mean"),
 }
 
 
@@ -109,14 +112,22 @@ def for_queue(owner: "Owner", queue: Queue) -> Tensor:
     return _new(Cell(owner, queue, None), (1,), torch.float32, queue.device)
 
 
-def assign(owner: "Owner", queue: Queue | None, given: Tensor) -> None:
+def assign(owner: "Owner", given: Tensor) -> None:
     """Makes it the gradient."""
-    if type(given) is not StandIn:
-        return carry_over(owner, queue, given)
-    if queue is None or not queue.is_open:
-        raise owner.refuse("a gradient that has been cleared cannot be assigned again")
-    if given._cell.queue is not queue:
-        carry_over(owner, queue, given._meaning())
+    if type(given) is StandIn:
+        meaning = given._meaning()
+        if isinstance(meaning, Meaning):
+            owner.restore(meaning.sources[0][1])
+        if owner.queue is None:
+            raise owner.refuse("a gradient that is gone, or is another's, cannot be assigned")
+        if given._cell.queue is not owner.queue:
+            carry_over(owner, owner.queue, meaning)
+    elif owner.queue is None:
+        owner.assigned_norm = given  # harmless if the weight is given a gradient too
+    elif given.any():
+        raise owner.refuse("this gradient cannot be carried over to the rows")
+    else:
+        owner.queue.drop()
 
 
 class _Call:
@@ -154,11 +165,18 @@ class _Call:
             return self._view(first)
         if self.name in _REDUCTIONS and not self._is_element_wise():
             return self._reduce(first)
+        is_maker = self.name.endswith("_like") or self.name.startswith("new_")
+        if self.name in _READINGS or (is_maker and self.name not in _CONSTANTS):
+            return self._on_values()
         found = self._meaning()
-        if not isinstance(found, Meaning):
-            return found
-        value = found.value
-        return _new(Cell(self.owner, None, found), value.shape, value.dtype, value.device)
+        if isinstance(found, Meaning) and self.name in ("cat", "stack") and found.is_past():
+            if not any(map(_is_plain, first)):  # the norms of earlier steps
+                return found.value
+        return map_only(Tensor, lambda value: self._wrap(found, value), _value_of(found))
+
+    def _wrap(self, found: Any, value: Tensor) -> Tensor:
+        cell = Cell(self.owner, None, found if isinstance(found, Meaning) else value)
+        return _new(cell, value.shape, value.dtype, value.device)
 
     def _on(self, replace: Callable[[Any], Tensor]) -> Any:
         """The operator's result, with each stand-in replaced. It changes no stand-in."""
@@ -194,8 +212,8 @@ class _Call:
             pieces = [known.get(id(each), each) for each in self.arguments[0]]
             keeps = first.keeps if all(each.keeps == first.keeps for each in parts) else None
             return Meaning(value, lambda whole: joined(pieces, whole), sources, keeps)
-        if not (self.stem in _COPIES or self._is_element_wise()):
-            return value
+        if not (self.stem in _COPIES or self.stem in _CONSTANTS or self._is_element_wise()):
+            raise self.owner.refuse(f"{self.name} needs the gradient's elements")
 
         others = [each for each in leaves_of((self.arguments, self.options)) if _is_plain(each)]
         if any(map(self._is_the_norm, others)):
@@ -207,17 +225,18 @@ class _Call:
         # A tensor of the stand-in's own shape has values for the number, not for the elements.
         if any(each.numel() != 1 or (each.dim() and not is_product) for each in others):
             return value
-        if is_product and len(parts) == 2 and not is_square:
-            return value
-        if len({tuple(id(queue) for _, queue, _ in each.sources) for each in parts}) > 1:
-            return value
+        # One may be meant as the norm, or they may be of different gradients.
+        is_unclear = is_product and len(parts) == 2 and not is_square
+        is_unclear &= not any(each.dtype is torch.bool for each in self.stand_ins)
+        if is_unclear or len({tuple(id(q) for _, q, _ in each.sources) for each in parts}) > 1:
+            return Meaning(value, self._refuse_elements, sources, None)
 
         def elements(whole: bool) -> Tensor:
             result: Tensor = self._on(lambda each: known[id(each)].elements(whole))
             return result.flatten()
 
         is_scaling = (
-            self.stem in _SCALINGS
+            (self.stem in _SCALINGS or self.stem == "zeros_like")
             and len(parts) == 1
             and value.is_floating_point()
             and not self.options.get("rounding_mode")
@@ -231,10 +250,13 @@ class _Call:
             keeps = "sum" if is_square else "norm" if self.stem == "abs" else None
         return Meaning(value, elements, first.sources, keeps)
 
+    def _refuse_elements(self, _whole: bool) -> Tensor:
+        raise self.owner.refuse(f"{self.name} of two gradients needs their elements")
+
     def _reduce(self, first: Any) -> Any:
         meanings = [each._meaning() for each in self.stand_ins]
         meaning = meanings[0]
-        if not isinstance(meaning, Meaning):
+        if not isinstance(meaning, Meaning) or (meaning.is_past() and self.name in ("all", "any")):
             return self._on_values()
         if self.name == "dot":
             if not (len(meanings) == 2 and _are_same(*self.stand_ins)):
@@ -244,11 +266,9 @@ class _Call:
         is_l2 = self.name in _NORMS and (order is None or _equals(order, 2))
         if meaning.keeps == ("norm" if is_l2 else "sum" if self.name == "sum" else ""):
             return self._on_values()
-        if (
-            self.name not in ("std", "var")
-            and leaves_of(result := self._on_values())[0].numel() > 1
-        ):
-            return result
+        if self.name not in ("histc", "std", "var"):
+            if leaves_of(result := self._on_values())[0].numel() > 1:
+                return result
         adds_nothing = meaning.keeps is not None and self.name in (*_NORMS, "sum", "count_nonzero")
         elements = meaning.elements(not (adds_nothing or self.name in _EXTREMES))
         # Along the one dimension that is longer than 1, or else the last.
@@ -261,28 +281,33 @@ class _Call:
         shaped = self._on(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
         views = leaves_of(shaped)
         if any(each.numel() != first.numel() or each.dtype != first.dtype for each in views):
-            return self._on(lambda each: each._value().clone())
+            return map_only(Tensor, lambda value: self._wrap(value, value), self._on_values())
         return map_only(
             Tensor, lambda each: _new(first._cell, each.shape, each.dtype, first.device), shaped
         )
 
     def _change(self, target: StandIn) -> StandIn:
         cell, queue = target._cell, target._cell.queue
-        if queue is not None and queue.is_spelled_out:
-            raise self.owner.refuse("the gradient has moved to weight.grad since this was read")
+        if self.name == "index_put_" and len(indices := self.arguments[1]) == 1:
+            if type(indices[0]) is StandIn and indices[0].dtype is torch.bool:
+                return target.masked_fill_(indices[0], self.arguments[2])  # type: ignore[return-value]
+        if queue is not None and not queue.is_open:
+            if queue.is_spelled_out or self.owner.queue is not None:
+                raise self.owner.refuse("the gradient has moved since this was read; read it again")
+        zeroes = self.name == "zero_" or (self.name == "fill_" and _equals(self.arguments[1], 0))
         if queue is None or not queue.is_open:
-            new = self._copied() if self.name == "copy_" else self._meaning()
-            cell.queue, cell.fixed = None, new
-        elif self.name == "zero_":
+            is_set = self.name in ("copy_", "fill_", "zero_")
+            cell.queue, cell.fixed = None, self._copied() if is_set else self._meaning()
+        elif zeroes:
             queue.drop()
         elif self.name == "copy_":
-            assign(self.owner, queue, self.arguments[1])
+            assign(self.owner, self.arguments[1])
         else:
             carry_over(self.owner, queue, self._meaning())
         return target
 
     def _copied(self) -> Any:
-        source = self.arguments[1]
+        source = self.arguments[1] if self.name == "copy_" else None
         return source._meaning() if type(source) is StandIn else self._on_values()
 
     def _write_elsewhere(self, target: Any) -> Any:
@@ -333,7 +358,7 @@ class _Call:
 
 
 def _value_of(found: Meaning | Tensor) -> Tensor:
-    return found if isinstance(found, Tensor) else found.value
+    return found.value if isinstance(found, Meaning) else found
 
 
 def _is_plain(value: object) -> bool:

@@ -16,12 +16,14 @@ from torch.utils import _foreach_utils, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# What our subclasses of Module and Embedding override or read, having no public counterpart.
+# What our subclasses of Module and Parameter override or read, having no public counterpart.
 MODULE_MEMBERS = (
     "_apply",
     "_buffers",
     "_fill_padding_idx_with_zero",
+    "_grad",
     "_load_from_state_dict",
+    "_modules",
     "_parameters",
     "_save_to_state_dict",
 )

@@ -12,6 +12,12 @@ from rowgrad.nn import TableBatchedEmbedding
 pytestmark = pytest.mark.usefixtures("device")
 
 
+@pytest.fixture(autouse=True)
+def inductor_has_its_libraries(request, device):
+    if "inductor" in request.node.name:
+        request.getfixturevalue("needs_vendor_libraries")
+
+
 def build(mode):
     module = make_module(**({"optimizer": optim.Adagrad} if mode == "fused" else {}))
     kind = optim.Adagrad if mode == "deferred" else torch.optim.Adagrad
@@ -105,6 +111,6 @@ def test_inductor_makes_no_copy_of_the_table():
     loss(*batch).backward()
     with torch.profiler.profile(profile_memory=True) as profile:
         loss(*batch).backward()
-    sizes = [event.cpu_memory_usage for event in profile.events()]
+    sizes = [event.cpu_memory_usage + event.device_memory_usage for event in profile.events()]
     assert 0 < max(sizes) < module.weight.nbytes / 10
     assert module.step == 2

@@ -4,14 +4,16 @@ import inspect
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
 import rowgrad
+from plain_torch import here, on_device
 from rowgrad import nn
 
+pytestmark = pytest.mark.usefixtures("device")
 KINDS = ["Embedding", "EmbeddingBag"]
 ROWS = 7
 INDEX_DTYPES = st.sampled_from([torch.int32, torch.int64])
@@ -37,6 +39,8 @@ def strided(values):
 
 def compare(kind, options, dtype, width, inputs, weights=None):
     """Torch's module works in float32, on the same values."""
+    # On a GPU, torch's backward launches an empty grid for these.
+    assume(here() == "cpu" or inputs[0].numel() > 0)
     ours = getattr(nn, kind)(ROWS, width, dtype=dtype, **options)
     ours.weight.detach().normal_()  # a padding row need not be zero
     theirs = getattr(torch.nn, kind)(ROWS, width, **options)
@@ -290,6 +294,8 @@ MISTAKES = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_raises_what_torch_does_and_changes_nothing(mistake, dtype):
+    if here() != "cpu":
+        pytest.skip("on a GPU, torch asserts and ends the process's use of it")
     kind, options, inputs = MISTAKES[mistake]
     module = counting(kind, dtype, **options)
     with pytest.raises(Exception) as theirs:
@@ -313,5 +319,6 @@ def test_a_mistake_raises_what_torch_does_and_changes_nothing(mistake, dtype):
 def test_mistakes_that_torch_may_miss(inputs, message, max_norm):
     module = counting(max_norm=max_norm)
     with pytest.raises(rowgrad.ArgumentError, match=message):
-        module(*inputs)
+        module(*on_device(inputs))
+        rowgrad.check()
     assert torch.equal(module.weight, counting().weight)

@@ -170,7 +170,7 @@ def test_accumulation_clipping_and_loss_scaling(device, passes, limit, scale):
 
 @brief
 def test_the_norm_is_the_same_for_many_gradients():
-    """Torch's own root differs between the devices for about one number in a hundred."""
+    """Torch's own root differs between the devices for some numbers."""
     norms = []
     for device in ("cpu", "cuda"):
         module = nn.TableBatchedEmbedding({"t": (1, 2)}, device=device)

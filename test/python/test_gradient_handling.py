@@ -49,6 +49,14 @@ def clipped_by_hand(parameters):
     return norm
 
 
+def reassigned(parameters):
+    halves = [None if each.grad is None else each.grad / 2 for each in parameters]
+    for each, half in zip(parameters, halves, strict=True):
+        each.grad = half
+    for each in parameters:
+        each.grad = None if each.grad is None else each.grad / 2
+
+
 def joined(parameters):
     return torch.cat([each.detach().flatten() for each in gradients(parameters)])
 
@@ -63,6 +71,7 @@ STAY_FUSED = {
     "negate a view": on_each(lambda g: g.view(-1).neg_()),
     "foreach": lambda p: torch._foreach_mul_(gradients(p), 0.25) and None,
     "assign a multiple": assigned(lambda g: 0.5 * g),
+    "assign every one": reassigned,
     "copy a multiple": on_each(lambda g: g.copy_(g / 4)),
     "change a clone": on_each(lambda g: g.clone().clamp_(0, 0)),
     "zero": on_each(torch.Tensor.zero_),
@@ -82,6 +91,9 @@ NEED_THE_ROWS = {
     "sign": on_each(torch.Tensor.sign_),
     "nan_to_num": on_each(torch.Tensor.nan_to_num_),
     "mask": on_each(lambda g: g.masked_fill_(g.abs() < 0.5, 0)),
+    "index by a mask": on_each(lambda g: g.__setitem__(g.abs() > 1, 0)),
+    "multiply by a mask": on_each(lambda g: g.mul_(g.abs() < 1)),
+    "select": on_each(lambda g: g.copy_(torch.where(g < 1, g, torch.zeros_like(g)))),
     "assign a clamp": assigned(lambda g: torch.where(g > 0, g, 0)),
     "assign data": assigned_data,
     "largest": lambda p: [joined(p).abs().max(), joined(p).min()],
@@ -95,6 +107,9 @@ REFUSED = {
     "fill": on_each(lambda g: g.fill_(2)),
     "assign a number": assigned(lambda g: torch.ones_like(g)),
     "index": on_each(lambda g: g.index_fill_(0, torch.tensor([0]), 3)),
+    "quantile": lambda p: joined(p).quantile(0.9),
+    "cosine": lambda p: torch.cosine_similarity(p[1].grad, p[1].grad.sign(), 0),
+    "fill in for None": lambda p: setattr(p[0], "grad", p[0].grad or torch.zeros_like(p[0])),
     "decay": lambda p: p[1].grad.add_(p[1].data, alpha=0.1),
     "step by hand": lambda p: p[1].data.add_(p[1].grad, alpha=-0.1),
     "step by assignment": lambda p: p[1].data - 0.1 * p[1].grad,
@@ -133,6 +148,7 @@ def test_it_gives_torchs_result(name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.filterwarnings("ignore:.*weight.grad was read")
 def test_what_cannot_be_done_raises_and_retain_grad_is_the_cure(name):
     (module, parameters, optimizer), (plain, _, their_optimizer) = after_backward()
     with pytest.raises(rowgrad.ArgumentError, match="'user'.*retain_grad"):
@@ -200,6 +216,41 @@ def test_statistics_count_the_rows_that_have_no_gradient(pair):
     real, found = torch.tensor([0, 0, 3, 4, 0, 0.0]), pair[0].gradient_norm.grad
     for name in ("mean", "std", "median", "min", "max", "count_nonzero"):
         assert_close(getattr(found, name)(), getattr(real, name)())
+
+
+def test_a_gradient_that_was_saved_by_hand_raises(pair):
+    tables, optimizer = pair
+    loss_of(tables).backward()
+    clone, total = tables.gradient_norm.grad.clone(), torch.zeros(1).add_(tables.gradient_norm.grad)
+    optimizer.zero_grad()
+    assert torch.stack([clone, clone]).mean() == clone.norm() == 5
+    with pytest.raises(rowgrad.ArgumentError, match="changed or gone"):
+        clone.abs().max()
+    tables.weight.grad, tables.gradient_norm.grad = torch.zeros(6), total
+    with pytest.raises(rowgrad.ArgumentError, match="the weight has not"):
+        optimizer.step()
+
+
+def test_a_wrapper_round_our_optimizer_leaves_the_step_fused(pair):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            assert pair[0]._owner.queue is not None
+            pair[1].step()
+
+    wrapper = Wrapper(pair[0].parameters(), {})
+    for _ in range(2):
+        loss_of(pair[0]).backward()
+        wrapper.step()
+    assert row(pair[0]) == [-6, -8]
+
+
+def test_the_callers_gradient_keeps_its_memory_and_can_be_resized_after_the_step(pair):
+    gradient = torch.ones(1, 2)
+    address = gradient.data_ptr()
+    pair[0](torch.tensor([1]), torch.tensor([0, 1])).backward(gradient)
+    pair[1].step()
+    assert torch._C._data_address(gradient) == address
+    assert torch.ones(9, 2, out=gradient.resize_(0)).sum() == 18 and row(pair[0]) == [-1, -1]
 
 
 def test_a_step_by_hand_through_a_buffer_is_noticed(pair):
@@ -380,6 +431,8 @@ def test_modules_may_share_a_weight():
     third.weight = first.weight
     parameters = [*torch.nn.ModuleList([first, second, third]).parameters()]
     optimizer = optim.SGD(parameters, lr=1)
+    loss_of(third).backward()
+    third.zero_grad(set_to_none=False)
     for users in ([first, third], [first, second, third]):
         sum(map(loss_of, users)).backward()
         assert clip_grad_norm_(parameters, 5) == 5 * len(users)

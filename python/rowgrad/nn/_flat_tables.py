@@ -28,7 +28,8 @@ def _entry_attribute(name: str) -> property:
     def read(module: "FlatTables") -> Any:
         if name in vars(module):
             return vars(module)[name]
-        if name not in module._saved_names():
+        members = (module._parameters, module._buffers, module._modules)
+        if name not in module._saved_names() or any(name in each for each in members):
             raise AttributeError(name)
         return module._extra_entries()[name]
 
@@ -125,8 +126,12 @@ class FlatTables(torch.nn.Module):
                 )
             owner.detach()
             owner.norm = None
-            return self._connect()
-        self._owner.detach()
+            self._connect()
+            owner = self._owner
+        else:
+            self._owner.detach()
+        # Only one module's gradient_norm could stand in for the gradient.
+        owner.retains_grad = owner.wants_dense = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_owner" not in vars(self):  # it is being built
@@ -325,6 +330,8 @@ class FlatTables(torch.nn.Module):
             self._require_format(saved["format"])
         if any(prefix + name in state_dict for name in self._state_names()[1:]):
             require_same_tables(local_metadata.get(MARK), self._layout)
+        for key in (prefix + name for name in _PARAMETERS if prefix + name in state_dict):
+            state_dict[key] = state_dict[key].detach()  # or assigning would take another's Owner
         if self.optimizer is not None:
             pairs = ((state_dict.get(prefix + key), own) for key, own in self._state().items())
             self.optimizer._lent.call_in((a, b) for a, b in pairs if a is not None)
