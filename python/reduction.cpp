@@ -177,8 +177,8 @@ Update::Update(const Kernels& kernels, const Reduction& reduction, nb::handle st
               .span<float>();
       ++slot;
     }
-    step_.count =
-        take_written(step.attr("steps_taken"), "the optimizer's step", Element::int64, 1).data<int64_t>();
+    step_.count = take_written(step.attr("steps_taken"), "the optimizer's step", Element::int64, 1)
+                      .data<int64_t>();
     step_.learning_rate = take_number(step.attr("rate"), "lr");
     step_.scaling.factor = take_number(step.attr("factor"), "the gradient's factor");
     step_.scaling.clamp = take_number(step.attr("clamp"), "max_gradient").value;

@@ -175,10 +175,13 @@ Tensor Device::made_by(nb::handle function, const Sizes& shape, Element element)
   for (size_t index = 0; index < shape.size(); ++index) {
     PyTuple_SET_ITEM(sizes.ptr(), index, nb::int_(shape[index]).release().ptr());
   }
-  const std::array arguments{sizes.ptr(), torch.dtypes.at(static_cast<size_t>(element)).ptr(),
-                             device_.ptr()};
-  PyObject* const made =
-      PyObject_Vectorcall(function.ptr(), arguments.data(), 1, torch.keywords.ptr());
+  // torch.empty reads a matrix's sizes a microsecond sooner as arguments of their own.
+  const bool is_spread = shape.size() == 2 && function.is(torch.empty);
+  const std::array arguments{is_spread ? PyTuple_GET_ITEM(sizes.ptr(), 0) : nullptr,
+                             is_spread ? PyTuple_GET_ITEM(sizes.ptr(), 1) : sizes.ptr(),
+                             torch.dtypes.at(static_cast<size_t>(element)).ptr(), device_.ptr()};
+  PyObject* const made = PyObject_Vectorcall(function.ptr(), &arguments[is_spread ? 0 : 1],
+                                             is_spread ? 2 : 1, torch.keywords.ptr());
   if (made == nullptr) throw nb::python_error();
   return {nb::steal(made), sizes, element};
 }

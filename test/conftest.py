@@ -32,6 +32,10 @@ class SkippableModule(pytest.Module):
             if missing.partition(".")[0] in OPTIONAL:
                 pytest.skip(f"{missing} is not installed", allow_module_level=True)
             raise
+        except OSError as error:
+            if "fbgemm" in str(error):  # its CUDA build, on a machine with no driver
+                pytest.skip(f"FBGEMM does not load: {error}", allow_module_level=True)
+            raise
 
 
 def pytest_pycollect_makemodule(module_path, parent):
