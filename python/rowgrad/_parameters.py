@@ -30,7 +30,7 @@ def set_own_gradient(tensor: Tensor, value: Tensor | None) -> None:
 
 def legible(parameter: Tensor) -> Tensor:
     """Under a default device, torch.compile can read no attribute of a subclass of Parameter."""
-    return torch.ops.aten.alias(parameter) if torch.compiler.is_compiling() else parameter  # type: ignore[no-any-return]
+    return torch.ops.aten.alias(parameter) if torch.compiler.is_compiling() else parameter
 
 
 class _Owned(torch.nn.Parameter):
