@@ -9,9 +9,9 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
-# A build without pip's isolation ignores pyproject.toml's pin, and would fail only when it is used.
-if(nanobind_VERSION VERSION_LESS 2.12)
-  message(FATAL_ERROR "The Python package needs nanobind 2.12 or later, not ${nanobind_VERSION}")
+# A build without pip's isolation ignores pyproject.toml's pin.
+if(nanobind_VERSION VERSION_LESS 2.5)
+  message(FATAL_ERROR "The Python package needs nanobind 2.5 or later, not ${nanobind_VERSION}")
 endif()
 find_package(Threads REQUIRED)
 

@@ -24,9 +24,13 @@ def is_in_ddp_forward(parameter: Tensor) -> bool:
 
 def has_ddp_hook(parameter: Tensor) -> bool:
     """DDP's Python reducer leaves this trace instead."""
-    hooks = _torch_private.hooks_of(parameter)
-    modules = (getattr(getattr(hook, "func", None), "__module__", None) for hook in hooks)
-    return DistributedDataParallel.__module__ in modules
+    for hook in _torch_private.hooks_of(parameter):
+        if (
+            getattr(getattr(hook, "func", None), "__module__", "")
+            == DistributedDataParallel.__module__
+        ):
+            return True
+    return False
 
 
 def refuse_queue(label: str, wrapper: str) -> ArgumentError:

@@ -40,7 +40,7 @@ def lookup(
     )
     if _needs_dispatcher(weight, batch[0], batch[1], batch[2]):
         # A graph is fixed, so it is decided now where the gradient will go.
-        queues = owner is not None and owner.queues() and not torch.compiler.is_exporting()
+        queues = owner is not None and owner.queues() and not _torch_private.is_exporting()
         token = owner.token if owner is not None and queues else None
         arguments = (key, weight, dtype, form if trains else "none", anchor, token)
         output = _ops.lookup_op(*arguments, *batch)[0]
@@ -99,10 +99,8 @@ class _Lookup(torch.autograd.Function):
         if sample_weights is not None and needs[2]:
             of_sample_weights = _sample_weight_gradient(key, gradient, weight, *batch)
             of_sample_weights = of_sample_weights.to(sample_weights.dtype)
-        if needs[1]:
-            of_anchor = _ops.anchor_gradient(gradient)
         if not needs[0]:
-            return None, of_anchor, of_sample_weights, None
+            return None, None, of_sample_weights, None
 
         if torch.compiler.is_compiling() and owner is not None and owner.queues():
             token = owner.token  # compiled autograd is tracing this
@@ -118,6 +116,7 @@ class _Lookup(torch.autograd.Function):
                 _ops.enqueue_op(gradient, owner.token, next(_calls), faulted, *batch)
         else:
             of_weight = _weight_gradient(key, gradient, shape, dtype, form, batch)
+            of_anchor = _ops.anchor_gradient(gradient) if needs[1] else None
         return of_weight, of_anchor if needs[1] else None, of_sample_weights, None
 
 

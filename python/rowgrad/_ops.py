@@ -48,10 +48,10 @@ def _lookup(
     dtype: torch.dtype,
     form: str,
     _anchor: Any,
-    token: Tensor | None,
+    _token: Any,
     *batch: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if token is not None and (owner := owner_of(weight)) is not None:
+    if (owner := owner_of(weight)) is not None:
         owner.note_lookup()
     trains = form != "none"
     output, winners, faulted = tables_for(key, weight).forward(weight, Batch(*batch), dtype, trains)

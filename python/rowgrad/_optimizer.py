@@ -24,6 +24,8 @@ from ._parameters import Norm, own_gradient
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_SETTING_NAMES = frozenset(_core.setting_names)
+
 Group = dict[str, Any]
 Action = Callable[[], object]  # one that has been checked, and cannot fail
 
@@ -154,7 +156,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _own_settings(self, group: Group) -> dict[str, Any]:
         """Those of the library's settings that this optimizer reads."""
-        return {name: group[name] for name in _core.setting_names if name in self.defaults}
+        return {name: group[name] for name in _SETTING_NAMES.intersection(self.defaults)}
 
     def _settings(self, group: Group) -> Settings:
         rounding = "stochastic" if group["stochastic_rounding"] else "nearest"

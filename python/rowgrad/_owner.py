@@ -52,7 +52,7 @@ class _Pass:
         self.arrived: list[Entry] = []  # last lookup first
         self.held: list[Entry] = []  # for the module's own optimizer
         self.thread = threading.get_ident()
-        self.is_step_due = self.has_stepped = False
+        self.is_step_due = self.has_stepped = self.has_stepped_gpu = False
 
 
 class _Hook:
@@ -61,7 +61,6 @@ class _Hook:
     def __init__(self, function: Callable[[Any], None]) -> None:
         self.function = function
 
-    @_torch_private.outside_graphs
     def __call__(self, tensor: Tensor) -> None:
         self.function(tensor)
 
@@ -260,6 +259,7 @@ class Owner:
             _torch_private.at_end_of_pass(functools.partial(self._end_pass, found))
         return found
 
+    @_torch_private.outside_graphs
     def _reach_weight(self, _parameter: Tensor) -> None:
         """Whatever else the pass has for the weight is in its own `.grad` by now."""
         is_own = self.own_optimizer() is not None
@@ -281,13 +281,17 @@ class Owner:
         if stepping is current and (not waits or _torch_private.is_pass_compiled()):
             self._take_own_step(current)
 
-    @_torch_private.outside_graphs
     def _end_pass(self, ended: _Pass) -> None:
+        if ended.is_step_due or ended.has_stepped_gpu or self._outer_pass is not _nothing:
+            self._finish(ended)
+
+    @_torch_private.outside_graphs
+    def _finish(self, ended: _Pass) -> None:
         if self._outer_pass() is ended:
             self._outer_pass = _nothing
         if ended.is_step_due:
             self._take_own_step(ended)
-        if ended.has_stepped and not self.weight().is_cpu:
+        if ended.has_stepped_gpu:
             # After the other modules' steps.
             after = functools.partial(_faults.after_step, self.own_optimizer())
             _torch_private.at_end_of_pass(after)
@@ -305,16 +309,18 @@ class Owner:
                     )
                 self._enqueue(entries)
                 self.own_optimizer()._step_in_backward(self.weight(), self)
-                stepping.has_stepped = True
-            finally:
+                stepping.has_stepped, stepping.has_stepped_gpu = True, not self.weight().is_cpu
+            except BaseException:
                 self.use_up()
+                raise
 
     def _enqueue(self, entries: list[Entry]) -> None:
         if self.norm_before is not None:
             self._require_unchanged_norm()
         if entries:
             if self.queue is None:
-                self.clear()
+                if self._aside is not None:
+                    self.clear()
                 self.queue = Queue(self.tables, self.weight(), self.lock)
             self.queue.extend(entries)
 
@@ -374,8 +380,7 @@ class Owner:
     # The step
 
     def has_gradient(self, weight: Tensor) -> bool:
-        pending = (self.queue, self._aside, self.assigned_norm, own_gradient(weight))
-        return any(each is not None for each in pending)
+        return not (self.queue is self._aside is self.assigned_norm is own_gradient(weight) is None)
 
     def prepare_step(self, step: Step) -> _core.Update | None:
         """Checks all that could go wrong, and changes nothing. Needs `lock` until `use_up`."""
@@ -428,11 +433,15 @@ class Owner:
     def use_up(self, weight: Tensor | None = None) -> None:
         self.clear(may_measure=True)
         self.norm_before = None
-        set_own_gradient(self.weight() if weight is None else weight, None)
+        if own_gradient(weight := self.weight() if weight is None else weight) is not None:
+            set_own_gradient(weight, None)
 
 
 def _reach_norm(owner: "weakref.ref[Owner]", norm: Tensor) -> None:
     """A user's hook on the norm may take the step, and compiled autograd may skip the weight."""
-    found = owner()
-    if found is not None and (found.own_optimizer() is None or _torch_private.is_pass_compiled()):
+    if (found := owner()) is None:
+        return
+    if torch.compiler.is_compiling() or _torch_private.is_pass_compiled():
+        found._reach_weight(norm)
+    elif len(_torch_private.hooks_of(norm)) > 1 and found.own_optimizer() is None:
         found._reach_weight(norm)

@@ -107,7 +107,7 @@ class Queue:
         self.is_open = True  # until it has been used up or dropped
         self.is_spelled_out = False  # into the weight's own `.grad`
         # The stand-ins that can still ask for the norm.
-        self.readers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.readers: list[weakref.ref[Tensor]] = []
         # For each thread that has found weight.grad to be None, the `.grad` that it read last.
         self.last_read: dict[int, str] = {}
         self._hold([])
@@ -154,12 +154,17 @@ class Queue:
         self._hold([entry.to(device) for entry in self.entries])
         self.device = device
 
+    def add_reader(self, stand_in: Tensor) -> None:
+        self.readers = [each for each in self.readers if each() is not None]
+        self.readers.append(weakref.ref(stand_in))
+
     def close(self, may_measure: bool) -> None:
         """A stand-in that outlives the gradient keeps its norm."""
         self.is_open = False
-        if self.readers and may_measure:
+        is_read = any(reader() is not None for reader in self.readers)
+        if is_read and may_measure:
             self.norm()
-        if self._measured is not None or not self.readers:
+        if self._measured is not None or not is_read:
             self.entries = []
         self._reduction = self._rows = None
 

@@ -103,7 +103,7 @@ def _new(cell: Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.dev
     made: StandIn = _torch_private.make_wrapper(StandIn, shape, dtype, device)
     made._cell = cell
     if cell.queue is not None:
-        cell.queue.readers[id(made)] = made
+        cell.queue.add_reader(made)
     return made
 
 

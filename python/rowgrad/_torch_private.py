@@ -52,6 +52,11 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def is_exporting() -> bool:
+    """In torch 2.10, torch.compile takes the public function for true."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -35,7 +35,7 @@ def test_it_learns_generated_data_with_its_tables(capsys, monkeypatch):
     arguments = ["--examples", "8000", "--rows", "50", "--width", "4", "--batch-size", "128"]
     main(arguments)
     learned = final_auc(capsys)
-    monkeypatch.setattr(rowgrad.optim.RowwiseAdagrad, "_apply", lambda *_: None)
+    monkeypatch.setattr(rowgrad.optim.RowwiseAdagrad, "_prepare_tables", lambda *_: ())
     main(arguments)
     assert learned > 0.8 and learned > final_auc(capsys) + 0.02
 

@@ -231,6 +231,13 @@ def test_a_gradient_that_was_saved_by_hand_raises(pair):
         optimizer.step()
 
 
+def test_a_hook_on_the_norm_may_take_the_step(pair):
+    tables, optimizer = pair
+    tables.gradient_norm.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    loss_of(tables).backward()
+    assert row(tables) == [-3, -4]
+
+
 def test_a_wrapper_round_our_optimizer_leaves_the_step_fused(pair):
     class Wrapper(torch.optim.Optimizer):
         def step(self):

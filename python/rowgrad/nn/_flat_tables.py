@@ -197,7 +197,7 @@ class FlatTables(torch.nn.Module):
 
     def _owner_of_substitute(self, weight: Tensor) -> Owner | None:
         """Something has put another tensor in the weight's place, and not by assignment."""
-        if not isinstance(weight, torch.nn.Parameter) or torch.compiler.is_exporting():
+        if not isinstance(weight, torch.nn.Parameter) or _torch_private.is_exporting():
             return None  # as functional_call does: it gets its own gradient
         if self._is_sharded:
             if weight.requires_grad and (self.optimizer is not None or self._owner.is_stepped()):
