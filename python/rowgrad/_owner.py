@@ -145,12 +145,9 @@ class Owner:
     def let_go(self) -> Iterator[None]:
         """While torch moves or loads the weight: it cannot swap one that has weak references."""
         weight, self.weight = self.weight(), _nothing
-        last_read = {} if self.queue is None else {**self.queue.last_read}
         try:
             yield
         finally:
-            if self.queue is not None:
-                self.queue.last_read = last_read
             if self.weight is _nothing and weight is not None:
                 self.weight = weakref.ref(weight)
 
@@ -271,7 +268,8 @@ class Owner:
             return
         if not is_own:
             with Uninterrupted(), self.lock:
-                return self._enqueue(entries)
+                self._enqueue(entries)
+                return self.settle()
         outer = self._outer_pass()
         stepping = outer if outer is not None and outer.thread == current.thread else current
         stepping.held += entries
@@ -282,6 +280,10 @@ class Owner:
             self._take_own_step(current)
 
     def _end_pass(self, ended: _Pass) -> None:
+        if ended.arrived:
+            raise ArgumentError(
+                f"{self.layout.label}: rowgrad's hook on the weight has been removed"
+            )
         if ended.is_step_due or ended.has_stepped_gpu or self._outer_pass is not _nothing:
             self._finish(ended)
 
@@ -375,7 +377,7 @@ class Owner:
     def restore(self, queue: Queue) -> None:
         if self.queue is None and queue is self._aside:
             self.queue, self._aside = queue, None
-            queue.last_read.clear()
+            queue.reads.clear()
 
     # The step
 
@@ -401,7 +403,7 @@ class Owner:
             return self._prepare_dense_step(dense, step)
         if queue is None or not queue.entries:
             return None
-        if queue.last_read.get(threading.get_ident()) == "weight":
+        if queue.reads.get(threading.get_ident()) == ["weight"]:
             message = "weight.grad was read, and was None; nothing done with it has had any effect"
             warnings.warn(str(self.refuse(message)), stacklevel=2)
         factor = queue.factor()

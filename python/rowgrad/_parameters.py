@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _stand_in, _torch_private
+from ._queue import Queue
 from ._torch_private import outside_graphs
 
 if TYPE_CHECKING:
@@ -87,6 +88,12 @@ class Weight(_Owned):
         return Tensor.register_post_accumulate_grad_hook(self, hook)  # type: ignore[no-untyped-call]
 
 
+def _note_read(queue: Queue, name: str) -> None:
+    if not _torch_private.is_called_by_torch():
+        earlier = queue.reads.get(thread := threading.get_ident(), [])
+        queue.reads[thread] = [*(each for each in earlier if each != name), name]
+
+
 @outside_graphs
 def _weights_gradient(weight: Weight) -> Tensor | None:
     owner = weight._owner()
@@ -96,7 +103,7 @@ def _weights_gradient(weight: Weight) -> Tensor | None:
             if _torch_private.is_clipped_without(owner.norm):
                 owner.spell_out()
             if owner.queue is not None:
-                owner.queue.last_read[threading.get_ident()] = "weight"
+                _note_read(owner.queue, "weight")
     return own_gradient(weight)
 
 
@@ -106,13 +113,13 @@ def _set_weights_gradient(weight: Weight, value: Tensor | None) -> None:
     if (owner := weight._owner()) is None or _torch_private.is_pass_compiled():
         return set_own_gradient(weight, value)
     with owner.lock:
-        read = None if owner.queue is None else owner.queue.last_read.get(threading.get_ident())
-        if value is not None and read is not None:
+        reads = [] if owner.queue is None else owner.queue.reads.get(threading.get_ident(), [])
+        if value is not None and "weight" in reads:
             raise owner.refuse("weight.grad was read as None, so a new one would lose the gradient")
         set_own_gradient(weight, value)
         if value is not None:
             owner.clear()
-        elif read != "weight":  # or else it is the None that has just been read
+        elif reads[-1:] != ["weight"]:  # or else it is the None that has just been read
             owner.set_aside()
 
 
@@ -146,8 +153,7 @@ def _norms_gradient(norm: Norm) -> Tensor | None:
         owner.settle()
         if (queue := owner.queue) is None:
             return None
-        if threading.get_ident() in queue.last_read:
-            queue.last_read[threading.get_ident()] = "norm"
+        _note_read(queue, "norm")
         return _stand_in.for_queue(owner, queue)
 
 

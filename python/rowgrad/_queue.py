@@ -108,8 +108,8 @@ class Queue:
         self.is_spelled_out = False  # into the weight's own `.grad`
         # The stand-ins that can still ask for the norm.
         self.readers: list[weakref.ref[Tensor]] = []
-        # For each thread that has found weight.grad to be None, the `.grad` that it read last.
-        self.last_read: dict[int, str] = {}
+        # Whose `.grad` a user's code has read on each thread, "weight" or "norm", the latest last.
+        self.reads: dict[int, list[str]] = {}
         self._hold([])
 
     def _hold(self, entries: list[Entry]) -> None:

@@ -196,15 +196,25 @@ def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """With their modules, less ours and the wrappers of `outside_graphs`."""
+    for frame in _frames_from(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("rowgrad.", "torch._dynamo.eval_frame", "torch._compile")):
+            yield module, frame
+
+
+def is_called_by_torch() -> bool:
+    return next(_callers(), ("", None))[0].startswith("torch.")
+
+
 def is_clipped_without(other: Tensor | None) -> bool:
     """Whether the caller is torch's clipping or loss scaling, at work on a list that lacks `other`.
 
     They pass over a parameter whose `.grad` is None, and say nothing.
     """
-    for frame in _frames_from(sys._getframe()):  # a comprehension may have a frame of its own
-        module, names = frame.f_globals.get("__name__", ""), frame.f_code.co_varnames
-        if module.startswith(("rowgrad.", "torch._dynamo.", "torch._compile")):
-            continue
+    for module, frame in _callers():  # a comprehension may have a frame of its own
+        names = frame.f_code.co_varnames
         if module not in (_CLIPPING, _SCALING):
             return False
         if module == _SCALING and "optimizer" in names:

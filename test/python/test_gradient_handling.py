@@ -131,6 +131,7 @@ def after_backward(passes=2):
     return sides
 
 
+@pytest.mark.filterwarnings("error:.*weight.grad was read")
 @pytest.mark.parametrize("name", [*STAY_FUSED, *NEED_THE_ROWS])
 def test_it_gives_torchs_result(name):
     ours, theirs = after_backward()
@@ -238,6 +239,12 @@ def test_a_hook_on_the_norm_may_take_the_step(pair):
     assert row(tables) == [-3, -4]
 
 
+def test_a_gradient_is_not_lost_with_our_hook(pair):
+    pair[0].weight._post_accumulate_grad_hooks.clear()
+    with pytest.raises(rowgrad.ArgumentError, match="hook on the weight has been removed"):
+        loss_of(pair[0]).backward()
+
+
 def test_a_wrapper_round_our_optimizer_leaves_the_step_fused(pair):
     class Wrapper(torch.optim.Optimizer):
         def step(self):
@@ -296,6 +303,7 @@ def test_the_weight_alone_can_be_clipped(pair, given):
 def test_a_loop_that_passes_over_the_weight_is_warned(pair):
     loss_of(pair[0]).backward()
     on_each(torch.Tensor.neg_)([pair[0].weight])
+    clip_grad_norm_(pair[0].parameters(), 1)
     with pytest.warns(UserWarning, match="weight.grad was read"):
         pair[1].step()
 

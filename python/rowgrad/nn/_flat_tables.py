@@ -58,19 +58,16 @@ class FlatTables(torch.nn.Module):
         super().__init__()
         self._layout = layout
         self._is_sharded = False
+        self.weight = torch.nn.Parameter(allocate([layout.weights.size], dtype, device))
+        self.gradient_norm = self._new_norm()
         self.optimizer = None
         if make_optimizer is not None:
-            # Its settings are judged before memory is taken for the tables.
-            stand_in = torch.empty(0, dtype=dtype, device="meta", requires_grad=True)
-            self.optimizer = make_optimizer([stand_in])
+            self.optimizer = make_optimizer([self.weight])
             if not isinstance(self.optimizer, Optimizer):
                 raise ArgumentError(
                     f"{layout.label}: the optimizer is a {type(self.optimizer).__name__} from "
                     "outside rowgrad.optim; leave it out here, and give it the parameters"
                 )
-        self.weight = torch.nn.Parameter(allocate([layout.weights.size], dtype, device))
-        self.gradient_norm = self._new_norm()
-        if self.optimizer is not None:
             for name, state in _optimizer_state.new_state(
                 self.optimizer, self.weight, layout
             ).items():
