@@ -84,6 +84,14 @@ def test_shard_ids(first_row):
     opcheck(_ops.shard_ids_op, (KEYS["sum"], tensor([4, 9, 0])[::2], tensor([0, 2]), first_row))
 
 
+def test_checked_ids():
+    pytest.importorskip("torchrec")
+    from rowgrad.torchrec._ids import _checked_ids_op
+
+    ids, offsets = tensor([4, 0, 99]), tensor([0, 2, 3])
+    opcheck(_checked_ids_op, ([5, -1], ["checked", "unchecked"], ids, offsets, [1, 1]))
+
+
 def test_renorm():
     key, weight, batch, _ = arguments("sum")
     opcheck(_ops.renorm_op, (key, weight, 1.0, 2.0, *batch))
@@ -96,4 +104,6 @@ def test_what_waits_or_runs_python_is_kept_out_of_cuda_graphs(name):
 
 def test_every_operator_has_a_test():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("rowgrad::")]
-    assert names and all(f"test_{name.split('::')[1].rstrip('_')}" in globals() for name in names)
+    tests = {f"test_{name.split('::')[1].rstrip('_')}" for name in names}
+    assert tests
+    assert tests - set(globals()) == set()
