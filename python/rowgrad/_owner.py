@@ -382,7 +382,8 @@ class Owner:
     # The step
 
     def has_gradient(self, weight: Tensor) -> bool:
-        return not (self.queue is self._aside is self.assigned_norm is own_gradient(weight) is None)
+        is_queued = self.queue is not None or self._aside is not None
+        return is_queued or self.assigned_norm is not None or own_gradient(weight) is not None
 
     def prepare_step(self, step: Step) -> _core.Update | None:
         """Checks all that could go wrong, and changes nothing. Needs `lock` until `use_up`."""
