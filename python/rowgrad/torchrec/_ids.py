@@ -116,9 +116,12 @@ def _checked_ids(
     if ids.is_cpu and not is_faulty:
         return ids
     checker = _checker(tuple(zip(rows, names, strict=True)))
+    if not ids.is_cpu:
+        # A rank that holds no table has no lookup to raise for it. This comes before the launch, as
+        # in a lookup, or the GPU's speed would decide which call raises.
+        checker.kernels(ids, torch.float32)
+        checker.status.before_gpu_lookup(torch.is_grad_enabled())
     checker.validate(Batch(ids * is_checked, offsets, sizes=sizes))
-    # A rank that holds no table has no lookup to raise for it.
-    checker.status.before_gpu_lookup(torch.is_grad_enabled())
     return ids.masked_fill(is_checked & is_faulty, _NO_ROW)
 
 
