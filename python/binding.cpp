@@ -93,7 +93,9 @@ void bind_kernels(nb::module_& module) {
       .def("sample_weight_gradient", &Kernels::sample_weight_gradient)
       .def("check", &Kernels::check);
   nb::class_<Reduction>(module, "Reduction")
-      .def(nb::init<const Kernels&, const nb::list&, const nb::list&>())
+      .def(nb::init<const Kernels&, const nb::list&, const nb::list&, nb::handle>(), "kernels"_a,
+           "batches"_a, "gradients"_a, "fork"_a = nb::none())
+      .def("complete", &Reduction::complete)
       .def("norm", &Reduction::norm)
       .def("dense_gradient", &Reduction::dense_gradient, "shape"_a, "factor"_a = nb::none())
       .def("sparse_gradient", &Reduction::sparse_gradient, "dtype"_a, "factor"_a = nb::none());

@@ -81,11 +81,17 @@ class Kernels {
 // time.
 class Reduction {
  public:
-  // With no gradients, it only meets the batches' bad data.
-  Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients);
+  // With no gradients, it only meets the batches' bad data, until `complete`. Unless `fork` is
+  // None, it is given the tensors that the plan uses, once they are made, and returns the stream to
+  // plan on. Its caller orders that stream with the others.
+  Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients,
+            nb::handle fork);
   Reduction(const Reduction&) = delete;
   Reduction& operator=(const Reduction&) = delete;
   ~Reduction();
+
+  // Gives it gradients. The kernels are for the same layout and device, and any dtype.
+  void complete(const Kernels& kernels, const nb::list& gradients);
 
   // A factor is None, or a tensor of one float32 on the device.
   nb::object norm() const;
@@ -100,6 +106,8 @@ class Reduction {
  private:
   friend class Update;
 
+  void take_gradients(const nb::list& gradients);
+  nb::list planned_tensors() const;
   Scaling scaling(nb::handle factor) const;
 
   Kernels kernels_;

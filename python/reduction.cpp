@@ -43,10 +43,11 @@ void give_back(Tensor workspace) {
 
 }  // namespace
 
-Reduction::Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients)
+Reduction::Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients,
+                     nb::handle fork)
     : kernels_(kernels) {
   kernels.labelled([&] {
-    const Context context = kernels.context();
+    Context context = kernels.context();
     Capacity size{0, 0, static_cast<int64_t>(batches.size())};
     for (const nb::handle given : batches) {
       const GivenBatch& batch = batches_.emplace_back(kernels.take_batch(context, given));
@@ -55,22 +56,51 @@ Reduction::Reduction(const Kernels& kernels, const nb::list& batches, const nb::
     }
     const int64_t bytes = workspace_size(context, kernels.tables_, size);
 
-    bool has_one_dtype = true;
-    for (size_t index = 0; index < gradients.size(); ++index) {
-      gradient_tensors_.push_back(kernels.take_gradient(gradients[index], batches_.at(index)));
-      has_one_dtype &= gradient_tensors_.back().element() == gradient_tensors_.front().element();
-    }
-    for (Tensor& gradient : gradient_tensors_) {
-      gradients_.emplace_back(
-          (has_one_dtype ? gradient.for_reading(true) : gradient.for_reading_as_fp32()).values());
-    }
+    take_gradients(gradients);
     std::vector<Batch> opened;
     opened.reserve(batches_.size());
     for (GivenBatch& batch : batches_) opened.push_back(batch.open());
     workspace_ = take_workspace(kernels.device_, bytes);
+    if (!fork.is_none()) {
+      context.stream = reinterpret_cast<void*>(nb::cast<Address>(fork(planned_tensors())));
+    }
     const nb::gil_scoped_release unlocked;
     plan_ = plan(context, kernels.tables_, opened, workspace_.span<std::byte>());
   });
+}
+
+void Reduction::complete(const Kernels& kernels, const nb::list& gradients) {
+  kernels.labelled([&] {
+    require(gradient_tensors_.empty(), "the plan has its gradients already");
+    require(kernels.device_ == kernels_.device_, "the gradient is on another device than the plan");
+    kernels_ = kernels;
+    take_gradients(gradients);
+  });
+}
+
+void Reduction::take_gradients(const nb::list& gradients) {
+  bool has_one_dtype = true;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    gradient_tensors_.push_back(kernels_.take_gradient(gradients[index], batches_.at(index)));
+    has_one_dtype &= gradient_tensors_.back().element() == gradient_tensors_.front().element();
+  }
+  for (Tensor& gradient : gradient_tensors_) {
+    gradients_.emplace_back(
+        (has_one_dtype ? gradient.for_reading(true) : gradient.for_reading_as_fp32()).values());
+  }
+}
+
+nb::list Reduction::planned_tensors() const {
+  nb::list tensors;
+  tensors.append(workspace_.object());
+  for (const GivenBatch& batch : batches_) {
+    tensors.append(batch.ids.object());
+    tensors.append(batch.offsets.object());
+    if (batch.sample_weights) tensors.append(batch.sample_weights->object());
+    if (batch.winners) tensors.append(batch.winners->object());
+    if (batch.uploaded_sizes.object().is_valid()) tensors.append(batch.uploaded_sizes.object());
+  }
+  return tensors;
 }
 
 Reduction::~Reduction() {
@@ -161,10 +191,8 @@ std::tuple<nb::object, nb::object, Sizes> Reduction::sparse_gradient(nb::handle 
 Update::Update(const Kernels& kernels, const Reduction& reduction, nb::handle step)
     : kernels_(kernels), reduction_(reduction) {
   kernels.labelled([&] {
-    const Device& planned = reduction.kernels_.device_;
-    require(
-        planned.is_cpu() == kernels.device_.is_cpu() && planned.index() == kernels.device_.index(),
-        "the gradient is on another device than the weight");
+    require(reduction.kernels_.device_ == kernels.device_,
+            "the gradient is on another device than the weight");
     optimizer_ = optimizer_of(step.attr("settings"));
     storage_.weights =
         take_written(step.attr("weight"), "the weight", static_cast<Element>(kernels.dtype_),

@@ -78,6 +78,7 @@ class Device {
   explicit Device(nb::object device);
   static const Device& host();
 
+  bool operator==(const Device& other) const { return index_ == other.index_; }
   bool is_cpu() const { return index_ < 0; }
   int index() const { return is_cpu() ? 0 : index_; }
   void* current_stream() const;

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -68,8 +68,13 @@ class Kernels:
 
 class Reduction:
     def __init__(
-        self, kernels: Kernels, batches: list[Batch], gradients: list[Tensor], /
+        self,
+        kernels: Kernels,
+        batches: list[Batch],
+        gradients: list[Tensor],
+        fork: Callable[[list[Tensor]], int] | None = None,
     ) -> None: ...
+    def complete(self, kernels: Kernels, gradients: list[Tensor], /) -> None: ...
     def norm(self) -> Tensor: ...
     def dense_gradient(self, shape: Sequence[int], factor: Tensor | None = None) -> Tensor: ...
     def sparse_gradient(
