@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from . import _ops, _torch_private
-from ._devices import readable
+from . import _early_plan, _ops, _torch_private
+from ._devices import is_capturing, readable
+from ._early_plan import EarlyPlan
 from ._kernels import Batch, shared_tables
 from ._layout import find_layout
 from ._owner import Owner, owner_of
@@ -69,6 +70,16 @@ def _needs_dispatcher(weight: Tensor, ids: Tensor, offsets: Tensor, weights: Ten
     )
 
 
+def _is_eager(*tensors: Tensor | None) -> bool:
+    """Whether nothing but a profiler is watching, so that the work may move."""
+    return not (
+        _ops.is_traced()
+        or not _PLAIN_OR_NONE.issuperset(map(type, tensors))
+        or _torch_private.is_transformed()
+        or _torch_private.is_jit_tracing()
+    )
+
+
 class _Lookup(torch.autograd.Function):
     """Gives a finished lookup its derivative. Each argument costs time, so most go in a tuple."""
 
@@ -81,6 +92,13 @@ class _Lookup(torch.autograd.Function):
         ctx.save_for_backward(weight if ctx.needs_input_grad[2] else None, *batch[:3], winners)
         if owner is not None:
             owner.expect(ctx)
+        if faulted is not None:  # on a GPU
+            ctx.early = None
+            wants_plan = ctx.needs_input_grad[0] and _is_eager(weight, *batch[:3])
+            if wants_plan and _early_plan.may_start(batch[0]):
+                tables = _ops.tables_for(key, weight) if owner is None else owner.tables
+                planned = Batch(batch[0], batch[1], batch[2], winners, sizes)
+                ctx.early = _early_plan.start(tables, weight, planned, faulted)
         return output
 
     @staticmethod
@@ -90,10 +108,11 @@ class _Lookup(torch.autograd.Function):
             return None, None, None, None
         key, shape, dtype, form, owner, token, sizes, faulted = ctx.details
         weight, ids, offsets, sample_weights, winners = ctx.saved_tensors
-        if faulted is not None:
+        early = None
+        if faulted is not None and (early := _take_early_plan(ctx, gradient)) is None:
             # A GPU went on after bad data. Emptied, that batch trains nothing and faults no more.
             offsets = offsets.masked_fill(faulted, 0)
-        batch = Batch(ids, offsets, sample_weights, winners, sizes)
+        batch = early.batch if early else Batch(ids, offsets, sample_weights, winners, sizes)
         needs = ctx.needs_input_grad
 
         if sample_weights is not None and needs[2]:
@@ -111,26 +130,49 @@ class _Lookup(torch.autograd.Function):
             of_anchor = _ops.enqueue_op(gradient, token, next(_calls), faulted, *batch)
         elif owner is not None and owner.takes_gradient(ctx):
             if is_real:
-                owner.receive(Entry(batch, readable(gradient), faulted), ctx)
+                owner.receive(Entry(batch, readable(gradient), faulted, early), ctx)
             else:  # the dispatcher unwraps a subclass, such as the result of a collective
                 _ops.enqueue_op(gradient, owner.token, next(_calls), faulted, *batch)
         else:
-            of_weight = _weight_gradient(key, gradient, shape, dtype, form, batch)
+            of_weight = _weight_gradient(key, gradient, shape, dtype, form, batch, early)
             of_anchor = _ops.anchor_gradient(gradient) if needs[1] else None
         return of_weight, of_anchor if needs[1] else None, of_sample_weights, None
 
 
+def _take_early_plan(ctx: Any, gradient: Tensor) -> EarlyPlan | None:
+    """The node lets go of it, since a caller may keep the graph long after."""
+    if torch.compiler.is_compiling() or ctx.early is None:
+        return None
+    early: EarlyPlan = ctx.early
+    ctx.early = None
+    is_plain = _is_eager(gradient) and _torch_private.has_storage(gradient)
+    # A graph must read the caller's ids at each replay, and not the copy.
+    if not is_plain or torch.is_grad_enabled() or is_capturing():
+        return None
+    return early if torch.cuda.current_stream(gradient.device) == early.home else None
+
+
 def _weight_gradient(
-    key: str, gradient: Tensor, shape: torch.Size, dtype: torch.dtype, form: Form, batch: Batch
+    key: str,
+    gradient: Tensor,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    form: Form,
+    batch: Batch,
+    early: EarlyPlan | None,
 ) -> Tensor:
     result: Tensor
-    if form == "by_frequency" and shape[0]:
-        # In float32, since a sum may overflow where its mean does not.
-        result = _dense_gradient(key, gradient, shape, torch.float32, *batch)
-        return result.div_(_frequencies(batch, shape[0])[:, None]).to(dtype)
-    call = _sparse_gradient if form == "sparse" else _dense_gradient
-    result = call(key, gradient, shape, dtype, *batch)
-    return result
+    divides = form == "by_frequency" and shape[0] != 0
+    # In float32, since a sum may overflow where its mean does not.
+    summed = torch.float32 if divides else dtype
+    if early is None or (reduction := early.finish(summed, readable(gradient))) is None:
+        call = _sparse_gradient if form == "sparse" else _dense_gradient
+        result = call(key, gradient, shape, summed, *batch)
+    elif form == "sparse":
+        result = _ops.sparse_gradient_of(reduction, shape, summed)
+    else:
+        result = reduction.dense_gradient(shape)
+    return result.div_(_frequencies(batch, shape[0])[:, None]).to(dtype) if divides else result
 
 
 def _frequencies(batch: Batch, rows: int) -> Tensor:

@@ -132,7 +132,13 @@ def _coalesced(ids: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
 def sparse_gradient(
     key: str, gradient: Tensor, shape: Sequence[int], dtype: torch.dtype, *batch: Any
 ) -> Tensor:
-    ids, values, _ = _reduce(key, dtype, batch, gradient).sparse_gradient(dtype)
+    return sparse_gradient_of(_reduce(key, dtype, batch, gradient), shape, dtype)
+
+
+def sparse_gradient_of(
+    reduction: _core.Reduction, shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    ids, values, _ = reduction.sparse_gradient(dtype)
     return _coalesced(ids, values.view(-1, shape[1]), shape)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _core
 from ._devices import LazyCopy, take_over
+from ._early_plan import EarlyPlan
 from ._interrupts import Lock
 from ._kernels import Batch, Tables
 from ._layout import Layout
@@ -19,12 +20,15 @@ class Entry(NamedTuple):
     batch: Batch
     gradient: Tensor
     faulted: Tensor | None = None  # on a GPU, whether the batch had bad data and has been emptied
+    early: EarlyPlan | None = None  # its plan, if the lookup began one; the batch is then a copy
     stream: torch.Stream | None = None  # and the stream that made these tensors
     copy: LazyCopy | None = None  # on the CPU, what keeps the gradient
 
     def owned(self, is_in_graph: bool) -> "Entry":
         """A caller may refill its buffers before the step, autograd gives one gradient to several
         parameters, and a compiled graph uses all of its memory again."""
+        if self.early is not None:
+            return self._replace(gradient=self.gradient.detach().clone())
         ids, offsets, weights, winners, sizes, _ = self.batch
         weights = None if weights is None else weights.detach().clone()
         gradient, faulted = self.gradient.detach(), self.faulted
@@ -33,7 +37,8 @@ class Entry(NamedTuple):
             faulted = None if faulted is None else faulted.clone()
         batch = Batch(ids.clone(), offsets.clone(), weights, winners, sizes)
         copy = None if is_in_graph else LazyCopy.of(gradient)
-        return Entry(batch, gradient.clone() if copy is None else copy.tensor, faulted, None, copy)
+        gradient = gradient.clone() if copy is None else copy.tensor
+        return Entry(batch, gradient, faulted, None, None, copy)
 
     def on_this_stream(self) -> "Entry":
         """Marks it as made here, or lets this stream use what another has made."""
@@ -131,6 +136,10 @@ class Queue:
             if self._is_full_with(entry):
                 self.replace_by(self.rows().values)
             self._hold([*self.entries, entry])
+        if len(self.entries) > 1:  # one plan must cover them all
+            for each in self.entries:
+                if each.early is not None:
+                    each.early.drop()
 
     def _is_full_with(self, entry: Entry) -> bool:
         """Whether it would take one plan past the library's limits."""
@@ -182,7 +191,9 @@ class Queue:
         if self._reduction is None or dtype not in (None, self.dtype):
             self.dtype = dtype or self.dtype
             batches, gradients = [e.batch for e in entries], [e.gradient for e in entries]
-            self._reduction = self.tables.reduce(self.dtype, batches, gradients)
+            early = entries[0].early if len(entries) == 1 else None
+            finished = None if early is None else early.finish(self.dtype, gradients[0])
+            self._reduction = finished or self.tables.reduce(self.dtype, batches, gradients)
         return self._reduction
 
     def rows(self) -> Rows:

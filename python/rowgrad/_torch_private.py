@@ -100,6 +100,11 @@ def is_in_custom_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As under checkpointing or offloading, which free what a forward pass saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def hooks_of(tensor: Tensor) -> list[Any]:
     """A hook needs a real gradient, and DDP's Python reducer is known only by its hook."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
