@@ -60,6 +60,10 @@ def standard_workloads(scale: float = 1, device: str = "cpu") -> list[Workload]:
     """`scale` is the fraction of the rows and of the batch to keep."""
     parser = configparser.ConfigParser()
     parser.read(Path(__file__).parents[1] / "workloads" / "workloads.ini")
+    return workloads_of(parser, scale, device)
+
+
+def workloads_of(parser: configparser.ConfigParser, scale: float, device: str) -> list[Workload]:
     workloads = []
     for name in parser.sections():
         section = dict(parser[name])
