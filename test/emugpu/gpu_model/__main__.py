@@ -1,80 +1,137 @@
-"""Runs a step of row-wise Adagrad through rowgrad's module and FBGEMM's on the emulated GPU.
+"""Runs a training step through rowgrad's module and through its peers on the emulated GPU.
 
 Instructions are counted. DRAM bytes and times come from a MODEL, and are not measurements.
 
-A large workload runs on one N-th of the chip with one N-th of its batch, to save time.
-Its time then stands for the full workload's as it is, and its counts are printed times N. Only the
+A large case runs on one N-th of the chip with one N-th of its batch, to save time.
+Its time then stands for the full case's as it is, and its counts are printed times N. Only the
 L1 is not scaled, which flatters lookups of skewed ids. `--slice 1` runs the real thing.
 """
 
 import argparse
-import subprocess
+import io
 import sys
-import tempfile
-from collections.abc import Collection
-from pathlib import Path
 
-from compare.workloads import Workload, standard_workloads
-
-from . import figures
-from .batch import default_slice
-from .step import SIDES
-
-_EMULATOR = Path(__file__).resolve().parents[1] / "emugpu"
+from . import agreement, figures, peer_cache, sides
+from .batch import Batch, make_batch
+from .cases import DTYPE_BYTES, Case, standard_cases, variants
+from .counts import counts_of
+from .launches import cost_of, with_early_plan_apart
+from .runs import Run, fastest
+from .sides import OURS, PEERS
 
 
-def _parse(names: Collection[str]) -> argparse.Namespace:
+def _parse() -> tuple[list[Case], argparse.Namespace]:
+    standard, others = standard_cases(), variants()
     parser = argparse.ArgumentParser(
         prog="./run gpu-model",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(names)} (default: all)")
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(standard)} (default: all)")
+    add("--variants", action="store_true", help=f"run these, or name some: {', '.join(others)}")
     add("--kernels", action="store_true", help="list launches of 5 us or more, with their bounds")
-    add("--only", choices=SIDES, help="run one side, and check nothing")
+    add("--counts", action="store_true", help="print our costs for a row and for a lookup")
+    add("--torch", action="store_true", help="run torch beside the standard workloads too (slow)")
+    add("--only", choices=(OURS, *PEERS), help="run one side, and check nothing")
+    add("--reuse-peers", action="store_true", help="take the peers from earlier runs, if any")
+    add("--stale-peers", action="store_true", help="the same, though the emulator has changed")
+    add("--early-plan", action="store_true", help="plan at forward time, and list that apart")
     divisors = [n for n in range(1, 133) if 132 % n == 0]
     add("--slice", type=int, choices=divisors, metavar="N", help="a divisor of 132")
-    add("--dtype", choices=("fp32", "fp16"), default="fp32", help="of the tables (%(default)s)")
+    add("--dtype", choices=DTYPE_BYTES, help="of the tables (default: the case's, mostly fp32)")
     options = parser.parse_args()
-    if unknown := [name for name in options.workloads if name not in names]:
-        parser.error(f"no such workload: {', '.join(unknown)}")
-    return options
+    known = standard | others
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"no such workload or variant: {', '.join(unknown)}")
+    names = dict.fromkeys([*options.names, *(others if options.variants else ())]) or standard
+    return [
+        case._replace(parts=options.slice or case.parts, dtype=options.dtype or case.dtype)
+        for case in (known[name] for name in names)
+    ], options
 
 
-def _model(workload: Workload, options: argparse.Namespace) -> list[figures.Cost]:
-    """Prints and returns each pass's cost on each side. There are none if the step failed."""
-    parts = options.slice or default_slice(workload)
-    sides = [options.only] if options.only else list(SIDES)
-    print(f"{workload.name}, {options.dtype}, on 1/{parts} of the chip", flush=True)
-    with tempfile.NamedTemporaryFile("r") as profile:
-        emulator = [str(_EMULATOR), "--profile", profile.name, "--marked", "--slice", str(parts)]
-        step = ["-B", "-m", f"{__package__}.step", workload.name, str(parts), options.dtype]
-        if subprocess.call([*emulator, sys.executable, *step, *sides]) != 0:
-            return []
-        regions = figures.read_regions(profile)
-    figures.print_heading()
-    costs = []
-    for number, title in enumerate(figures.PASSES):
-        for index, side in enumerate(sides):
-            launches = regions[len(figures.PASSES) * index + number]
-            costs.append(figures.cost_of(launches, parts))
-            figures.print_cost(f"{title} {side}", costs[-1])
-            for launch in launches if options.kernels else []:
-                if (cost := figures.cost_of([launch], parts)).microseconds >= 5:
-                    figures.print_cost("", cost, figures.describe(launch))
-    print()
-    return costs
+def _run_ours(case: Case, options: argparse.Namespace) -> Run | None:
+    if not options.early_plan:
+        return fastest(case, [OURS])
+    run = fastest(case, [f"{OURS}:early"])
+    if (
+        run
+        and not (run := run._replace(passes=with_early_plan_apart(run.passes))).passes["early plan"]
+    ):
+        print(f"  {OURS} started no plan at forward time, so it is still in backward")
+    return run
+
+
+def _run_peer(side: str, case: Case, batch: Batch, options: argparse.Namespace) -> Run | None:
+    run = None
+    if options.reuse_peers or options.stale_peers:
+        run = peer_cache.load(side, case, batch, of_any_emulator=options.stale_peers)
+        print(f"  {side} is {'from the cache' if run else 'not in the cache, so it runs'}")
+    if not run and (run := fastest(case, sides.ways(side, case))):
+        peer_cache.store(side, case, batch, run)
+    if run and side == "torch":
+        step = sides.other_step(side, case) or "SGD"
+        print(f"  torch has a {run.way.partition(':')[2]} gradient, and takes a step of {step}")
+    return run
+
+
+def _compare(case: Case, batch: Batch, options: argparse.Namespace) -> tuple[dict[str, Run], bool]:
+    """The runs that ended, and whether all did and agree."""
+    has_torch = options.torch or case.name in variants() or sides.why_not("fbgemm", case)
+    wanted = [options.only] if options.only else [OURS, "fbgemm", *["torch"] * bool(has_torch)]
+    runs, is_sound = {}, True
+    for side in wanted:
+        if reason := sides.why_not(side, case):
+            print(f"  {side} cannot run this: {reason}")
+        elif (
+            run := _run_ours(case, options)
+            if side == OURS
+            else _run_peer(side, case, batch, options)
+        ):
+            runs[side] = run
+        else:
+            print(f"  {side} FAILED")
+            is_sound = False
+    peers = [side for side in PEERS if side in runs and OURS in runs]
+    verdicts = [agreement.check(case, runs[OURS], side, runs[side]) for side in peers]
+    if not verdicts:
+        print("  No results were checked")
+    return runs, is_sound and all(verdicts)
 
 
 def main() -> None:
-    workloads = {workload.name: workload for workload in standard_workloads(device="cuda")}
-    options = _parse(workloads)
-    costs = {name: _model(workloads[name], options) for name in options.workloads or workloads}
-    passed = {name: each for name, each in costs.items() if each}
-    if passed and not options.only:
-        figures.print_ratios(passed)
-    if failed := [name for name in costs if name not in passed]:
+    cases, options = _parse()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # to stay in order with what the steps print
+    costs, counts, failed = {}, {}, []
+    for case in cases:
+        print(case.describe())
+        batch = make_batch(case)
+        runs, is_sound = _compare(case, batch, options)
+        passes = {side: run.passes for side, run in runs.items()}
+        del runs  # their results are large
+        figures.print_costs(passes, case.parts, options.kernels)
+        print()
+        if not is_sound:
+            failed.append(case.name)
+            continue
+        costs[case.name] = {
+            side: {title: cost_of(launches, case.parts) for title, launches in own.items()}
+            for side, own in passes.items()
+        }
+        if options.counts and OURS in passes:
+            counts[case.name] = counts_of(case, batch, passes[OURS])
+    if counts:
+        figures.print_counts(counts)
+    if options.early_plan:
+        print(
+            "An early plan is in neither of rowgrad's passes below. The peers' are in backward.\n"
+        )
+    for peer in PEERS:
+        figures.print_ratios(costs, peer)
+    figures.print_losses(costs)
+    if failed:
         sys.exit(f"gpu-model: these failed: {', '.join(failed)}")
 
 

@@ -1,18 +1,34 @@
-"""One N-th of a workload's batch, which stands for all of it on one N-th of the chip."""
+"""One N-th of a case's batch, which stands for all of it on one N-th of the chip."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-from compare.workloads import Workload
 from numpy.typing import NDArray
 
+from .cases import Case
+
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+_TOGETHER = 8  # rows that lie side by side, and so touch fewer pages
 
 
-def default_slice(workload: Workload) -> int:
-    """It leaves about a million ids."""
-    ids = workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in workload.tables) / 2
-    return 12 if ids > 8e6 else 6 if ids > 2e6 else 1
+class Batch(NamedTuple):
+    """Each list has an entry for each table."""
+
+    ids: list[Integers]
+    lengths: list[Integers]
+    weights: list[Floats] | None
+
+
+def offsets_of(lengths: list[Integers]) -> Integers:
+    return np.concatenate([[0], np.cumsum(np.concatenate(lengths))])
+
+
+def close_up(ids: Integers, parts: int) -> Integers:
+    """The same rows in a table without the gaps that a slice leaves."""
+    return ids // (_TOGETHER * parts) * _TOGETHER + ids % _TOGETHER
 
 
 def _exponent(distribution: str) -> float:
@@ -21,17 +37,25 @@ def _exponent(distribution: str) -> float:
     return {"uniform": 0, "same": math.inf}[distribution]
 
 
-def make_batch(workload: Workload, parts: int) -> tuple[list[Integers], Integers]:
-    """Each table's ids, and the offsets of all bags.
+def _draw_ranks(random: np.random.Generator, distribution: str, ranks: int, count: int) -> Integers:
+    weights = np.cumsum(np.arange(1.0, ranks + 1) ** -_exponent(distribution))
+    return np.asarray(np.searchsorted(weights, random.random(count) * weights[-1]))
 
-    `parts` rows of neighbouring ranks become one, so that a row is met as often as at full size.
-    """
-    random, bags = np.random.default_rng(1), workload.batch_size // parts
+
+def make_batch(case: Case) -> Batch:
+    """N rows of neighbouring ranks become one, so that a row is met as often as at full size."""
+    workload, parts = case.workload, case.parts
+    random, bags = np.random.default_rng(1), max(workload.batch_size // parts, 1)
     ids, lengths = [], []
     for table in workload.tables:
-        lengths.append(random.integers(table.shortest_bag, table.longest_bag + 1, bags))
-        weights = np.cumsum(np.arange(1.0, table.rows + 1) ** -_exponent(workload.distribution))
-        ranks = np.searchsorted(weights, random.random(int(lengths[-1].sum())) * weights[-1])
+        least, end = table.shortest_bag, table.longest_bag + 1
+        if case.lengths == "uniform":
+            lengths.append(random.integers(least, end, bags))
+        else:
+            lengths.append(least + _draw_ranks(random, case.lengths, end - least, bags))
+        ranks = _draw_ranks(random, workload.distribution, table.rows, int(lengths[-1].sum()))
         rows = random.permutation(math.ceil(table.rows / parts))[ranks // parts]
-        ids.append(rows // 8 * 8 * parts + rows % 8)  # eight rows together touch fewer pages
-    return ids, np.concatenate([[0], np.cumsum(np.concatenate(lengths))])
+        ids.append(rows // _TOGETHER * _TOGETHER * parts + rows % _TOGETHER)
+    if not case.is_weighted:
+        return Batch(ids, lengths, None)
+    return Batch(ids, lengths, [random.uniform(0.5, 1.5, len(i)).astype(np.float32) for i in ids])

@@ -1,0 +1,32 @@
+"""Who runs a case, and in which ways."""
+
+from .cases import Case
+
+OURS = "rowgrad"
+PEERS = ("fbgemm", "torch")
+
+
+def why_not(side: str, case: Case) -> str:
+    """Empty if the side can run the case."""
+    return "it has no bf16 tables" if side == "fbgemm" and case.dtype == "bf16" else ""
+
+
+def ways(side: str, case: Case) -> list[str]:
+    """The fastest of these counts."""
+    if side != "torch":
+        return [side]
+    tables = case.workload.tables
+    lookups = case.workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in tables) / 2
+    # A dense gradient moves four rows for each in the table, and a sparse one four for each id.
+    # Dense Adam is another optimizer: it moves the rows that have no gradient.
+    may_be_dense = sum(table.rows for table in tables) <= 2 * lookups and case.optimizer != "adam"
+    return ["torch:sparse"] + ["torch:dense"] * may_be_dense
+
+
+def other_step(side: str, case: Case) -> str:
+    """Empty if the side's step gives the same rows as ours, and otherwise what it takes."""
+    if side != "torch" or case.optimizer == "sgd":
+        return ""
+    if case.optimizer == "adam":
+        return "SparseAdam, whose eps differs"
+    return "SGD, which moves about the bytes of the row-wise Adagrad that it lacks"

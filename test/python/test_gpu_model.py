@@ -1,0 +1,64 @@
+"""The parts of `./run gpu-model` that need no emulator."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def part(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "emugpu")
+    return lambda name: importlib.import_module(f"gpu_model.{name}")
+
+
+def launch(name, instructions=0, dram=0):
+    return {"name": name, "instructions": instructions, "dram_read": dram, "dram_written": 0}
+
+
+def ours(kernel, *figures):
+    return launch(f"void rowgrad::entry<rowgrad::{kernel}>(rowgrad::UpdateArguments)", *figures)
+
+
+PLAN = [launch("fill of 8 bytes"), ours("MakeKeys", 70), launch("cub::Sort", 9), ours("ListRows")]
+
+
+def test_variants_have_names_of_their_own_and_slices_of_the_chip(part):
+    variants = part("cases").variants()
+    assert not variants.keys() & part("cases").standard_cases().keys()
+    assert all(132 % case.parts == 0 for case in variants.values())
+
+
+def test_rows_that_share_a_sector_count_it_once(part):
+    assert part("counts").sector_bytes(np.array([0, 7, 8]), 4) == 64
+    assert part("counts").sector_bytes(np.array([0, 1, 3]), 80) == 160 + 96
+
+
+def test_counts(part):
+    case = part("cases").variants()["sgd"]
+    case = case._replace(workload=case.workload._replace(tables=case.workload.tables[:1]))
+    batch = part("batch").Batch([np.array([3] * 65 + [5] * 5)], [np.array([70, 0])], None)
+    least = (2 * 2 + 1) * 512
+    after = [ours("SumPieces", 650, least), ours("Rows<Update<float> >", 100, least)]
+    passes = {"forward": [ours("PoolBags", 1400)], "backward": PLAN + after}
+    counts = part("counts").counts_of(case, batch, passes)
+    assert counts == {"update": 50, "long row": 10, "forward": 20, "plan": 32, "DRAM": 2}
+
+
+def test_an_early_plan_is_told_from_the_forward(part):
+    forward = [ours("PoolBags")]
+    for launches in (PLAN + forward, forward + PLAN):
+        passes = part("launches").with_early_plan_apart({"forward": launches, "backward": []})
+        assert passes == {"forward": forward, "early plan": PLAN, "backward": []}
+
+
+def test_a_loss_is_over_a_tenth_to_the_best_peer(part):
+    times = {"rowgrad": (109, 120), "fbgemm": (100, 200), "torch": (300, 100)}
+    cost = part("launches").Cost
+    costs = {
+        side: {"forward": cost(0, 0, forward), "backward": cost(0, 0, backward)}
+        for side, (forward, backward) in times.items()
+    }
+    assert part("figures").losses(costs) == ["backward takes 1.20 times torch's"]
