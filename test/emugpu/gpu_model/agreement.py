@@ -33,7 +33,8 @@ def check(case: Case, ours: Run, side: str, theirs: Run) -> bool:
         found += "NOT CHECKED"
     else:
         gap = _gap(ours.rows, theirs.rows)
-        agree &= gap <= _ROWS[case.dtype]
+        # Adam magnifies the error of a sum that nearly cancels.
+        agree &= gap <= max(_ROWS[case.dtype], 1e-4 if case.optimizer == "adam" else 0)
         found += f"within {gap:.1e}"
     extent = f" in a cached sample of {len(ours.output):,} values each" if theirs.is_sample else ""
     print(f"  {side} {'agrees' if agree else 'DIFFERS'}{extent}: {found}")

@@ -66,6 +66,7 @@ def _train(trainer: Trainer, batch: Batch) -> tuple[Tensor, Tensor]:
 
 def main(name: str, parts: str, dtype: str, way: str, results: str) -> None:
     warnings.filterwarnings("ignore", "TBE")  # FBGEMM reports its settings
+    warnings.filterwarnings("ignore", "(?s).*EXPERIMENTAL")  # and that its Adam is not tuned
     case = (standard_cases() | variants())[name]._replace(parts=int(parts), dtype=dtype)
     trainer = _make_trainer(case, way)
     _warm_up(trainer, case)

@@ -17,22 +17,29 @@ from .cases import Case
 from .memory import host_view
 from .trainer import DTYPES, EPS, RATE
 
+_SLOW_SIZE = 2**31  # from this many elements, torch's kernels take 64-bit indices
+
+_Group = tuple[int, int]  # a width, and a number among the weights of that width
+
 
 class TorchTrainer:
     def __init__(self, case: Case, is_sparse: bool) -> None:
         self._case, self._is_sparse = case, is_sparse
         self._widths = [table.width for table in case.workload.tables]
-        self._groups: dict[int, list[int]] = defaultdict(list)  # the tables of each width
-        self._first_rows: list[int] = []
-        rows: dict[int, int] = defaultdict(int)
+        self._groups: dict[_Group, list[int]] = defaultdict(list)  # their tables
+        self._places: list[tuple[_Group, int]] = []  # each table's group and first row
+        rows: dict[_Group, int] = defaultdict(int)
         for index, table in enumerate(case.workload.tables):
-            self._groups[table.width].append(index)
-            self._first_rows.append(rows[table.width])
             # A dense gradient costs by the table's size, so that must be sliced too.
-            rows[table.width] += -(-table.rows // case.parts)
+            own, group = -(-table.rows // case.parts), (table.width, 0)
+            while rows[group] and (rows[group] + own) * table.width >= _SLOW_SIZE:
+                group = (table.width, group[1] + 1)
+            self._groups[group].append(index)
+            self._places.append((group, rows[group]))
+            rows[group] += own
         self._weights = {
-            width: torch.zeros(count, width, dtype=DTYPES[case.dtype], device="cuda")
-            for width, count in rows.items()
+            group: torch.zeros(count, group[0], dtype=DTYPES[case.dtype], device="cuda")
+            for group, count in rows.items()
         }
         weights = [weight.requires_grad_() for weight in self._weights.values()]
         self._optimizer: torch.optim.Optimizer = (
@@ -46,10 +53,10 @@ class TorchTrainer:
                 self._optimizer.state[weight] = {"step": 0, **moments}
 
     def _rows(self, table: int, ids: Integers) -> Tensor:
-        return torch.from_numpy(close_up(ids, self._case.parts) + self._first_rows[table])
+        return torch.from_numpy(close_up(ids, self._case.parts) + self._places[table][1])
 
     def locate(self, table: int, ids: Integers) -> tuple[Tensor, Tensor]:
-        return host_view(self._weights[self._widths[table]]), self._rows(table, ids)
+        return host_view(self._weights[self._places[table][0]]), self._rows(table, ids)
 
     def _sample_weights(self, batch: Batch, tables: list[int]) -> Tensor | None:
         if not batch.weights:
@@ -62,16 +69,16 @@ class TorchTrainer:
 
     def set_batch(self, batch: Batch) -> None:
         self._inputs = {
-            width: (
+            group: (
                 torch.cat([self._rows(table, batch.ids[table]) for table in tables]).cuda(),
                 torch.from_numpy(offsets_of([batch.lengths[t] for t in tables])[:-1]).cuda(),
                 self._sample_weights(batch, tables),
             )
-            for width, tables in self._groups.items()
+            for group, tables in self._groups.items()
         }
 
-    def _look_up(self, width: int) -> Tensor:
-        (ids, offsets, factors), weight = self._inputs[width], self._weights[width]
+    def _look_up(self, group: _Group) -> Tensor:
+        (ids, offsets, factors), weight = self._inputs[group], self._weights[group]
         if self._case.workload.pooling == "none":
             return functional.embedding(ids, weight, sparse=self._is_sparse)
         mode = self._case.workload.pooling if factors is None else "sum"
@@ -80,12 +87,13 @@ class TorchTrainer:
         )
 
     def forward(self) -> None:
-        self._outputs = [self._look_up(width) for width in self._groups]
+        self._outputs = [self._look_up(group) for group in self._groups]
 
     def output(self) -> Tensor:
         outputs = [output.detach().cpu() for output in self._outputs]
         if self._case.workload.pooling == "none":
-            return outputs[0]
+            (output,) = outputs
+            return output
         pieces = (o.chunk(len(t)) for o, t in zip(outputs, self._groups.values(), strict=True))
         order = itertools.chain(*self._groups.values())
         by_table = dict(zip(order, itertools.chain(*pieces), strict=True))
