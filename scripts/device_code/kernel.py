@@ -20,7 +20,7 @@ class Fault(Enum):
 
 
 # Every other kernel of ours must load rows 16 bytes at a time.
-MOVES_NO_ROWS = {"AddRuns", "CountRows", "FinishPieces", "ListRows", "MakeKeys"}
+MOVES_NO_ROWS = {"AddCounts", "AddRuns", "CountRows", "FinishRuns", "ListRows", "MakeKeys"}
 
 
 @dataclass

@@ -14,7 +14,7 @@ PTX_FAULTS = {
     Fault.NARROWING: r"\bcvt\.r[zmp]\.b?f16",
     Fault.ATOMIC: r"\b(atom|red)\.[\w.]*f(16|32|64)",
 }
-WIDE_ROW_LOAD = "@on ld.global.v4.u32"  # load_if<16>
+WIDE_ROW_LOAD = r"@on ld\.global(\.cs)?\.v4\.u32"  # load_if<16>
 
 # The waves, and the KiB of shared memory, of a multiprocessor.
 LIMITS = {
@@ -110,7 +110,9 @@ def read(library: Library, source: Path, target: str) -> Module:
                 shared_bytes=shared,
                 code_bytes=16 * len(instructions),
                 occupancy=occupancy(target, threads, registers, shared),
-                wide_loads=wide_loads_in_loops(instructions) if WIDE_ROW_LOAD in text else 0,
+                wide_loads=wide_loads_in_loops(instructions)
+                if re.search(WIDE_ROW_LOAD, text)
+                else 0,
                 evidence=search(PTX_FAULTS, text),
             )
         )

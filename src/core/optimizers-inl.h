@@ -80,14 +80,20 @@ struct Adagrad : Stateless {
   }
 };
 
-struct RowwiseAdagrad : Stateless {
+// With `Plain` it leaves out weight decay and max_norm, whose factors are otherwise often 1.
+template <bool Plain>
+struct RowwiseFamily : Stateless {
   static constexpr StateShape shape1 = StateShape::row;
-  static constexpr int sums0 = 1;  // the squared gradient
-  static constexpr int sums1 = 1;  // the squared new weight, for max_norm
+  static constexpr int sums0 = 1;              // the squared gradient
+  static constexpr int sums1 = Plain ? 0 : 1;  // the squared new weight, for max_norm
 
   float rate = 0;
   float keep = 1;
   float shrink = 1;
+
+  static bool serves(const Optimizer& settings) {
+    return !Plain || (settings.decay == Decay::none && settings.max_norm == 0);
+  }
 
   template <int Index>
   static ROWGRAD_INLINE bool runs(Phase<Index>, const Rule& rule) {
@@ -95,12 +101,12 @@ struct RowwiseAdagrad : Stateless {
   }
 
   static ROWGRAD_INLINE bool opens_with_gradient_alone(const Rule& rule) {
-    return rule.decay != Decay::l2;
+    return Plain || rule.decay != Decay::l2;
   }
 
   template <class V>
   ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule& rule, const Element<V>& e) const {
-    if (rule.decay != Decay::l2) return squares(e.gradient);
+    if (opens_with_gradient_alone(rule)) return squares(e.gradient);
     return squares(e.gradient + V(rule.weight_decay) * e.weight);
   }
 
@@ -113,7 +119,7 @@ struct RowwiseAdagrad : Stateless {
 
   template <class V>
   ROWGRAD_INLINE V moved(const Element<V>& e) const {
-    return V(keep) * e.weight - V(rate) * e.gradient;
+    return (Plain ? e.weight : V(keep) * e.weight) - V(rate) * e.gradient;
   }
 
   template <class V>
@@ -128,9 +134,12 @@ struct RowwiseAdagrad : Stateless {
 
   template <class V>
   ROWGRAD_INLINE void apply(const Rule&, Element<V>& e) const {
-    e.weight = moved(e) * V(shrink);
+    e.weight = Plain ? moved(e) : moved(e) * V(shrink);
   }
 };
+
+using RowwiseAdagrad = RowwiseFamily<false>;
+using PlainRowwiseAdagrad = RowwiseFamily<true>;
 
 // Adam, with a second moment for each element or each row. With `Trusted` it is LAMB.
 template <StateShape Second, bool Trusted>

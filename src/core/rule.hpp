@@ -79,16 +79,16 @@ ROWGRAD_INLINE void write_norm(const Norm& norm, float sum) {
 
 // Scaling with its address read and "off" spelled as infinity.
 struct Unscale {
-  float factor;
-  float bound;
+  float factor = 1;
+  float bound = as_float(0x7f800000);
 
+  Unscale() = default;
   ROWGRAD_INLINE explicit Unscale(const Scaling& scaling)
       : factor(value_of(scaling.factor)),
         bound(scaling.clamp > 0 ? scaling.clamp : as_float(0x7f800000)) {}
 
-  ROWGRAD_INLINE bool changes_nothing() const {
-    return factor == 1 && as_bits(bound) == 0x7f800000;
-  }
+  ROWGRAD_INLINE bool clamps() const { return as_bits(bound) != 0x7f800000; }
+  ROWGRAD_INLINE bool changes_nothing() const { return factor == 1 && !clamps(); }
 };
 
 }  // namespace rowgrad::detail

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "core/scalar.hpp"
+#include "cuda/tuning.hpp"
 #include "gpu/device.hpp"
 #include "gpu/vendor_runtime.hpp"
 
@@ -17,26 +18,36 @@
 
 namespace rowgrad::detail::cuda {
 
-inline constexpr unsigned whole_wave = 0xffffffffu;
+#define ROWGRAD_QUOTE(text) #text
+#define ROWGRAD_TARGET(capability) "sm_" ROWGRAD_QUOTE(capability)
+inline constexpr gpu::Tuning compiled_tuning = gpu::tuning_for(
+    ROWGRAD_TARGET(__CUDA_ARCH__), tuning_table);  // "sm_900" starts as "sm_90" does
+#undef ROWGRAD_TARGET
+#undef ROWGRAD_QUOTE
+
+using LaneMask = uint32_t;
+inline constexpr LaneMask whole_wave = 0xffffffffu;
 
 ROWGRAD_DEVICE constexpr int wave_size() { return 32; }
 ROWGRAD_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 ROWGRAD_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 ROWGRAD_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
-ROWGRAD_DEVICE float shuffle(float value, int lane) { return __shfl_sync(whole_wave, value, lane); }
+ROWGRAD_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+  return __shfl_sync(whole_wave, value, lane);
+}
 
 ROWGRAD_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(whole_wave, value, mask);
 }
 
-ROWGRAD_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(whole_wave, vote); }
+ROWGRAD_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(whole_wave, vote); }
+ROWGRAD_DEVICE bool any(bool vote) { return __any_sync(whole_wave, vote) != 0; }
 
 // The shuffle tells ptxas that branches on the result keep the wave together, which spares every
 // later shuffle a test for that.
 ROWGRAD_DEVICE int uniform(int value) { return __shfl_sync(whole_wave, value, 0); }
 
-ROWGRAD_DEVICE void sync_wave() { __syncwarp(); }
 ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
 
 ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t term) { return atomicAdd(sum, term); }
@@ -68,78 +79,97 @@ ROWGRAD_DEVICE const T& read_constant(const T* place) {
 }
 
 // In PTX, so that each is one predicated instruction: the compiler may split a plain access, or
-// put a branch around it that keeps the next load from starting.
+// put a branch around it that keeps the next load from starting. `.cs` means "evict first".
 #define ROWGRAD_IF(flag, instruction) \
   "{ .reg .pred on; setp.ne.u32 on, " flag ", 0; @on " instruction "; }"
+#define ROWGRAD_ACCESS(flag, verb, rest, ...)                                      \
+  if constexpr (Hint == gpu::Reuse::unlikely && compiled_tuning.streams) {         \
+    asm volatile(ROWGRAD_IF(flag, verb ".global.cs" rest) __VA_ARGS__ : "memory"); \
+  } else {                                                                         \
+    asm volatile(ROWGRAD_IF(flag, verb ".global" rest) __VA_ARGS__ : "memory");    \
+  }
 
-template <int Bytes>
+template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
 ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
   gpu::Chunk<Bytes> chunk{};
-  uint32_t* const words = chunk.words;
+  uint32_t* const w = chunk.words;
   const uint32_t flag = active;
   if constexpr (Bytes == 16) {
-    asm volatile(ROWGRAD_IF("%4", "ld.global.v4.u32 {%0, %1, %2, %3}, [%5]")
-                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-                 : "r"(flag), "l"(place)
-                 : "memory");
+    ROWGRAD_ACCESS("%4", "ld", ".v4.u32 {%0, %1, %2, %3}, [%5]",
+                   : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                   : "r"(flag), "l"(place))
   } else if constexpr (Bytes == 8) {
-    asm volatile(ROWGRAD_IF("%2", "ld.global.v2.u32 {%0, %1}, [%3]")
-                 : "+r"(words[0]), "+r"(words[1])
-                 : "r"(flag), "l"(place)
-                 : "memory");
+    ROWGRAD_ACCESS("%2", "ld", ".v2.u32 {%0, %1}, [%3]",
+                   : "+r"(w[0]), "+r"(w[1])
+                   : "r"(flag), "l"(place))
   } else if constexpr (Bytes == 4) {
-    asm volatile(ROWGRAD_IF("%1", "ld.global.u32 %0, [%2]")
-                 : "+r"(words[0])
-                 : "r"(flag), "l"(place)
-                 : "memory");
+    ROWGRAD_ACCESS("%1", "ld", ".u32 %0, [%2]", : "+r"(w[0]) : "r"(flag), "l"(place))
   } else {
-    asm volatile(ROWGRAD_IF("%1", "ld.global.u16 %0, [%2]")
-                 : "+r"(words[0])
-                 : "r"(flag), "l"(place)
-                 : "memory");
+    ROWGRAD_ACCESS("%1", "ld", ".u16 %0, [%2]", : "+r"(w[0]) : "r"(flag), "l"(place))
   }
   return chunk;
 }
 
 template <int Bytes>
+ROWGRAD_DEVICE gpu::Chunk<Bytes> load_always(const void* place) {
+  gpu::Chunk<Bytes> chunk;
+  uint32_t* const w = chunk.words;
+  if constexpr (Bytes == 16) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(place));
+  } else {
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(place));
+  }
+  return chunk;
+}
+
+template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
 ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& chunk) {
-  const uint32_t* const words = chunk.words;
+  const uint32_t* const w = chunk.words;
   const uint32_t flag = active;
   if constexpr (Bytes == 16) {
-    asm volatile(ROWGRAD_IF("%0", "st.global.v4.u32 [%1], {%2, %3, %4, %5}")
-                 :
-                 : "r"(flag), "l"(place), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+    ROWGRAD_ACCESS("%0", "st", ".v4.u32 [%1], {%2, %3, %4, %5}",
+                   :
+                   : "r"(flag), "l"(place), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]))
   } else if constexpr (Bytes == 8) {
-    asm volatile(ROWGRAD_IF("%0", "st.global.v2.u32 [%1], {%2, %3}")
-                 :
-                 : "r"(flag), "l"(place), "r"(words[0]), "r"(words[1])
-                 : "memory");
+    ROWGRAD_ACCESS("%0", "st", ".v2.u32 [%1], {%2, %3}",
+                   :
+                   : "r"(flag), "l"(place), "r"(w[0]), "r"(w[1]))
   } else if constexpr (Bytes == 4) {
-    asm volatile(ROWGRAD_IF("%0", "st.global.u32 [%1], %2")
-                 :
-                 : "r"(flag), "l"(place), "r"(words[0])
-                 : "memory");
+    ROWGRAD_ACCESS("%0", "st", ".u32 [%1], %2", : : "r"(flag), "l"(place), "r"(w[0]))
   } else {
-    asm volatile(ROWGRAD_IF("%0", "st.global.u16 [%1], %2")
-                 :
-                 : "r"(flag), "l"(place), "r"(words[0])
-                 : "memory");
+    ROWGRAD_ACCESS("%0", "st", ".u16 [%1], %2", : : "r"(flag), "l"(place), "r"(w[0]))
   }
 }
 
+#undef ROWGRAD_ACCESS
 #undef ROWGRAD_IF
 
-ROWGRAD_DEVICE float half_to_float(uint32_t bits) {
+ROWGRAD_DEVICE float half_to_float(uint32_t pair, bool is_high) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
   float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(halves[is_high]));
   return value;
 }
 
-ROWGRAD_DEVICE uint32_t float_to_half(float value) {
-  uint16_t bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
+ROWGRAD_DEVICE uint32_t floats_to_halves(float low, float high) {
+  uint32_t pair;
+  asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+  return pair;
+}
+
+template <class Yes, class No>
+ROWGRAD_DEVICE void either(bool condition, const Yes& yes, const No& no) {
+  condition ? yes() : no();
+}
+
+ROWGRAD_DEVICE uintptr_t settled(uintptr_t address) {
+  asm("" : "+l"(address));
+  return address;
 }
 
 ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
@@ -148,25 +178,19 @@ ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
 }
 
 ROWGRAD_DEVICE void expect(bool, const char*) {}
-ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
+ROWGRAD_DEVICE int count_bits(LaneMask bits) { return __popc(bits); }
+ROWGRAD_DEVICE int lowest_bit(LaneMask bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
-// For sm_100 and later, ptxas needs a few more registers for the same kernel.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
-inline constexpr int most_blocks_asked = 5;
-#else
-inline constexpr int most_blocks_asked = 6;
-#endif
-
-template <class Kernel, class = void>
-inline constexpr int least_blocks = 1;
-template <class Kernel>
-inline constexpr int least_blocks<Kernel, std::void_t<decltype(Kernel::least_blocks)>> =
-    lesser(Kernel::least_blocks, most_blocks_asked);
+ROWGRAD_DEVICE int highest_bit(LaneMask bits) {
+  int place;
+  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
+  return place;
+}
 
 // Without __grid_constant__, indexing an array in the arguments would copy them to the stack.
 // Without the least number of blocks, ptxas spills a few registers where that fits one more.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads, least_blocks<Kernel>)
+__global__ void __launch_bounds__(Kernel::threads, gpu::least_blocks<Kernel>)
     entry(const __grid_constant__ Kernel kernel) {
   __shared__ typename Kernel::Shared shared;
   kernel(shared);

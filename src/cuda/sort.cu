@@ -1,7 +1,5 @@
-// Sort and scan by CUB. They queue kernels and memsets on the stream, and neither allocates or
-// waits.
+// The sort, by CUB. It queues kernels and memsets on the stream, and neither allocates nor waits.
 #include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
 
 #include "cuda/calls.hpp"
 
@@ -12,30 +10,24 @@ namespace {
 void forget_old_errors() { static_cast<void>(cudaGetLastError()); }
 
 template <class Key>
-Reply sort_pairs(const gpu::SortJob<Key>& job, void* scratch, size_t& bytes, void* stream) {
+Reply sort_pairs(gpu::SortJob<Key>& job, void* scratch, size_t& bytes, void* stream) {
   forget_old_errors();
-  return reply_to(cub::DeviceRadixSort::SortPairs(scratch, bytes, job.keys, job.sorted_keys,
-                                                  job.payloads, job.sorted_payloads, job.count, 0,
-                                                  job.bits, as_stream(stream)));
+  cub::DoubleBuffer<Key> keys(job.keys[0], job.keys[1]);
+  cub::DoubleBuffer<uint32_t> payloads(job.payloads[0], job.payloads[1]);
+  const cudaError_t error = cub::DeviceRadixSort::SortPairs(
+      scratch, bytes, keys, payloads, job.count, 0, job.bits, as_stream(stream));
+  job.result = keys.selector;
+  return reply_to(error);
 }
 
 }  // namespace
 
-Reply Calls::sort(const gpu::SortJob<uint32_t>& job, void* scratch, size_t& bytes,
-                  void* stream) const {
+Reply Calls::sort(gpu::SortJob<uint32_t>& job, void* scratch, size_t& bytes, void* stream) const {
   return sort_pairs(job, scratch, bytes, stream);
 }
 
-Reply Calls::sort(const gpu::SortJob<uint64_t>& job, void* scratch, size_t& bytes,
-                  void* stream) const {
+Reply Calls::sort(gpu::SortJob<uint64_t>& job, void* scratch, size_t& bytes, void* stream) const {
   return sort_pairs(job, scratch, bytes, stream);
-}
-
-Reply Calls::scan(const uint64_t* values, uint64_t* sums, int32_t count, void* scratch,
-                  size_t& bytes, void* stream) const {
-  forget_old_errors();
-  return reply_to(
-      cub::DeviceScan::ExclusiveSum(scratch, bytes, values, sums, count, as_stream(stream)));
 }
 
 }  // namespace rowgrad::detail::cuda

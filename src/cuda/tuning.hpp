@@ -1,19 +1,14 @@
-// These numbers are reasoned from each chip's limits, not measured. None of them changes a result.
+// These numbers come from the emulator's model of an H100 and from each chip's limits. None was
+// timed. `./run gpu-tune` prints a row for the local card; gpu/tuning.hpp names the columns.
 #pragma once
 
-#include "gpu/vendor.hpp"
+#include "gpu/tuning.hpp"
 
 namespace rowgrad::detail::cuda {
 
-// Row blocks: four times the blocks of 256 threads that a multiprocessor can hold. Piece blocks:
-// once, since pieces cost about the same and most batches have few.
 inline constexpr gpu::TuningRow tuning_table[] = {
-    {"sm_80", {32, 8}},  // 2,048 threads
-    {"sm_90", {32, 8}},  // the same
-    {"sm_10", {32, 8}},  // the same
-    {"sm_8", {24, 6}},   // 1,536 threads
-    {"sm_12", {24, 6}},  // the same
-    {"", {16, 4}},       // any other holds at least 1,024
+    {"sm_90", {4, 5, 4, 3, true, 32, 384, 256, 4, 8, 20}},
+    {"", {4, 6, 4, 3, true, 32, 256, 128, 4, 8, 4}},
 };
 
 }  // namespace rowgrad::detail::cuda

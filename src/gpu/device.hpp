@@ -3,15 +3,11 @@
 
 #include <cstdint>
 #include <string>
+#include <type_traits>
+
+#include "gpu/tuning.hpp"
 
 namespace rowgrad::detail::gpu {
-
-// Blocks in a grid for each multiprocessor. More than fit at once, so that the hardware's own
-// scheduler evens out blocks of unequal cost.
-struct Tuning {
-  int row_blocks;    // of the kernels that take distinct rows
-  int piece_blocks;  // of the kernel that sums long rows
-};
 
 struct Device {
   std::string architecture;  // "sm_90", "gfx942"
@@ -30,16 +26,25 @@ struct Chunk {
   uint32_t words[(Bytes + 3) / 4];
 };
 
-// A stable sort by the low `bits` bits of the keys, which are uint32_t or uint64_t.
+// Whether what an access touches will soon be wanted again.
+enum class Reuse : uint8_t { likely, unlikely };
+
+// A stable sort by the low `bits` bits of the keys, which are uint32_t or uint64_t. It starts from
+// the first arrays, and may overwrite all four.
 template <class Key>
 struct SortJob {
-  const Key* keys;
-  const uint32_t* payloads;
-  Key* sorted_keys;
-  uint32_t* sorted_payloads;
-  int32_t count;  // at least 1
-  int bits;       // at least 1
+  Key* keys[2];
+  uint32_t* payloads[2];
+  int32_t count;   // at least 1
+  int bits;        // at least 1
+  int result = 0;  // set at once, to the pair in which the sort will end
 };
+
+template <class Kernel, class = void>
+inline constexpr int least_blocks = 1;
+template <class Kernel>
+inline constexpr int least_blocks<Kernel, std::void_t<decltype(Kernel::least_blocks)>> =
+    Kernel::least_blocks;
 
 // For a kernel that needs no shared memory.
 struct Nothing {};

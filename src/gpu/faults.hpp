@@ -12,8 +12,8 @@ ROWGRAD_DEVICE bool claim(Status* status) { return atomic_exchange(&status->clai
 template <class Predicate>
 ROWGRAD_DEVICE int32_t find_first(int64_t begin, int64_t end, const Predicate& is_bad) {
   for (int64_t first = begin; first < end; first += wave_size()) {
-    const uint64_t found = ballot(first + lane() < end && is_bad(first + lane()));
-    if (found != 0) return static_cast<int32_t>(first + count_bits(~found & (found - 1)));
+    const LaneMask found = ballot(first + lane() < end && is_bad(first + lane()));
+    if (found != 0) return static_cast<int32_t>(first + lowest_bit(found));
   }
   return -1;
 }
@@ -23,7 +23,7 @@ ROWGRAD_DEVICE int32_t find_first(int64_t begin, int64_t end, const Predicate& i
 ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView* batches,
                                        int32_t count) {
   if (lane() == 0 && layout.alarm != nullptr) *layout.alarm = 1;
-  if (ballot(lane() == 0 && claim(layout.status)) == 0) return;
+  if (!any(lane() == 0 && claim(layout.status))) return;
   const auto record = [&](ErrorKind kind, const Fault& fault) {
     if (lane() != 0) return;
     layout.status->fault = fault;
@@ -48,13 +48,11 @@ ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView
   }
 }
 
-// The positions of a bag's ids.
-struct Range {
-  uint32_t begin;
-  uint32_t end;
-
-  ROWGRAD_DEVICE uint32_t size() const { return end - begin; }
-};
+// An offset, kept inside the ids even if it is bad.
+ROWGRAD_DEVICE uint32_t position_of(const BatchView& batch, int64_t bag) {
+  return static_cast<uint32_t>(
+      greater<int64_t>(0, lesser<int64_t>(offset_at(batch, bag), batch.id_count)));
+}
 
 // What one thread has met.
 struct Findings {
@@ -83,7 +81,7 @@ struct Findings {
     if (bad_ids > 0 && policy == BadIds::skip && skipped != nullptr) {
       atomic_add(skipped, uint64_t{bad_ids});
     }
-    if (ballot(bad_offsets || (bad_ids > 0 && policy == BadIds::fail)) == 0) return false;
+    if (!any(bad_offsets || (bad_ids > 0 && policy == BadIds::fail))) return false;
     report_first_fault(layout, batches, count);
     return true;
   }

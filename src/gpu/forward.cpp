@@ -1,23 +1,9 @@
 // The lookup, with pooling and without.
 #include "gpu/backend.hpp"
-#include "gpu/members.hpp"
+#include "gpu/lookups.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
-
-// An item is 16 bytes of a row: the row's number, and the first column.
-struct Item {
-  int64_t row;
-  int column;
-
-  ROWGRAD_DEVICE Item() = default;
-  ROWGRAD_DEVICE Item(int64_t index, uint32_t items_per_row, int pack) {
-    // A 64-bit division costs a hundred instructions, and registers if any of them is hoisted.
-    row = index >> 32 == 0 ? static_cast<uint32_t>(index) / items_per_row
-                           : index / opaque(items_per_row);
-    column = static_cast<int>(index - row * items_per_row) * pack;
-  }
-};
 
 struct OutputView {
   void* data;
@@ -26,174 +12,167 @@ struct OutputView {
   int64_t width;
 };
 
-// A thread owns an item of the output and walks its bag, so no lane waits for another, and any
-// width fills the waves. Where bags are short it owns `depth` items, to have as many rows in
-// flight.
-template <class T>
+// Lane k is the steward of row `rows.begin + k`. The groups copy four rows each at a time, and
+// write zeros where there is no term or its row has ended.
+template <bool Lean>
+ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const Term<Lean>& term,
+                               const Matrix& output, Range rows, int column, int32_t width) {
+  const Room room(source.width - column);
+  const auto count = static_cast<int>(rows.size());
+  const uint64_t pitch = uint64_t{output.stride} * element_bytes(output.format.dtype);
+  ROWGRAD_NO_UNROLL
+  for (int done = 0; done < count; done += 4 * groups.count()) {
+    const int first = done + 4 * groups.index();
+    Place places[4];
+    Quad values[4];
+    load_terms(source, term, first, column, {room, room, room, room}, places, values);
+    const uintptr_t address = output.address(rows.begin + first, column);
+    unrolled<4>([&](int s) {
+      values[s].keep(!places[s].is_active ? 0 : (Lean ? 4 : room.count), 0);
+      places[s] = Place::at(address + s * pitch, first + s < count ? width - column : 0);
+    });
+    store<Reuse::unlikely>(output.format, places, values);
+  }
+}
+
+// A wave owns consecutive bags of one feature, in one slab of columns. Its lanes read a bag's
+// offsets each. Then each group of lanes sums a bag at a time, unless none has more than one id.
+template <bool Lean>
 struct PoolBags {
   static constexpr const char* name = "pool_bags";
-  static constexpr int threads = 128;
-  [[maybe_unused]] static constexpr int least_blocks =
-      sizeof(T) == 4 ? 6 : 4;  // 80 or 128 registers
-  static constexpr int pack = pack_size<T>;
+  static constexpr int threads = Shares::threads;
+  [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
+  static constexpr int depth = compiled_tuning.rows_in_flight;
   using Shared = gpu::Nothing;
 
   Lookups lookups;
   OutputView output;
+  Forms forms;
   Shares shares;
-  int items_per_thread;  // 1 or `depth`
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     Findings findings;
-    shares.for_each(lookups, [&](const Share& share) {
-      if (share.table.dtype != dtype_for<T>) return;
-      const uint32_t packs = divide_up(share.table.width, int32_t{pack});
-      const int64_t items = share.bags * packs;
-      const int64_t span = int64_t{threads} * items_per_thread;
-      for (int64_t start = share.index * span; start < items; start += share.count * span) {
-        // Opaque, or each item's index would hold registers for the whole kernel.
-        const auto own = [&](int k) { return start + (opaque(thread_index()) + k * threads); };
-        if (own(0) >= items) break;
-        // Opaque too, or clang would put the copy after the loop and keep its inputs till then.
-        const bool copied =
-            items_per_thread > 1 && copy_singles(share, own(0), items, packs, findings);
-        if (opaque(copied) != 0) continue;
-        for (int k = 0; k < items_per_thread && own(k) < items; ++k) {
-          pool(share, Item(own(k), packs, pack), findings);
-        }
-      }
-    });
+    shares.visit_own(lookups, [&](const Share& share) { take(share, findings); });
     lookups.report(findings, &lookups.layout.status->skipped_by_forward);
   }
 
-  ROWGRAD_DEVICE bool weighted() const { return lookups.batch.sample_weights != nullptr; }
+  ROWGRAD_DEVICE void take(const Share& share, Findings& findings) const {
+    const BatchView& batch = lookups.batch;
+    const TableLayout& table = read_constant(lookups.layout.tables + share.table);
+    if (forms.is_lean(table) != Lean) return;
+    const Members<Lean> members(lookups, table, batch.sample_weights != nullptr);
+    const bool is_max = !Lean && share.pooling == Pooling::max;
+    const int32_t width = members.source.width;
+    const Groups groups = Groups(width, depth).pinned();
+    const Matrix to(output.data,
+                    rows_of(lookups.layout, batch.blocks, share.feature, output.stride), width,
+                    output.dtype, Lean);
+    // The shares go through one slab before the next, so a cache holds more of the frequent rows.
+    const uint32_t slabs = groups.slabs(width);
+    const uint32_t sides = lesser(slabs, share.count);
+    const uint32_t parts = sides == 1 ? share.count : share.count / sides;
+    const uint32_t side = sides == 1 ? 0 : share.index / parts;
+    if (side >= sides) return;
+    const Range samples = share.samples(groups, share.index - side * parts, parts);
 
-  ROWGRAD_DEVICE Place place_of(const Share& share, const Item& item, const void* base,
-                                int64_t stride, int most) const {
-    const RowLayout rows = rows_of(lookups.layout, lookups.batch.blocks, share.feature, stride);
-    return {base, start_of(rows, item.row) + item.column,
-            greater(0, lesser(most, share.table.width - item.column))};
-  }
-
-  // Does nothing and returns false, unless each of the thread's bags has at most one id.
-  ROWGRAD_DEVICE bool copy_singles(const Share& share, int64_t first, int64_t items, uint32_t packs,
-                                   Findings& findings) const {
-    Wanted wanted[depth];
-    Place places[depth];
-    bool all_single = share.pooling != Pooling::max;
-    ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) {
-      const int64_t index = first + int64_t{k} * threads;
-      const Item item(lesser(index, items - 1), packs, pack);
-      const Range bag = findings.bag(lookups.batch, share.first_bag + item.row);
-      all_single &= bag.size() <= 1;
-      wanted[k] = {index < items && bag.size() == 1, bag.begin, item.column};
-      places[k] = place_of(share, item, output.data, output.stride, index < items ? pack : 0);
-    }
-    if (!all_single) return false;
-    const Members<T, pack> members(lookups, share.table, wanted, weighted(), findings);
-    ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) {
-      float values[1][pack];
-      ROWGRAD_UNROLL
-      for (int e = 0; e < pack; ++e) values[0][e] = members.present[k] ? members.value(k, e) : 0;
-      const Place place[] = {places[k]};
-      store_floats(output.dtype, place, values);
-    }
-    return true;
-  }
-
-  ROWGRAD_DEVICE void pool(const Share& share, const Item& item, Findings& findings) const {
-    const Range bag = findings.bag(lookups.batch, share.first_bag + item.row);
-    float result[1][pack];
-    if (share.pooling == Pooling::max) {
-      pool_max(share, item, bag, result[0], findings);
-    } else if (bag.size() <= run_length * block_length) {
-      pool_sum<pack, 3>(share, bag, item.column, result[0], findings);
-    } else {
-      // Twice the levels fit the same registers if half the columns go at a time.
-      constexpr int half = pack / 2;
-      for (int part = 0; part < 2; ++part) {
-        ROWGRAD_UNROLL
-        for (int e = 0; e < half; ++e) result[0][e] = part == 0 ? 0 : result[0][half + e];
-        pool_sum<half, max_run_levels>(share, bag, item.column + part * half, result[0] + half,
-                                       findings);
+    for (uint32_t slab = side; slab < slabs; slab += sides) {
+      const auto column = static_cast<int>(slab * groups.columns() + 4 * groups.seat());
+      uint32_t bad_ids = 0;
+      for (uint32_t first = samples.begin; first < samples.end; first += wave_size()) {
+        const Range held{first, lesser(first + wave_size(), samples.end)};
+        const Range own = first + lane() < held.end
+                              ? findings.bag(batch, share.first_bag + first + lane())
+                              : Range{};
+        if (!is_max && !any(own.size() > 1)) {
+          const Term<Lean> term = members.term_at(own.begin, own.size() == 1, bad_ids);
+          copy_terms(members.source, groups, term, to, held, column, width);
+          continue;
+        }
+        const uint64_t pitch = to.address(groups.count(), 0) - to.origin;
+        uintptr_t address = to.address(first + groups.index(), column);
+        const int bags = uniform(static_cast<int>(held.size()));
+        for (int done = 0; done < bags; done += groups.count(), address += pitch) {
+          const int steward = done + groups.index();
+          const Range bag = from_lane(own, steward);
+          const int count = steward < bags ? width - column : 0;
+          Quad result[1];
+          if (is_max) {
+            Bits winners[1];
+            result[0] = pool_max(members, groups, bag, column, winners[0], bad_ids);
+            const Matrix list(batch.winners,
+                              rows_of(lookups.layout, batch.blocks, share.feature, output.width),
+                              width, DType::fp32);
+            store<Reuse::unlikely>(
+                list.format, {Place::at(list.address(first + steward, column), count)}, winners);
+          } else {
+            result[0] = pool_sum(members, groups, bag, column, share.pooling, bad_ids);
+          }
+          store<Reuse::unlikely>(to.format, {Place::at(address, count)}, result);
+        }
       }
+      if (slab == 0) findings.bad_ids += bad_ids;
     }
-    const Place place[] = {place_of(share, item, output.data, output.stride, pack)};
-    store_floats(output.dtype, place, result);
   }
 
-  template <int N, int Levels>
-  ROWGRAD_DEVICE void pool_sum(const Share& share, Range bag, int column, float* result,
-                               Findings& findings) const {
-    TreeSum<run_length, Levels - 1> runs[N];
+  static ROWGRAD_DEVICE Quad pool_sum(const Members<Lean>& members, const Groups& groups, Range bag,
+                                      int column, Pooling pooling, uint32_t& bad_ids) {
     int32_t count = 0;
-    for (uint32_t first = bag.begin; first < bag.end; first += run_length) {
-      float run[N];
-      ROWGRAD_UNROLL
-      for (int e = 0; e < N; ++e) run[e] = identity();
-      for (Range rest{first, lesser(first + run_length, bag.end)}; rest.begin < rest.end;
-           rest.begin += depth) {
-        const auto members =
-            Members<T, N>::from(lookups, share.table, rest, column, weighted(), findings);
-        for_each_element<depth, N>([&](int k, int e) {
-          if (members.present[k]) run[e] += members.value(k, e);
-          if (members.present[k] && e == 0) ++count;
-        });
+    const auto sum_run = [&](Range run) {
+      return sum_terms<depth>(members.source, groups, run, column,
+                              [&](uint32_t at, bool is_inside) {
+                                const Term<Lean> term = members.term_at(at, is_inside, bad_ids);
+                                count += groups.count_votes(term.start.is_present());
+                                return term;
+                              });
+    };
+    Quad sum;
+    if (!any(bag.size() > run_length)) {
+      sum = sum_run(bag);
+    } else {
+      TreeSum<run_length, max_run_levels - 1> runs[4];
+      for (Range rest = bag; any(rest.size() > 0);) {
+        const Range run{rest.begin, lesser(rest.begin + run_length, rest.end)};
+        const Quad own = sum_run(run);
+        unrolled<4>([&](int e) { runs[e].add(own.of[e]); });
+        rest.begin = run.end;
       }
-      ROWGRAD_UNROLL
-      for (int e = 0; e < N; ++e) runs[e].add(run[e]);
+      unrolled<4>([&](int e) { sum.of[e] = runs[e].total(); });
     }
-    const float scale = share.pooling == Pooling::mean ? mean_scale(count) : 1;
-    ROWGRAD_UNROLL
-    for (int e = 0; e < N; ++e) result[e] = count > 0 ? runs[e].total() * scale : 0;
+    if (pooling == Pooling::mean) sum *= mean_scale(count);
+    return count > 0 ? sum : Quad::all(0);
   }
 
-  ROWGRAD_DEVICE void pool_max(const Share& share, const Item& item, Range bag, float* best,
-                               Findings& findings) const {
+  static ROWGRAD_DEVICE Quad pool_max(const Members<Lean>& members, const Groups& groups, Range bag,
+                                      int column, Bits& winners, uint32_t& bad_ids) {
     constexpr uint32_t none = ~0u;
-    Pack<int32_t, pack> winners[1];
-    ROWGRAD_UNROLL
-    for (int e = 0; e < pack; ++e) {
-      best[e] = 0;
-      winners[0].words[e] = none;
-    }
-    for (Range rest = bag; rest.begin < rest.end; rest.begin += depth) {
-      const auto members =
-          Members<T, pack>::from(lookups, share.table, rest, item.column, false, findings);
-      for_each_element<depth, pack>([&](int k, int e) {
-        uint32_t& winner = winners[0].words[e];
-        if (!members.present[k] || (winner != none && !beats(members.value(k, e), best[e]))) return;
-        best[e] = members.value(k, e);
-        winner = rest.begin + k;
-      });
-    }
-    const Place place[] = {place_of(share, item, lookups.batch.winners, output.width, pack)};
-    store(place, winners);
+    Quad best = Quad::all(0);
+    winners = {{none, none, none, none}};
+    for_each_term<4>(
+        members.source, groups, bag, column,
+        [&](uint32_t at, bool is_inside) { return members.term_at(at, is_inside, bad_ids); },
+        [&](uint32_t at, const Quad& term) {
+          unrolled<4>([&](int e) {
+            if (winners.words[e] != none && !beats(term.of[e], best.of[e])) return;
+            best.of[e] = term.of[e];
+            winners.words[e] = at;
+          });
+        });
+    return best;
   }
 };
 
-// Without pooling. A thread owns `depth` items of the output, and validates some of the offsets.
-template <class T>
+// Without pooling. A wave owns `span` consecutive ids, and validates some of the offsets.
+template <bool Lean>
 struct GatherRows {
   static constexpr const char* name = "gather_rows";
   static constexpr int threads = 128;
-  static constexpr int pack = pack_size<T>;
-  static constexpr int64_t span = int64_t{threads} * depth;
+  [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   using Shared = gpu::Nothing;
-
-  // What an item needs of its table.
-  struct Source {
-    RowLayout weights;
-    int64_t rows;
-    int32_t width;
-    uint32_t dtype;
-  };
 
   Lookups lookups;
   OutputView output;
-  uint32_t packs;  // in an output row
+  Forms forms;
+  uint32_t span;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     const BatchView& batch = lookups.batch;
@@ -202,81 +181,75 @@ struct GatherRows {
          bag += int64_t{block_count()} * threads) {
       findings.bag(batch, bag);
     }
-    const auto first_item = [&](int32_t bag) {
-      return greater<int64_t>(0, lesser<int64_t>(offset_at(batch, bag), batch.id_count)) * packs;
+    const auto features = static_cast<uint32_t>(lookups.layout.feature_count);
+    const auto start = [&](uint32_t feature) {
+      return position_of(batch, first_bag(batch, feature));
     };
-    const int64_t end = first_item(batch.bag_count);
-    for (int64_t first = first_item(0) + block_index() * span + thread_index(); first < end;
-         first += block_count() * span) {
-      copy(first, end, findings);
+    const uint32_t first = wave_in_grid(threads) * span;
+    Range rest{greater(first, start(0)), lesser(first + span, start(features))};
+    while (rest.begin < rest.end) {
+      const uint32_t feature =
+          search({0, features - 1}, [&](uint32_t index) { return start(index + 1) > rest.begin; });
+      const uint32_t end = lesser(rest.end, start(feature + 1));
+      copy(read_constant(lookups.layout.features + feature).table, {rest.begin, end}, findings);
+      rest.begin = end;
     }
     lookups.report(findings, &lookups.layout.status->skipped_by_forward);
   }
 
-  // A padding id gives its row too.
-  ROWGRAD_DEVICE void copy(int64_t first, int64_t end, Findings& findings) const {
-    Wanted wanted[depth];
-    ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) {
-      const int64_t index = first + int64_t{k} * threads;
-      const Item item(lesser(index, end - 1), packs, pack);
-      wanted[k] = {index < end, static_cast<uint32_t>(item.row), item.column};
+  ROWGRAD_DEVICE void copy(int32_t index, Range positions, Findings& findings) const {
+    const TableLayout& table = read_constant(lookups.layout.tables + index);
+    if (forms.is_lean(table) != Lean) return;
+    Members<Lean> members(lookups, table, false);
+    members.include_padding();
+    const auto width = static_cast<int32_t>(output.width);
+    const Groups groups(width, 4);
+    const Matrix to(output.data, {0, output.stride}, width, output.dtype, Lean);
+    for (uint32_t first = positions.begin; first < positions.end; first += wave_size()) {
+      const Range held{first, lesser(first + wave_size(), positions.end)};
+      const Term<Lean> term =
+          members.term_at(first + lane(), first + lane() < held.end, findings.bad_ids);
+      for (int column = 0; column < width; column += groups.columns()) {
+        copy_terms(members.source, groups, term, to, held, column + 4 * groups.seat(), width);
+      }
     }
-    int64_t ids[depth];
-    load_ids(lookups.batch, wanted, ids);
-
-    Place from[depth];
-    Place to[depth];
-    ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) {
-      const Source table = source_at(wanted[k].position);
-      const int column = wanted[k].column;
-      const bool is_own = wanted[k].active && static_cast<DType>(table.dtype) == dtype_for<T>;
-      const bool present = is_own && ids[k] >= 0 && ids[k] < table.rows;
-      if (is_own && !present && column == 0) ++findings.bad_ids;
-      from[k] = {lookups.weights, present ? start_of(table.weights, ids[k]) + column : 0,
-                 present ? greater(0, lesser(int{pack}, table.width - column)) : 0};
-      to[k] = {output.data, wanted[k].position * output.stride + column,
-               is_own ? lesser(int{pack}, static_cast<int>(output.width) - column) : 0};
-    }
-    float values[depth][pack];
-    load_floats<T>(from, values);
-    store_floats(output.dtype, to, values);
-  }
-
-  // Its fields are loaded together, and not each behind the test of the last.
-  ROWGRAD_DEVICE Source source_at(uint32_t position) const {
-    const LayoutView& layout = lookups.layout;
-    const int32_t feature = first_where(0, layout.feature_count - 1, [&](int32_t index) {
-      return offset_at(lookups.batch, first_bag(lookups.batch, index + 1)) > position;
-    });
-    const TableLayout& table = layout.tables[layout.features[feature].table];
-    return awaited(
-        Source{table.weights, table.rows, table.width, static_cast<uint32_t>(table.dtype)});
   }
 };
+
+template <bool Lean>
+void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Forms forms) {
+  const gpu::Device& device = stream.device();
+  const int64_t ids = lookups.batch.id_count;
+  const int64_t turn = 4 * device.wave_size;
+  const int64_t waves = GatherRows<Lean>::threads / device.wave_size;
+  const int64_t usual = turn * device.tuning.wave_lookups / 4 / greater<int64_t>(output.width, 16);
+  const int64_t busy = ids / (int64_t{device.processors} * device.tuning.busy_waves);
+  const int64_t span = int64_t{1} << bits_for(greater(greater<int64_t>(lesser(usual, busy), 4),
+                                                      divide_up(ids, waves * gpu::max_blocks)));
+  const int64_t blocks = greater(grid_for(ids, span * waves),
+                                 grid_for(lookups.batch.bag_count, 16 * GatherRows<Lean>::threads));
+  stream.launch(blocks, GatherRows<Lean>{lookups, output, forms, static_cast<uint32_t>(span)});
+}
 
 }  // namespace
 
 void GpuBackend::forward(const Call& call, const void* weights, const BatchView& batch,
                          const Output& output) const {
-  const Layout& layout = call.layout;
-  const Lookups lookups = lookups_of(call, weights, batch);
-  const OutputView view{output.data, output.dtype, output.row_stride, layout.output_width};
+  const Lookups lookups(call, weights, batch);
+  const OutputView view{output.data, output.dtype, output.row_stride, call.layout.output_width};
   Stream stream = open(call);
-  for_each_dtype(layout, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    if (layout.unpooled) {
-      const int64_t packs = divide_up<int64_t>(layout.output_width, pack_size<T>);
-      const int64_t work = greater<int64_t>(batch.id_count * packs, batch.bag_count);
-      return stream.launch(grid_for(work, GatherRows<T>::span),
-                           GatherRows<T>{lookups, view, static_cast<uint32_t>(packs)});
-    }
-    const int items = batch.id_count < int64_t{2} * batch.bag_count ? depth : 1;
-    const Shares shares(layout, batch, output.size,
-                        int64_t{PoolBags<T>::threads} * items * pack_size<T>);
-    stream.launch(grid_for(shares.count, 1), PoolBags<T>{lookups, view, shares, items});
-  });
+  const Layout& layout = call.layout;
+  const Forms forms{Forms::suits(weights) &&
+                    Forms::suits(output.data, batch.blocks == nullptr ? output.row_stride : 0) &&
+                    (layout.unpooled ? layout.output_width % 4 == 0 : batch.has_aligned_bags)};
+  for_each_form(
+      layout, [&](const TableLayout& table) { return forms.is_lean(table); },
+      [&](auto form) {
+        constexpr bool lean = decltype(form)::value;
+        if (layout.unpooled) return gather<lean>(stream, lookups, view, forms);
+        const Shares shares(stream.device(), layout, batch, output.size);
+        stream.launch(shares.blocks(stream.device()), PoolBags<lean>{lookups, view, forms, shares});
+      });
 }
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

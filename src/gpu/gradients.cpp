@@ -7,74 +7,76 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-struct Reading {
-  static constexpr bool optimizes = false;
-  [[maybe_unused]] static constexpr int least_blocks = 4;
-
-  static ROWGRAD_DEVICE bool serves(const TableLayout&) { return true; }
-};
-
-template <class T>
-struct WriteRows : Reading {
+struct WriteRows {
   static constexpr const char* name = "write_rows";
-  static constexpr int pack = pack_size<T>;
-  using Task = RowTask<pack>;
+  [[maybe_unused]] static constexpr int least_blocks = compiled_tuning.row_blocks;
 
   int64_t* ids;
-  T* values;
+  void* values;
+  DType dtype;
   const int64_t* value_starts;
   int64_t stride;
   int32_t max_width;
 
-  ROWGRAD_DEVICE void take(const TableLayout& table, const Rule&, const Task& task) const {
-    ROWGRAD_UNROLL
-    for (int s = 0; s < Task::slots; ++s) {
-      if (task.leads(s)) ids[task.rank(s)] = task.id(s);
-    }
+  template <class Task, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer&, const TableLayout& table, Task& task, Shared&) const {
+    if (task.leads()) ids[task.rank()] = task.id();
     if (values == nullptr) return;
-    const SparseRows to(table, value_starts, stride, max_width);
-    for (int tile = 0; tile < task.tiles(); ++tile) {
-      typename Task::Tile sums;
-      task.gradient(tile, sums);
-      Place places[Task::slots];
-      ROWGRAD_UNROLL
-      for (int s = 0; s < Task::slots; ++s) {
-        places[s] = {values, start_of(to.rows, task.rank(s)) + task.column(s, tile),
-                     task.count(s, tile)};
-      }
-      store_floats<T>(places, sums);
-    }
-    ROWGRAD_UNROLL
-    for (int s = 0; s < Task::slots; ++s) {
-      if (!task.is_active(s)) continue;
-      for (int column = table.width + task.seating().seat_in_row(s); column < to.width;
-           column += task.seating().row_seats()) {
-        values[start_of(to.rows, task.rank(s)) + column] = T{};
+    const SparseRows rows(table, value_starts, stride, max_width);
+    const Matrix to(values, rows.rows, table.width, dtype);
+    ROWGRAD_NO_UNROLL
+    do {
+      task.for_each_tile([&](int) {
+        Quad sums[slots];
+        task.gradient(sums);
+        Bits bits[slots];
+        narrow(dtype, sums, bits);
+        Start<false> starts[slots];
+        task.share(task.template start_in<false>(to, task.rank()), starts);
+        task.store_rows(to, starts, bits);
+      });
+      if (rows.width > table.width) pad(task, to, rows.width);
+    } while (task.next_step());
+  }
+
+  // Writes zeros from the end of the step's rows up to `width`.
+  template <class Task>
+  static ROWGRAD_DEVICE void pad(const Task& task, const Matrix& to, int32_t width) {
+    const Groups& groups = task.seating.groups;
+    ROWGRAD_NO_UNROLL
+    for (int slot = 0; slot < slots; ++slot) {
+      const uint32_t rank = task.from_steward(task.leads() ? task.rank() : ~0u, slot);
+      for (int column = task.seating.width + 4 * groups.seat(); rank != ~0u && column < width;
+           column += groups.columns()) {
+        store<Reuse::likely>({to.format.dtype, to.format.is_whole && width % 4 == 0},
+                             {Place::at(to.address(rank, column), width - column)}, {Bits{}});
       }
     }
   }
 };
 
-struct SquareRows : Reading {
+struct SquareRows {
   static constexpr const char* name = "square_rows";
-  static constexpr int pack = 4;
-  using Task = RowTask<pack>;
+  [[maybe_unused]] static constexpr int least_blocks = compiled_tuning.row_blocks;
 
   Array<float> squares;
 
-  ROWGRAD_DEVICE void take(const TableLayout&, const Rule&, const Task& task) const {
-    TileSum earlier;
-    float sums[Task::slots] = {};
-    for (int tile = 0; tile < task.tiles(); ++tile) {
-      Task::Tile terms;
-      task.gradient(tile, terms);
-      for_each_element<Task::slots, pack>([&](int s, int e) { terms[s][e] *= terms[s][e]; });
-      task.add_across(terms, tile, earlier, sums);
-    }
-    ROWGRAD_UNROLL
-    for (int s = 0; s < Task::slots; ++s) {
-      if (task.leads(s)) squares.set(task.rank(s), sums[s]);
-    }
+  template <class Task, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer&, const TableLayout&, Task& task, Shared&) const {
+    float own = 0;
+    ROWGRAD_NO_UNROLL
+    do {
+      TileSum earlier;
+      task.for_each_tile([&](int) {
+        Quad terms[slots];
+        task.gradient(terms);
+        unrolled<slots>(
+            [&](int s) { unrolled<4>([&](int e) { terms[s].of[e] *= terms[s].of[e]; }); });
+        const float sum = task.add_across(terms, true, earlier);
+        if (task.is_in_step()) own = sum;
+      });
+    } while (task.next_step());
+    if (task.leads()) squares.set(task.rank(), own);
   }
 };
 
@@ -93,52 +95,41 @@ struct AddRuns {
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     if (!reducer.is_current()) return;
-    const int64_t rows = reducer.workspace.table_starts.constant(reducer.layout.table_count);
+    const int64_t rows = reducer.workspace.table_starts.constant(reducer.layout.table_count).rows;
     const int64_t run = int64_t{block_index()} * threads + thread_index();
     const int64_t left = divide_up(rows, rows_per_term) - run * run_length;
     if (left <= 0 && run > 0) return;
-    const float sum = add_in_order(static_cast<int>(lesser<int64_t>(left, run_length)),
-                                   [&](int k) { return terms.get(run * run_length + k); });
+    float sum = identity();
+    add_in_order<8>(sum, static_cast<int>(lesser<int64_t>(left, run_length)),
+                    [&](int k) { return terms.get(run * run_length + k); });
     is_last ? write_norm(norm, sum) : sums.set(run, sum);
   }
 };
-
-template <class T>
-Array<float> as_floats(const Array<T>& spare) {
-  return {reinterpret_cast<float*>(spare.data), spare.size};
-}
 
 }  // namespace
 
 void GpuBackend::sparse_gradient(const Call& call, const Reduction& reduction,
                                  const SparseGradient& result) const {
   Stream stream = open(call);
-  ElementTypes::at(result.values.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    const Preparation preparation{pack_size<T>, false, {}, result.table_starts.data};
-    reduce_rows(stream, reduction.plan, prepare(stream, call, reduction, preparation),
-                WriteRows<T>{{},
-                             result.rows.data,
-                             static_cast<T*>(result.values.data),
-                             call.value_starts,
-                             result.values.row_stride,
-                             static_cast<int32_t>(call.layout.max_width)});
-  });
+  const Reducer reducer = prepare(stream, call, reduction, {false, {}, result.table_starts.data});
+  reduce_rows(
+      stream, call, reduction.plan, reducer,
+      WriteRows{result.rows.data, result.values.data, result.values.dtype, call.value_starts,
+                result.values.row_stride, static_cast<int32_t>(call.layout.max_width)});
 }
 
 void GpuBackend::gradient_norm(const Call& call, const Reduction& reduction,
                                const Norm& result) const {
   Stream stream = open(call);
-  const Reducer reducer = prepare(stream, call, reduction, {SquareRows::pack});
-  // The sort's buffers are free by now.
-  AddRuns level{reducer,
-                as_floats(reducer.workspace.payloads),
-                as_floats(reducer.workspace.sorted_payloads),
-                1,
-                false,
-                result};
+  const Reducer reducer = prepare(stream, call, reduction, {});
+  // The plan is done with these two arrays.
+  const Workspace& workspace = reducer.workspace;
+  AddRuns level{
+      reducer,         {reinterpret_cast<float*>(workspace.bag_at.data), workspace.bag_at.size},
+      workspace.spare, 1,
+      false,           result};
   stream.forget(bytes_of(level.terms));
-  reduce_rows(stream, reduction.plan, reducer, SquareRows{{}, level.terms});
+  reduce_rows(stream, call, reduction.plan, reducer, SquareRows{level.terms});
   for (; !level.is_last; level.rows_per_term *= run_length) {
     const int64_t runs = divide_up(reduction.plan.max_rows, level.rows_per_term * run_length);
     level.is_last = runs <= 1;

@@ -1,4 +1,4 @@
-// How rows are laid over the lanes of a wave, and sums across them.
+// What the lanes of a wave do together.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,28 @@ namespace rowgrad::detail::ROWGRAD_GPU {
 #include "core/terms-inl.h"
 
 ROWGRAD_DEVICE int lane() { return thread_index() & (wave_size() - 1); }
-ROWGRAD_DEVICE int wave_in_block() { return uniform(thread_index() / wave_size()); }
+ROWGRAD_DEVICE int wave_in_block() {
+  return uniform(static_cast<int>(static_cast<uint32_t>(thread_index()) / wave_size()));
+}
+
+ROWGRAD_DEVICE uint32_t wave_in_grid(int threads) {
+  return block_index() * (threads / wave_size()) + wave_in_block();
+}
+
+ROWGRAD_DEVICE uint32_t waves_in_grid(int threads) {
+  return block_count() * (threads / wave_size());
+}
+
+inline int64_t grid_for(int64_t work, int64_t per_block, int64_t most = gpu::max_blocks) {
+  return greater<int64_t>(1, lesser(divide_up(work, per_block), most));
+}
+
+// Calls visit(0) to visit(Count - 1), as straight code.
+template <int Count, class Visit>
+ROWGRAD_DEVICE void unrolled(const Visit& visit) {
+  ROWGRAD_UNROLL
+  for (int index = 0; index < Count; ++index) visit(index);
+}
 
 // Passes each 32-bit word of a value through `change`. The compiler drops those that go unused.
 template <class T, class Change>
@@ -25,16 +46,13 @@ ROWGRAD_DEVICE T map_words(const T& value, const Change& change) {
     uint32_t of[sizeof(T) / 4];
   };
   auto words = bit_cast<Words>(value);
-  ROWGRAD_UNROLL
-  for (uint32_t& word : words.of) word = change(word);
+  unrolled<sizeof(T) / 4>([&](int word) { words.of[word] = change(words.of[word]); });
   return bit_cast<T>(words);
 }
 
-// Waits here for a loaded value. AMD's loads return in order, so a wait that is left for later,
-// where paths have joined, holds up the other paths for loads that they do not need yet.
 template <class T>
-ROWGRAD_DEVICE T awaited(const T& value) {
-  return map_words(value, [](uint32_t word) { return opaque(word); });
+ROWGRAD_DEVICE T from_lane(const T& value, int source) {
+  return map_words(value, [source](uint32_t word) { return shuffle(word, source); });
 }
 
 // An array in the workspace or in shared memory.
@@ -52,118 +70,95 @@ struct Array {
   ROWGRAD_DEVICE void set(int64_t index, const T& value) const { write(at(index), value); }
 };
 
-// Adjacent pairs, then pairs of pairs.
-template <int N>
-ROWGRAD_DEVICE float add_pairs(const float* values) {
-  if constexpr (N == 1) {
-    return values[0];
-  } else {
-    return add_pairs<N / 2>(values) + add_pairs<N / 2>(values + N / 2);
-  }
-}
+// Positions in the ids, or in the sorted lookups.
+struct Range {
+  uint32_t begin;
+  uint32_t end;
 
-// A seat holds N adjacent elements of a row, and each lane has `Slots` seats. A row takes the
-// least power of two of seats that holds it, so narrow rows share a wave. One that needs more
-// seats than there are goes through them a tile at a time.
-template <int N, int Slots>
-class Seating {
- public:
-  ROWGRAD_DEVICE explicit Seating(int32_t width) : width_(width) {
-    while ((N << shift_) < width && (1 << shift_) < seats()) ++shift_;
-  }
-
-  static ROWGRAD_DEVICE int seats() { return Slots * wave_size(); }
-  ROWGRAD_DEVICE int seat(int slot) const { return slot * wave_size() + lane_; }
-  // From here on, columns and addresses are worked out again. The compilers would otherwise keep
-  // them all for the whole kernel, in some fifty registers, and spill.
-  ROWGRAD_DEVICE void forget() const {
-    lane_ = static_cast<int>(opaque(thread_index())) & (wave_size() - 1);
-  }
-
-  ROWGRAD_DEVICE int rows() const { return seats() >> shift_; }
-  ROWGRAD_DEVICE int tiles() const { return divide_up(width_, N * seats()); }
-  ROWGRAD_DEVICE int row_seats() const { return 1 << shift_; }
-
-  ROWGRAD_DEVICE int row(int slot) const { return seat(slot) >> shift_; }
-  ROWGRAD_DEVICE int seat_in_row(int slot) const { return seat(slot) & (row_seats() - 1); }
-  ROWGRAD_DEVICE int column(int slot, int tile) const {
-    return (tile * seats() + seat_in_row(slot)) * N;
-  }
-  // The elements of a seat that lie inside the row.
-  ROWGRAD_DEVICE int count(int slot, int tile) const {
-    return greater(0, lesser(N, width_ - column(slot, tile)));
-  }
-
-  // Gives every seat the sum over its row's seats.
-  ROWGRAD_DEVICE void fold(float (&values)[Slots]) const {
-    ROWGRAD_UNROLL
-    for (int distance = 1; distance < wave_size(); distance *= 2) {
-      if (distance >= row_seats()) continue;
-      ROWGRAD_UNROLL
-      for (int slot = 0; slot < Slots; ++slot) values[slot] += shuffle_xor(values[slot], distance);
-    }
-    ROWGRAD_UNROLL
-    for (int distance = 1; distance < Slots; distance *= 2) {
-      if (distance * wave_size() >= row_seats()) continue;
-      ROWGRAD_UNROLL
-      for (int slot = 0; slot < Slots; ++slot) {
-        if ((slot & distance) != 0) continue;
-        values[slot] = values[slot + distance] = values[slot] + values[slot + distance];
-      }
-    }
-  }
-
- private:
-  int32_t width_;
-  int shift_ = 0;
-  mutable int lane_ = lane();
+  ROWGRAD_DEVICE uint32_t size() const { return end - begin; }
 };
 
-// Adds the sums of a wide row's tiles in pairs. It is a binary counter whose digit k lies in
-// lane k, so it costs one register.
-class TileSum {
+// As first_where, but each lane tries an index, so a million take four loads in turn and not
+// twenty.
+template <class Predicate>
+ROWGRAD_DEVICE uint32_t search(Range range, const Predicate& past) {
+  while (range.begin < range.end) {
+    const uint32_t stride = range.size() / wave_size() + 1;
+    const uint32_t own = range.begin + (lane() + 1) * stride - 1;
+    const int passed = lowest_bit(ballot(own >= range.end || past(own)));
+    range.begin += passed * stride;
+    range.end = lesser(range.end, range.begin + stride - 1);
+  }
+  return range.end;
+}
+
+// A wave in equal groups of lanes. A lane holds a quad, four adjacent elements, of its group's row.
+// A group is the least power of two that holds the row, or else the whole wave.
+class Groups {
  public:
-  // After the last tile, returns the total.
-  ROWGRAD_DEVICE float add(float sum, int tile, bool is_last) {
-    int digit = 0;
-    for (; (is_last ? tile >> digit : (tile >> digit) & 1) != 0; ++digit) {
-      if (((tile >> digit) & 1) != 0) sum = shuffle(digit_, digit) + sum;
+  ROWGRAD_DEVICE Groups(int32_t width, int least_size)
+      : shift_(highest_bit(lesser((width - 1) | (4 * least_size - 1), 4 * wave_size() - 1)) - 1) {}
+
+  // The same, for a whole wave. The compiler then keeps it, and does not work it out in every loop.
+  ROWGRAD_DEVICE Groups pinned() const {
+    Groups same = *this;
+    same.shift_ = uniform(shift_);
+    return same;
+  }
+
+  ROWGRAD_DEVICE int size() const { return 1 << shift_; }
+  ROWGRAD_DEVICE int count() const { return wave_size() >> shift_; }
+  ROWGRAD_DEVICE int columns() const { return 4 * size(); }
+  // The stretches of `columns()` in a row.
+  ROWGRAD_DEVICE uint32_t slabs(int32_t width) const { return ((width - 1) >> (shift_ + 2)) + 1; }
+  // The turns that the groups need for so many rows.
+  ROWGRAD_DEVICE uint32_t turns(uint32_t rows) const {
+    return (rows + count() - 1) >> ((wave_size() == 32 ? 5 : 6) - shift_);
+  }
+
+  // Of this lane.
+  ROWGRAD_DEVICE int index() const { return lane() >> shift_; }
+  ROWGRAD_DEVICE int seat() const { return lane() & (size() - 1); }
+  ROWGRAD_DEVICE int first_lane() const { return lane() - seat(); }
+
+  ROWGRAD_DEVICE int count_votes(bool vote) const {
+    const LaneMask own = ~LaneMask{0} >> (8 * sizeof(LaneMask) - size()) << first_lane();
+    return count_bits(ballot(vote) & own);
+  }
+
+  // Sums four values over the group, in pairs of neighbours, then pairs of pairs. Lane k gets the
+  // sum of value k % 4: the first two rounds each halve what a lane holds, so it takes 6 shuffles
+  // where four separate sums take 20.
+  ROWGRAD_DEVICE float add_across(const float (&values)[4]) const {
+    const auto exchange = [](float even, float odd, int distance) {
+      const bool is_odd = (lane() & distance) != 0;
+      return (is_odd ? odd : even) + shuffle_xor(is_odd ? even : odd, distance);
+    };
+    const float low = exchange(values[0], values[1], 1);
+    const float high = exchange(values[2], values[3], 1);
+    float sum = exchange(low, high, 2);
+    ROWGRAD_UNROLL
+    for (int distance = 4; distance < wave_size(); distance *= 2) {
+      const float other = shuffle_xor(sum, distance);
+      if (distance < size()) sum += other;
     }
-    if (lane() == digit) digit_ = sum;
     return sum;
   }
 
  private:
-  float digit_ = 0;
+  int shift_;
 };
 
-// Adds term(0) to term(count - 1) in order, with several loads in flight.
-template <class Term>
-ROWGRAD_DEVICE float add_in_order(int count, const Term& term) {
-  constexpr int depth = 8;
-  float sum = identity();
-  for (int first = 0; first < count; first += depth) {
-    float terms[depth];
-    ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) terms[k] = term(lesser(first + k, count - 1));
-    ROWGRAD_UNROLL
-    for (int k = 0; k < depth; ++k) sum += first + k < count ? terms[k] : identity();
-  }
-  return sum;
-}
-
-inline int64_t grid_for(int64_t work, int64_t per_block, int64_t most = gpu::max_blocks) {
-  return greater<int64_t>(1, lesser(divide_up(work, per_block), most));
-}
-
-// Calls visit(Tag<T>) for each dtype that a table has.
-template <class Visit>
-void for_each_dtype(const Layout& layout, const Visit& visit) {
-  if (layout.common_dtype) return ElementTypes::at(*layout.common_dtype, visit);
-  bool present[ElementTypes::size] = {};
-  for (const TableLayout& table : layout.tables) present[static_cast<int>(table.dtype)] = true;
-  for (int dtype = 0; dtype < ElementTypes::size; ++dtype) {
-    if (present[dtype]) ElementTypes::at(dtype, visit);
+// Adds term(0) to term(count - 1) in order, with `Depth` loads in flight.
+template <int Depth, class Sum, class Term>
+ROWGRAD_DEVICE void add_in_order(Sum& sum, int count, const Term& term) {
+  ROWGRAD_NO_UNROLL
+  for (int first = 0; first < count; first += Depth) {
+    Sum terms[Depth];
+    unrolled<Depth>([&](int k) { terms[k] = term(lesser(first + k, count - 1)); });
+    unrolled<Depth>([&](int k) {
+      if (first + k < count) sum += terms[k];
+    });
   }
 }
 

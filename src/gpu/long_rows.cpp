@@ -1,177 +1,256 @@
-// The two launches before a reduction's last: they leave each long row's sum in the workspace.
-#include "gpu/terms.hpp"
+// The two launches before a reduction's last. They leave the sums of the long rows' runs in the
+// workspace, and add up those of the hot rows.
+#include "gpu/reduce.hpp"
+#include "gpu/scan.hpp"
+#include "gpu/seating.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A block owns a piece. Its waves sum a run each; then each thread adds those sums, in order, for
-// four columns.
-struct SumPieces {
-  static constexpr const char* name = "sum_pieces";
-  static constexpr int threads = 256;
-  using Shared = Stage<threads>;
-  using Sum = TermSum<4>;
+// A group of lanes owns a run, in one slab of columns, and sums it in registers.
+template <bool Lean>
+struct SumRuns {
+  static constexpr const char* name = "sum_runs";
+  static constexpr int threads = Dealer::threads;
+  [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
+  using Shared = gpu::Nothing;
 
   Reducer reducer;
+  RunTasks run_tasks;
 
-  ROWGRAD_DEVICE void operator()(Shared& stage) const {
+  ROWGRAD_DEVICE void operator()(Shared&) const {
+    const Workspace& workspace = reducer.workspace;
     if (!reducer.is_current()) return;
-    const uint32_t pieces = read_constant(&reducer.workspace.header->pieces);
-    const int wave = wave_in_block();
-    for (uint32_t index = block_index(); index < pieces; index += block_count()) {
-      const Stretch piece = reducer.workspace.pieces.constant(index);
-      const Sum terms(reducer, stage.of_wave(wave), piece.width);
-      for (int tile = 0; tile < terms.seating.tiles(); ++tile) {
-        float total[1][4] = {{identity(), identity(), identity(), identity()}};
-        const int column = (tile * terms.seating.seats() + thread_index()) * 4;
-        const bool adds = thread_index() < terms.seating.row_seats() && column < piece.width;
-        const int waves = threads / wave_size();
-        const int runs = divide_up(piece.count, int32_t{run_length});
-        for (int first = 0; first < runs; first += waves) {
-          if (first + wave < runs) sum_run(terms, piece, first + wave, tile);
-          sync_block();
-          for (int other = 0; adds && other < lesser(waves, runs - first); ++other) {
-            const Quad run = stage.of_wave(other).get(thread_index());
-            ROWGRAD_UNROLL
-            for (int e = 0; e < 4; ++e) total[0][e] += run.values[e];
-          }
-          sync_block();
+    Dealer::take(workspace.run_deal, [&](uint32_t table, Range tasks) {
+      const TableLayout& laid = read_constant(reducer.layout.tables + table);
+      if (reducer.forms.is_lean(laid) != Lean) return;
+      const Gradients<Lean> gradients(reducer, laid);
+      const Groups groups = run_tasks.groups(gradients.source.width).pinned();
+      const Range runs{workspace.table_starts.constant(table).runs,
+                       workspace.table_starts.constant(table + 1).runs};
+      const uint32_t turns = groups.turns(runs.size());
+      uint32_t slab = tasks.begin / turns;
+      uint32_t turn = tasks.begin - slab * turns;
+      for (uint32_t task = tasks.begin; task < tasks.end; ++task) {
+        const uint32_t index = runs.begin + turn * groups.count() + groups.index();
+        const auto column = static_cast<int>(slab * groups.columns() + 4 * groups.seat());
+        const Run run = workspace.runs.get(lesser(index, runs.end - 1));
+        const Range row = workspace.lookups_of(run.row);
+        const uint32_t first = row.begin + run.number * run_length;
+        const Range own{first, index < runs.end ? lesser(first + run_length, row.end) : first};
+        const Quad sum =
+            gradients.may_have_max()
+                ? gradients.sum_winners(own, column)
+                : sum_terms<compiled_tuning.rows_in_flight>(
+                      gradients.source, groups, own, column, [&](uint32_t lookup, bool is_inside) {
+                        return gradients.term_at(lookup, is_inside);
+                      });
+        if (index < runs.end && column < gradients.source.width) {
+          workspace.partials.set(workspace.partial(row.begin, run.number, column), sum);
         }
-        const Place place[] = {reducer.partial(index, column, adds ? 4 : 0)};
-        store_floats<float>(place, total);
+        if (++turn == turns) turn = 0, ++slab;
       }
-    }
-  }
-
-  // Leaves the sum in the first seats of the wave's stage.
-  static ROWGRAD_DEVICE void sum_run(const Sum& terms, const Stretch& piece, int run, int tile) {
-    const uint32_t begin = piece.first + run * run_length;
-    const Range all{begin, lesser(begin + run_length, piece.first + piece.count)};
-    const auto owned = [&](int slot) { return terms.seating.row(slot) == 0 ? all : Range{0, 0}; };
-    Sum::Tile sums;
-    terms.sum(all, owned, false, tile, sums);
-    terms.put(sums);
+    });
   }
 };
 
-// The first block readies the tables for the next launch, and counts the step. Each other block
-// owns hot rows, and each of its threads a column of their pieces' sums.
-struct FinishPieces {
-  static constexpr const char* name = "finish_pieces";
+// The first block readies the tables for the next launch, and counts the step. The others add the
+// sums of runs. A wave owns a warm row. A block owns some columns of a hot row: a thread adds
+// run_length of the sums for one quad, and then a thread for each quad adds those results in order.
+struct FinishRuns {
+  static constexpr const char* name = "finish_runs";
   static constexpr int threads = 256;
+  static constexpr int quads = threads / run_length;
   struct Shared {
-    uint32_t tasks[threads];
+    Scan<uint32_t, threads> steps;
+    Quad sums[threads];
   };
 
   Reducer reducer;
   Preparation preparation;
+  Dealer dealer;   // of the next launch
+  uint32_t sides;  // the blocks that share a hot row
 
   ROWGRAD_DEVICE void operator()(Shared& shared) const {
+    const Workspace& workspace = reducer.workspace;
     if (!reducer.is_current()) {
       if (block_index() == 0 && thread_index() == 0) reducer.layout.status->is_stale = 1;
     } else if (block_index() == 0) {
-      ready_tables({shared.tasks, threads});
-    } else {
-      const uint32_t rows = read_constant(&reducer.workspace.header->hot_rows);
-      for (uint32_t row = block_index() - 1; row < rows; row += block_count() - 1) {
-        add_pieces(reducer.workspace.hot_rows.constant(row));
+      ready_tables(shared.steps);
+    } else if (read_constant(&workspace.header->failed) == 0) {
+      const uint32_t hot_tasks = read_constant(&workspace.header->hot_rows) * sides;
+      for (uint32_t task = block_index() - 1; task < hot_tasks; task += block_count() - 1) {
+        const uint32_t row = workspace.hot_rows.constant(task / sides);
+        const int32_t width = width_of(row);
+        for (uint32_t column = task % sides * 4 * quads; column < static_cast<uint32_t>(width);
+             column += sides * 4 * quads) {
+          add_hot(workspace.lookups_of(row), static_cast<int>(column), width,
+                  {shared.sums, threads});
+        }
+      }
+      // From the other end of the grid, which has less to do.
+      const uint32_t waves = waves_in_grid(threads) - threads / wave_size();
+      const uint32_t warm_rows = read_constant(&workspace.header->warm_rows);
+      for (uint32_t task = waves_in_grid(threads) - 1 - wave_in_grid(threads); task < warm_rows;
+           task += waves) {
+        const uint32_t row = workspace.warm_rows.constant(task);
+        add_warm(workspace.lookups_of(row), width_of(row));
       }
     }
   }
 
-  ROWGRAD_DEVICE void add_pieces(const Stretch& row) const {
-    const Array<float>& partials = reducer.workspace.partials;
-    for (int column = thread_index(); column < row.width; column += threads) {
-      const auto index_of = [&](int32_t piece) {
-        return reducer.partial(int64_t{row.first} + piece, column, 1).first;
-      };
-      TreeSum<run_length, max_run_levels - 3> runs;
-      for (int32_t first = 0; first < row.count; first += run_length) {
-        runs.add(add_in_order(lesser(row.count - first, int32_t{run_length}),
-                              [&](int k) { return partials.get(index_of(first + k)); }));
-      }
-      partials.set(index_of(0), runs.total());
-    }
+  ROWGRAD_DEVICE int32_t width_of(uint32_t row) const {
+    const uint32_t table = search(
+        {0, static_cast<uint32_t>(reducer.layout.table_count - 1)},
+        [&](uint32_t index) { return reducer.workspace.table_starts.get(index + 1).rows > row; });
+    return reducer.layout.tables[table].width;
   }
 
-  // Each thread takes a slice of the tables.
-  ROWGRAD_DEVICE void ready_tables(const Array<uint32_t>& slice_tasks) const {
+  // Up to run_length of them, from number `first` on.
+  ROWGRAD_DEVICE Quad add_runs(Range row, int first, int column) const {
     const Workspace& workspace = reducer.workspace;
+    const auto runs = static_cast<int>(divide_up<uint32_t>(row.size(), run_length));
+    Quad sum = Quad::all(identity());
+    add_in_order<16>(sum, lesser(runs - first, int{run_length}), [&](int k) {
+      return workspace.partials.get(workspace.partial(row.begin, first + k, column));
+    });
+    return sum;
+  }
+
+  ROWGRAD_DEVICE void add_warm(Range row, int32_t width) const {
+    if (row.size() > block_length) return;
+    for (int column = 4 * lane(); column < width; column += 4 * wave_size()) {
+      reducer.workspace.partials.set(reducer.workspace.partial(row.begin, 0, column),
+                                     add_runs(row, 0, column));
+    }
+  }
+
+  ROWGRAD_DEVICE void add_hot(Range row, int first_column, int32_t width,
+                              const Array<Quad>& sums) const {
+    const Workspace& workspace = reducer.workspace;
+    const auto runs = static_cast<int>(divide_up<uint32_t>(row.size(), run_length));
+    const int column = first_column + 4 * (thread_index() % quads);
+    const bool leads = thread_index() < quads && column < width;
+    TreeSum<run_length, max_run_levels - 3> totals[4];
+    for (int done = 0; done < runs; done += block_length) {
+      const int first = done + thread_index() / quads * run_length;
+      Quad sum = column < width ? add_runs(row, first, column) : Quad{};
+      sums.set(thread_index(), sum);
+      sync_block();
+      if (leads) {
+        const int count = lesser(divide_up(runs - done, int{run_length}), int{run_length});
+        add_in_order<8>(sum, count - 1,
+                        [&](int k) { return sums.get((k + 1) * quads + thread_index()); });
+        unrolled<4>([&](int e) { totals[e].add(sum.of[e]); });
+      }
+      sync_block();
+    }
+    if (!leads) return;
+    Quad total;
+    unrolled<4>([&](int e) { total.of[e] = totals[e].total(); });
+    workspace.partials.set(workspace.partial(row.begin, 0, column), total);
+  }
+
+  ROWGRAD_DEVICE void ready_tables(Scan<uint32_t, threads>& scan) const {
+    const Workspace& workspace = reducer.workspace;
+    const Array<Counts>& starts = workspace.table_starts;
     const Step& step = preparation.step;
     const bool applies = read_constant(&workspace.header->failed) == 0 && !is_skipped(step);
     const int32_t tables = reducer.layout.table_count;
-    const int32_t slice = divide_up(tables + 1, int32_t{threads});
-    const int32_t begin = thread_index() * slice;
-    const int32_t end = lesser(begin + slice, tables + 1);
-
-    uint32_t tasks = 0;
-    for (int32_t table = begin; table < lesser(end, tables); ++table) {
-      if (applies) tasks += tasks_in(table);
-      if (!preparation.optimizes) continue;
+    for (int32_t table = thread_index(); table <= tables; table += threads) {
+      if (preparation.table_starts != nullptr)
+        preparation.table_starts[table] = starts.get(table).rows;
+      if (!preparation.optimizes || table == tables) continue;
       const TableLayout& laid = reducer.layout.tables[table];
       Optimizer settings = preparation.settings;
       if (step.optimizer == nullptr) settings = laid.optimizer;
       workspace.rules.set(table, make_rule(settings, laid, step));
     }
-    slice_tasks.set(thread_index(), tasks);
-    sync_block();
+    dealer.write_deal(scan, workspace.step_deal, [&](int32_t table) {
+      const uint32_t rows = starts.get(table + 1).rows - starts.get(table).rows;
+      return applies ? Seating(reducer.layout.tables[table].width).steps(rows) : 0;
+    });
+    // After the scan's barrier, since the rules read it.
     if (thread_index() == 0 && applies && step.count.address != nullptr) ++*step.count.address;
-    if (begin >= end) return;
-
-    uint32_t before = 0;
-    for (int other = 0; other < thread_index(); ++other) before += slice_tasks.get(other);
-    for (int32_t table = begin; table < end; ++table) {
-      workspace.task_starts.set(table, before);
-      if (applies && table < tables) before += tasks_in(table);
-      if (preparation.table_starts == nullptr) continue;
-      preparation.table_starts[table] = workspace.table_starts.get(table);
-    }
-  }
-
-  ROWGRAD_DEVICE uint32_t tasks_in(int32_t index) const {
-    const TableLayout& table = reducer.layout.tables[index];
-    const int tile = lane_values * wave_size();
-    int span = preparation.least_span;
-    if (span == 0) span = table.dtype == DType::fp32 ? pack_size<float> : pack_size<Half>;
-    while (span < lesser(table.width, tile)) span *= 2;
-    const Array<int32_t>& starts = reducer.workspace.table_starts;
-    return divide_up<uint32_t>(starts.get(index + 1) - starts.get(index), tile / span);
   }
 };
 
 }  // namespace
 
-Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
-                const Preparation& preparation) {
+Reducer make_reducer(const Layout& layout, const Reduction& reduction) {
   const PlanData& plan = reduction.plan;
-  Reducer reducer{call.layout.view,
-                  Workspace(plan.workspace.data, call.layout, plan.size),
+  Reducer reducer{layout.view,
+                  Workspace(layout, plan),
                   plan.serial,
                   reduction.scaling,
+                  UINTPTR_MAX,
                   reduction.gradients[0].dtype,
-                  call.layout.has_max,
+                  {},
+                  scales(layout, plan),
+                  layout.has_max,
+                  layout.unpooled,
+                  static_cast<uint32_t>(layout.output_width),
+                  static_cast<int32_t>(plan.size.batches),
                   {}};
-  for (int64_t number = 0; number < plan.size.batches; ++number) {
+  const auto address_of = [&](int32_t number) {
+    return reinterpret_cast<uintptr_t>(reduction.gradients[number].data);
+  };
+  for (int32_t number = 0; number < reducer.batches; ++number) {
+    if (address_of(number) != 0) reducer.origin = lesser(reducer.origin, address_of(number));
+  }
+  reducer.origin -= reducer.origin % 16;
+  bool is_aligned = reducer.workspace.partials.size < UINT32_MAX;
+  uint32_t bags = 0;
+  for (int32_t number = 0; number < reducer.batches; ++number) {
+    const BatchView& batch = plan.batches[number];
     const Input& gradient = reduction.gradients[number];
-    const auto stride = [&](int64_t given) {
-      return static_cast<uint32_t>(plan.shapes[number].flat ? Term::flat_stride : given);
-    };
-    reducer.gradients[number] = {gradient.data, plan.batches[number].winners,
-                                 stride(gradient.row_stride), stride(call.layout.output_width)};
+    const int64_t start =
+        gradient.data == nullptr
+            ? 0
+            : static_cast<int64_t>(address_of(number) - reducer.origin) / size_of(reducer.dtype);
+    reducer.gradients[number] = {start,        batch.winners,
+                                 batch.blocks, static_cast<uint32_t>(gradient.row_stride),
+                                 bags,         batch.batch_size};
+    const Shape& shape = plan.shapes[number];
+    is_aligned &= start % 4 == 0 &&
+                  (shape.flat ? batch.has_aligned_bags : gradient.row_stride % 4 == 0) &&
+                  (start + shape.rows * gradient.row_stride) / 4 < UINT32_MAX;
+    bags += layout.unpooled ? batch.id_count : batch.bag_count;
   }
+  reducer.forms = {is_aligned};
+  return reducer;
+}
 
+Dealer step_dealer(const gpu::Device& device, const Layout& layout, const PlanData& plan) {
+  const int seats_shift =
+      bits_for(greater<int64_t>(divide_up<int64_t>(layout.max_trained_width, 4), slots));
+  const int64_t least_rows = greater<int64_t>(int64_t{slots} * device.wave_size >> seats_shift, 1);
+  return {device, plan.max_rows / least_rows + layout.view.table_count, device.tuning.wave_steps};
+}
+
+Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
+                const Preparation& preparation) {
+  const Reducer reducer = make_reducer(call.layout, reduction);
   const Workspace& workspace = reducer.workspace;
+  const Capacity& size = reduction.plan.size;
   stream.forget(bytes_of(workspace.partials));
-  stream.forget(bytes_of(workspace.task_starts));
+  stream.forget(bytes_of(workspace.step_deal));
   const gpu::Device& device = stream.device();
-  if (workspace.pieces.size > 0) {
-    // However the ids fall, the pieces of the hot rows can have a block each.
-    const int64_t most =
-        2 * workspace.hot_rows.size + int64_t{device.processors} * device.tuning.piece_blocks;
-    stream.launch(grid_for(workspace.pieces.size, 1, most), SumPieces{reducer});
+  if (size.ids >= long_length) {
+    const RunTasks tasks(device, call.layout, size);
+    for_each_form(
+        call.layout, [&](const TableLayout& table) { return reducer.forms.is_lean(table); },
+        [&](auto form) {
+          stream.launch(tasks.dealer.blocks(), SumRuns<decltype(form)::value>{reducer, tasks});
+        });
   }
-  stream.launch(1 + lesser<int64_t>(workspace.hot_rows.size, int64_t{4} * device.processors),
-                FinishPieces{reducer, preparation});
+  const int64_t sides = grid_for(call.layout.max_trained_width, 4 * FinishRuns::quads, 16);
+  const int64_t blocks =
+      workspace.hot_rows.size * sides +
+      divide_up<int64_t>(workspace.warm_rows.size, FinishRuns::threads / device.wave_size);
+  stream.launch(1 + lesser(blocks, int64_t{8} * device.processors),
+                FinishRuns{reducer, preparation, step_dealer(device, call.layout, reduction.plan),
+                           static_cast<uint32_t>(sides)});
   return reducer;
 }
 

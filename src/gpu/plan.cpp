@@ -1,343 +1,234 @@
-// From ids to distinct rows and their terms: make keys, sort, count, scan, write the lists.
+// The second half of a plan: from sorted lookups to the lists of distinct rows and of runs. The
+// lookups are cut into tiles, which are counted; a running sum then says where each writes its
+// part.
 #include "gpu/backend.hpp"
-#include "gpu/faults.hpp"
-#include "gpu/workspace.hpp"
+#include "gpu/keys.hpp"
+#include "gpu/scan.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-struct Batches {
+// The lookups that take no part come last, and are listed as one more row, which nothing reads.
+struct Tiles {
+  static constexpr int depth = 4;  // loads of a lane in flight
+
   LayoutView layout;
-  BatchView views[limits::batches];
-  int32_t count;
-  // The sort carries each lookup's bag, which is all that a term needs, unless its position
-  // matters too. Both are numbered over all the batches.
-  bool by_position;
-  bool unpooled;
-};
-
-// A batch, and the ids and bags of those before it.
-struct Cursor {
-  int32_t number = 0;
-  uint32_t ids = 0;
-  uint32_t bags = 0;
-
-  ROWGRAD_DEVICE void advance(const Batches& batches) {
-    ids += batches.views[number].id_count;
-    bags += batches.views[number].bag_count;
-    ++number;
-  }
-};
-
-// A block owns `span` positions of one batch, and the bags with the same numbers. It validates
-// both, so a long bag spreads over many; only a mean that may leave ids out is counted by one
-// thread.
-struct MakeKeys {
-  static constexpr const char* name = "make_keys";
-  static constexpr int threads = 256;
-  static constexpr int depth = 4;
-  static constexpr int64_t span = int64_t{threads} * depth;
-  using Shared = gpu::Nothing;
-
-  Batches batches;
   Workspace workspace;
-  int64_t absent;  // the key of a lookup that takes no part
-  BadIds policy;
+  uint32_t lookups;
+  uint32_t span;  // a multiple of depth waves
 
-  static ROWGRAD_INLINE int64_t blocks_for(const BatchView& batch) {
-    return divide_up<int64_t>(greater(batch.id_count, batch.bag_count + 1), span);
+  ROWGRAD_INLINE uint32_t count() const { return divide_up(lookups, span); }
+  ROWGRAD_DEVICE Range tile(uint32_t index) const {
+    return {index * span, lesser(index * span + span, lookups)};
   }
 
-  ROWGRAD_DEVICE void operator()(Shared&) const {
-    Cursor at;
-    int64_t block = block_index();
-    for (; block >= blocks_for(batches.views[at.number]); at.advance(batches)) {
-      block -= blocks_for(batches.views[at.number]);
+  // The whole wave walks a part of a tile, counting on from `at`. One lane calls on_row(row, start)
+  // for each row that starts there, and on_run(index, Run) for each run that is listed there.
+  template <class Key, class OnRow, class OnRun>
+  ROWGRAD_DEVICE Counts walk(Range range, Counts at, const OnRow& on_row,
+                             const OnRun& on_run) const {
+    const Array<Key> keys = workspace.keys.as<Key>();
+    uint32_t row_start = range.begin > 0 ? start_of_row(keys, range.begin - 1) : 0;
+    for (uint32_t first = range.begin; first < range.end; first += depth * wave_size()) {
+      bool starts_row[depth];
+      unrolled<depth>([&](int k) {
+        const uint32_t own = first + k * wave_size() + lane();
+        const uint32_t safe = lesser(own, range.end - 1);
+        starts_row[k] =
+            (keys.get(safe) != keys.get(greater(safe, 1u) - 1) || own == 0) && own == safe;
+      });
+      unrolled<depth>([&](int k) {
+        const uint32_t begin = first + k * wave_size();
+        const LaneMask starts = ballot(starts_row[k]);
+        const LaneMask so_far = ~LaneMask{0} >> (8 * sizeof(LaneMask) - 1 - lane());
+        const uint32_t own = begin + lane();
+        const uint32_t row = at.rows + count_bits(starts & so_far) - 1;
+        if (starts_row[k]) on_row(row, own);
+        // A row's first run is listed at the lookup which shows that the row is long.
+        const uint32_t earlier =
+            own - ((starts & so_far) != 0 ? begin + highest_bit(starts & so_far) : row_start);
+        const bool lists_run =
+            own < range.end &&
+            (earlier < run_length ? earlier == long_length - 1 : earlier % run_length == 0);
+        const LaneMask runs = ballot(lists_run);
+        if (lists_run)
+          on_run(at.runs + count_bits(runs & so_far) - 1, Run{row, earlier / run_length});
+        at.runs += count_bits(runs);
+        at.rows += count_bits(starts);
+        if (starts != 0) row_start = begin + highest_bit(starts);
+      });
     }
-    const BatchView& batch = batches.views[at.number];
-    const int64_t first = block * span + int64_t{wave_in_block()} * wave_size() * depth;
-    Findings findings;
-    findings.look_at(batch);
-    for (int k = 0; k < depth; ++k) {
-      const int64_t bag = first + int64_t{k} * wave_size() + lane();
-      if (bag < batch.bag_count) scale_bag(batch, at, static_cast<int32_t>(bag), findings);
-    }
-    if (first < batch.id_count) key_positions(batch, at, first, findings);
-
-    const LayoutView& layout = batches.layout;
-    if (findings.report(layout, batches.views, batches.count, policy,
-                        &layout.status->skipped_by_plan)) {
-      write(&workspace.header->failed, 1u);
-    }
+    return at;
   }
 
-  ROWGRAD_DEVICE void scale_bag(const BatchView& batch, const Cursor& at, int32_t bag,
-                                Findings& findings) const {
-    const Range range = findings.bag(batch, bag);
-    const FeatureLayout& feature = batches.layout.features[feature_of(batches.layout, batch, bag)];
-    if (feature.pooling != Pooling::mean) return;
-    const TableLayout& table = batches.layout.tables[feature.table];
-    const bool all_count = table.padding_id < 0 && policy == BadIds::fail;
-    workspace.bag_scales.set(
-        at.bags + bag, all_count ? mean_scale(range.size())
-                                 : bag_scale(table, Pooling::mean, batch, range.begin, range.end));
-  }
-
-  ROWGRAD_DEVICE void key_positions(const BatchView& batch, const Cursor& at, int64_t first,
-                                    Findings& findings) const {
-    const auto bag_at = [&](int64_t position, int32_t least, int32_t most) {
-      return first_where(least, most,
-                         [&](int32_t bag) { return offset_at(batch, bag + 1) > position; });
-    };
-    // The wave's first and last bags bound each lane's search.
-    const int32_t least = bag_at(first, 0, batch.bag_count);
-    const int32_t most = bag_at(first + int64_t{depth} * wave_size() - 1, least, batch.bag_count);
-    const int64_t begin = offset_at(batch, 0);
-    for (int k = 0; k < depth; ++k) {
-      const int64_t position = first + int64_t{k} * wave_size() + lane();
-      if (position >= batch.id_count) break;
-      const int32_t bag = bag_at(position, least, most);
-      int64_t key = absent;
-      if (position >= begin && bag < batch.bag_count) {
-        const int64_t id = id_at(batch, position);
-        const LayoutView& layout = batches.layout;
-        const TableLayout& table =
-            layout.tables[layout.features[feature_of(layout, batch, bag)].table];
-        findings.bad_ids += in_table(table, id) ? 0 : 1;
-        if (takes_part(table, id) && !table.frozen) key = table.first_key + id;
-      }
-      const auto slot = static_cast<uint32_t>(at.ids + position);
-      workspace.keys.set(slot, key);
-      workspace.payloads.set(slot, batches.by_position ? slot : at.bags + bag);
-      if (batches.by_position && !batches.unpooled) workspace.bag_of.set(slot, bag);
-    }
+  template <class Key>
+  static ROWGRAD_DEVICE uint32_t start_of_row(const Array<Key>& keys, uint32_t lookup) {
+    const Key key = keys.get(lookup);
+    const uint32_t near = greater<uint32_t>(lookup, wave_size() - 1) - (wave_size() - 1);
+    return search({keys.get(near) == key ? 0 : near, lookup},
+                  [&](uint32_t index) { return keys.get(index) == key; });
   }
 };
 
-// What a sorted lookup is to its row.
-struct Role {
-  int64_t key;
-  bool takes_part;
-  bool is_head;
-  bool is_short;  // its row is not long
-};
-
-// Heads and short lookups, counted in the halves of one word so that one scan serves both.
-struct Counts {
-  uint32_t heads;
-  uint32_t shorts;
-
-  ROWGRAD_DEVICE Counts(uint64_t word)
-      : heads(static_cast<uint32_t>(word)), shorts(static_cast<uint32_t>(word >> 32)) {}
-
-  // Over the lanes in `mask`.
-  static ROWGRAD_DEVICE uint64_t of(const Role& role, uint64_t mask) {
-    const auto heads = static_cast<uint64_t>(count_bits(ballot(role.is_head) & mask));
-    return heads | static_cast<uint64_t>(count_bits(ballot(role.is_short) & mask)) << 32;
-  }
-};
-
-struct Sorted {
-  Workspace workspace;
-  int64_t absent;
-  int64_t stretches;  // of a wave's length each, reaching one whole stretch past the keys
-
-  ROWGRAD_DEVICE int64_t size() const {
-    return read_constant(&workspace.header->failed) != 0 ? 0 : workspace.keys.room.size;
-  }
-
-  ROWGRAD_DEVICE int64_t key(int64_t index) const { return workspace.sorted_keys.get(index); }
-
-  ROWGRAD_DEVICE bool is_head(int64_t index) const {
-    return index == 0 || key(index - 1) != key(index);
-  }
-
-  ROWGRAD_DEVICE Role role(int64_t index) const {
-    const int64_t end = size();
-    const int64_t own = index < end ? key(index) : absent;
-    if (own == absent) return {own, false, false, false};
-    const bool head = is_head(index);
-    const int64_t first = head ? index
-                               : first_where(greater<int64_t>(index - run_length, 0), index,
-                                             [&](int64_t other) { return key(other) == own; });
-    return {own, true, head, first + run_length >= end || key(first + run_length) != own};
-  }
-};
-
-// A wave owns a stretch of the sorted keys, and counts it.
+// A wave owns a tile. After those, one for each table finds where the table starts, and counts that
+// tile up to there.
+template <class Key>
 struct CountRows {
   static constexpr const char* name = "count_rows";
-  static constexpr int threads = 256;
+  static constexpr int threads = 128;
   using Shared = gpu::Nothing;
 
-  Sorted sorted;
+  Tiles tiles;
+  Key absent;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    for (int64_t index = int64_t{block_index()} * threads + thread_index();
-         index < sorted.stretches * wave_size(); index += int64_t{block_count()} * threads) {
-      const uint64_t counts = Counts::of(sorted.role(index), ~uint64_t{0});
-      if (lane() == 0) sorted.workspace.counts.set(index / wave_size(), counts);
+    const Workspace& workspace = tiles.workspace;
+    const uint32_t wave = wave_in_grid(threads);
+    const auto tables = static_cast<uint32_t>(tiles.layout.table_count);
+    Range range;
+    Counts* result = nullptr;
+    if (wave <= tables) {
+      const Key key =
+          wave < tables ? static_cast<Key>(tiles.layout.tables[wave].first_key) : absent;
+      const uint32_t start = search({0, tiles.lookups}, [&](uint32_t index) {
+        return workspace.keys.as<Key>().get(index) >= key;
+      });
+      if (lane() == 0) workspace.table_positions.set(wave, start);
+      range = {start - start % tiles.span, start};
+      result = workspace.table_starts.at(wave);
+    } else if (const uint32_t tile = wave - tables - 1; tile < tiles.count()) {
+      range = tiles.tile(tile);
+      result = workspace.tile_starts.at(tile);
+    } else {
+      return;
     }
+    const Counts counts = tiles.walk<Key>(
+        range, {}, [](uint32_t, uint32_t) {}, [](uint32_t, Run) {});
+    if (lane() == 0) write(result, counts);
   }
 };
 
-// A thread owns a sorted lookup and writes its term; the head of a row also writes the row. The
-// first threads find where the tables start.
-struct ListRows {
-  static constexpr const char* name = "list_rows";
-  static constexpr int threads = 256;
-  using Shared = gpu::Nothing;
+// One block turns the counts into starts.
+struct AddCounts {
+  static constexpr const char* name = "add_counts";
+  static constexpr int threads = 512;
+  struct Shared {
+    Scan<Counts, threads> tiles;
+    Scan<uint32_t, threads> tasks;
+  };
 
-  Batches batches;
-  Sorted sorted;
+  Tiles tiles;
+  RunTasks run_tasks;
   uint64_t serial;
 
-  ROWGRAD_DEVICE void operator()(Shared&) const {
-    const Workspace& workspace = sorted.workspace;
-    const int64_t own = int64_t{block_index()} * threads + thread_index();
-    const int64_t stride = int64_t{block_count()} * threads;
-    const Counts total = workspace.counts_before.constant(sorted.stretches - 1);
-    for (int64_t index = own; index < sorted.stretches * wave_size(); index += stride) {
-      const Role role = sorted.role(index);
-      const Counts before = workspace.counts_before.get(index / wave_size()) +
-                            Counts::of(role, (uint64_t{1} << lane()) - 1);
-      if (!role.takes_part) continue;
-      const auto place = role.is_short
-                             ? before.shorts
-                             : static_cast<uint32_t>(index - before.shorts + total.shorts);
-      workspace.terms.set(place, term_for(workspace.sorted_payloads.get(index)));
-      if (!role.is_head) continue;
-      const int32_t terms = terms_of(index, role);
-      workspace.rows.set(
-          before.heads,
-          {role.key, before.shorts, role.is_short ? terms : ~list_pieces(role.key, place, terms)});
-    }
-    for (int64_t table = own; table <= batches.layout.table_count; table += stride) {
-      workspace.table_starts.set(table, rows_before(table));
-    }
-    if (own == 0) {
-      workspace.rows.set(total.heads, {sorted.absent, total.shorts, 0});
+  ROWGRAD_DEVICE void operator()(Shared& shared) const {
+    const Workspace& workspace = tiles.workspace;
+    const int32_t tables = tiles.layout.table_count;
+    const bool failed = read(&workspace.header->failed) != 0;
+    shared.tiles.run(workspace.tile_starts, static_cast<int32_t>(tiles.count()),
+                     [&](int32_t tile) { return workspace.tile_starts.get(tile); });
+    for (int32_t table = thread_index(); table <= tables; table += threads) {
+      const uint32_t position = workspace.table_positions.get(table);
+      Counts start = workspace.tile_starts.get(position / tiles.span);
+      start += workspace.table_starts.get(table);
+      workspace.table_starts.set(table, failed ? Counts{} : start);
+      if (table < tables) continue;
+      workspace.row_starts.set(start.rows, position);
       write(&workspace.header->serial, serial);
     }
-  }
-
-  ROWGRAD_DEVICE Term term_for(uint32_t payload) const {
-    Cursor at;
-    const auto end_of_batch = [&] {
-      const BatchView& batch = batches.views[at.number];
-      return batches.by_position ? at.ids + batch.id_count : at.bags + batch.bag_count;
-    };
-    while (at.number + 1 < batches.count && payload >= end_of_batch()) at.advance(batches);
-    const auto number = static_cast<uint16_t>(at.number);
-    const uint32_t position = payload - at.ids;
-    if (batches.unpooled) return {position, 0, as_bits(1.0f), number, 0};
-
-    const Workspace& workspace = sorted.workspace;
-    const BatchView& batch = batches.views[at.number];
-    const int32_t bag = batches.by_position ? workspace.bag_of.get(payload)
-                                            : static_cast<int32_t>(payload - at.bags);
-    const int32_t feature = feature_of(batches.layout, batch, bag);
-    const Pooling pooling = batches.layout.features[feature].pooling;
-    const int64_t start =
-        start_of(rows_of(batches.layout, batch.blocks, feature, Term::flat_stride),
-                 bag - first_bag(batch, feature));
-    const float weight = batch.sample_weights != nullptr ? batch.sample_weights[position] : 1;
-    const float scale = pooling == Pooling::mean ? workspace.bag_scales.get(at.bags + bag) : 1;
-    return {static_cast<uint32_t>(start / Term::flat_stride),
-            static_cast<uint32_t>(start % Term::flat_stride),
-            pooling == Pooling::max ? position : as_bits(weight * scale), number,
-            pooling == Pooling::max};
-  }
-
-  // It gallops, as most rows are short.
-  ROWGRAD_DEVICE int32_t terms_of(int64_t head, const Role& role) const {
-    const int64_t limit = sorted.size() - head;
-    const auto leaves = [&](int64_t steps) { return sorted.key(head + steps) != role.key; };
-    int64_t bound = role.is_short ? 1 : 2 * run_length;
-    while (bound < limit && !leaves(bound)) bound *= 2;
-    return static_cast<int32_t>(first_where(bound / 2 + 1, lesser(bound, limit), leaves));
-  }
-
-  // Returns the first. Their places depend on timing, but their sums do not.
-  ROWGRAD_DEVICE int32_t list_pieces(int64_t key, uint32_t first_term, int32_t terms) const {
-    const Workspace& workspace = sorted.workspace;
-    const LayoutView& layout = batches.layout;
-    const int32_t table = first_where(0, layout.table_count - 1, [&](int32_t index) {
-      return layout.tables[index + 1].first_key > key;
+    sync_block();
+    run_tasks.dealer.write_deal(shared.tasks, workspace.run_deal, [&](int32_t table) {
+      const Array<Counts>& starts = workspace.table_starts;
+      return run_tasks.count(tiles.layout.tables[table].width,
+                             starts.get(table + 1).runs - starts.get(table).runs);
     });
-    const int32_t width = layout.tables[table].width;
-    const int32_t count = (terms - 1) / block_length + 1;
-    const uint32_t first = atomic_add(&workspace.header->pieces, static_cast<uint32_t>(count));
-    for (int32_t piece = 0; piece < count; ++piece) {
-      const int32_t done = piece * block_length;
-      workspace.pieces.set(first + piece,
-                           {first_term + done, lesser(terms - done, int32_t{block_length}), width});
+  }
+};
+
+// A wave owns a tile. It lists the rows and runs, and gives each lookup its factor.
+template <class Key>
+struct ListRows {
+  static constexpr const char* name = "list_rows";
+  static constexpr int threads = 128;
+  using Shared = gpu::Nothing;
+
+  Tiles tiles;
+  Batches batches;
+  bool scales;
+
+  ROWGRAD_DEVICE void operator()(Shared&) const {
+    const Workspace& workspace = tiles.workspace;
+    const uint32_t tile = wave_in_grid(threads);
+    if (tile >= tiles.count()) return;
+    Range range = tiles.tile(tile);
+    range.end = lesser(range.end, workspace.table_positions.constant(tiles.layout.table_count));
+    if (range.begin >= range.end) return;
+    tiles.walk<Key>(
+        range, workspace.tile_starts.constant(tile),
+        [&](uint32_t row, uint32_t start) { workspace.row_starts.set(row, start); },
+        [&](uint32_t index, Run run) {
+          workspace.runs.set(index, run);
+          if (run.number == warm_length / run_length) {
+            workspace.warm_rows.set(atomic_add(&workspace.header->warm_rows, 1u), run.row);
+          } else if (run.number == block_length / run_length) {
+            workspace.hot_rows.set(atomic_add(&workspace.header->hot_rows, 1u), run.row);
+          }
+        });
+    if (!scales) return;
+    for (uint32_t lookup = range.begin + lane(); lookup < range.end; lookup += wave_size()) {
+      set_factor(lookup);
     }
-    if (count > 1) {
-      workspace.hot_rows.set(atomic_add(&workspace.header->hot_rows, 1u), {first, count, width});
-    }
-    return static_cast<int32_t>(first);
   }
 
-  ROWGRAD_DEVICE int32_t rows_before(int64_t table) const {
-    const LayoutView& layout = batches.layout;
-    const int64_t key = table < layout.table_count ? layout.tables[table].first_key : sorted.absent;
-    const int64_t end = first_where(int64_t{0}, sorted.size(),
-                                    [&](int64_t index) { return sorted.key(index) >= key; });
-    const int64_t stretch = end / wave_size();
-    uint32_t rows = Counts(sorted.workspace.counts_before.get(stretch)).heads;
-    for (int64_t index = stretch * wave_size(); index < end; ++index) {
-      rows += sorted.is_head(index) ? 1 : 0;
+  // Where the sort carried positions, it also puts the bag in their place.
+  ROWGRAD_DEVICE void set_factor(uint32_t lookup) const {
+    const Workspace& workspace = tiles.workspace;
+    uint32_t position = workspace.bags.get(lookup);
+    const uint32_t bag = batches.by_position ? workspace.bag_at.get(position) : position;
+    float weight = 1;
+    if (batches.by_position) {
+      const BatchView* batch = batches.views;
+      for (; position >= static_cast<uint32_t>(batch->id_count); ++batch)
+        position -= batch->id_count;
+      if (batch->sample_weights != nullptr) weight = batch->sample_weights[position];
     }
-    return static_cast<int32_t>(rows);
+    const float scale = workspace.bag_scales.size > 0 ? workspace.bag_scales.get(bag) : 1;
+    workspace.factors.set(lookup, scale == 0 ? position : as_bits(weight * scale));
+    if (batches.by_position)
+      workspace.bags.set(lookup, scale == 0 ? bag | Workspace::max_flag : bag);
   }
 };
 
 template <class Key>
-void sort(Stream& stream, const Workspace& workspace, int64_t absent) {
-  const gpu::SortJob<Key> job{
-      reinterpret_cast<const Key*>(workspace.keys.room.data),  workspace.payloads.data,
-      reinterpret_cast<Key*>(workspace.sorted_keys.room.data), workspace.sorted_payloads.data,
-      static_cast<int32_t>(workspace.payloads.size),           greater(bits_for(absent + 1), 1)};
-  if (job.count > 0) stream.sort(job, workspace.vendor);
+void list_rows(Stream& stream, const Layout& layout, const Batches& batches, const PlanData& plan) {
+  const gpu::Device& device = stream.device();
+  // More tiles would only lengthen the running sum.
+  const int64_t most_tiles =
+      lesser(int64_t{device.processors} * device.tuning.busy_waves, Workspace::most_tiles);
+  const int64_t span = round_up<int64_t>(plan.size.ids / most_tiles + 1,
+                                         int64_t{2} * Tiles::depth * device.wave_size);
+  const Tiles tiles{layout.view, Workspace(layout, plan), static_cast<uint32_t>(plan.size.ids),
+                    static_cast<uint32_t>(span)};
+  const int64_t waves = CountRows<Key>::threads / device.wave_size;
+  stream.launch(grid_for(int64_t{tiles.count()} + layout.view.table_count + 1, waves),
+                CountRows<Key>{tiles, static_cast<Key>(layout.trained_rows)});
+  stream.launch(1, AddCounts{tiles, RunTasks(device, layout, plan.size), plan.serial});
+  stream.launch(grid_for(tiles.count(), waves),
+                ListRows<Key>{tiles, batches, scales(layout, plan)});
 }
 
 }  // namespace
 
 int64_t GpuBackend::workspace_size(const Call& call, const Capacity& capacity) const {
-  return Workspace(nullptr, call.layout, capacity).bytes;
+  return Workspace(nullptr, call.layout, capacity, false).bytes;
 }
 
 void GpuBackend::plan(const Call& call, PlanData& plan) const {
-  const Layout& layout = call.layout;
-  Batches batches{layout.view,
-                  {},
-                  static_cast<int32_t>(plan.size.batches),
-                  layout.unpooled || layout.has_max,
-                  layout.unpooled};
-  int64_t key_blocks = 0;
-  for (int32_t number = 0; number < batches.count; ++number) {
-    const BatchView& batch = batches.views[number] = plan.batches[number];
-    batches.by_position |= batch.sample_weights != nullptr;
-    key_blocks += MakeKeys::blocks_for(batch);
-  }
-  const Workspace workspace(plan.workspace.data, layout, plan.size);
-  const int64_t absent = layout.trained_rows;
-
+  const Batches batches(call.layout, plan);
   Stream stream = open(call);
-  stream.forget({plan.workspace.data, workspace.bytes});
-  stream.zero(workspace.header, sizeof(Header));
-  stream.launch(key_blocks, MakeKeys{batches, workspace, absent, call.context.bad_ids});
-  workspace.keys.wide ? sort<uint64_t>(stream, workspace, absent)
-                      : sort<uint32_t>(stream, workspace, absent);
-
-  const int64_t wave = stream.device().wave_size;
-  const Sorted sorted{workspace, absent, plan.size.ids / wave + 2};
-  const int64_t blocks = grid_for(sorted.stretches * wave, CountRows::threads);
-  stream.launch(blocks, CountRows{sorted});
-  stream.scan(workspace.counts.data, workspace.counts_before.data,
-              static_cast<int32_t>(sorted.stretches), workspace.vendor);
-  stream.launch(blocks, ListRows{batches, sorted, plan.serial});
+  sort_lookups(stream, call, batches, plan);
+  Workspace(call.layout, plan).keys.wide ? list_rows<uint64_t>(stream, call.layout, batches, plan)
+                                         : list_rows<uint32_t>(stream, call.layout, batches, plan);
 }
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -12,14 +12,16 @@
 // On the device. Grids and blocks have one dimension.
 //
 //   int wave_size(), thread_index(), block_index(), block_count()
+//   LaneMask                              an unsigned type with a bit for each lane
+//   gpu::Tuning compiled_tuning           the row of the target that is being compiled
 //
 // Every lane of a wave must reach these, and every thread of a block `sync_block`:
 //
-//   float shuffle(float, int lane)        that lane's value; `lane` is the same in all
+//   uint32_t shuffle(uint32_t, int lane)  that lane's value
 //   float shuffle_xor(float, int mask)
-//   uint64_t ballot(bool)                 a bit for each lane
+//   LaneMask ballot(bool), bool any(bool)
 //   int uniform(int)                      a value that all lanes agree on, as a scalar
-//   void sync_wave(), sync_block()        also order the accesses to shared memory
+//   void sync_block()                     also orders the block's accesses to memory
 //
 // Any lane may call these alone:
 //
@@ -28,13 +30,19 @@
 //   T read(const T*), void write(T*, const T&)    scratch or shared memory
 //   T read_constant(const T*)             global memory that this launch does not write, at an
 //                                         address that all active lanes agree on; or a const T&
-//   Chunk<Bytes> load_if<Bytes>(bool, const void*)    part of a row in global memory, aligned to
-//   void store_if(bool, void*, const Chunk<Bytes>&)   Bytes; an idle lane loads zeros
-//   float half_to_float(uint32_t), uint32_t float_to_half(float)    to nearest even
+//   Chunk<Bytes> load_if<Bytes, Reuse>(bool, const void*)    part of a row in global memory,
+//   void store_if<Bytes, Reuse>(bool, void*, const Chunk&)   aligned to Bytes; an idle lane loads 0
+//   Chunk<Bytes> load_always<Bytes>(const void*)             8 or 16 bytes
+//   float half_to_float(uint32_t pair, bool is_high)
+//   uint32_t floats_to_halves(float low, float high)         to nearest even
+//   int count_bits(LaneMask), lowest_bit(LaneMask), highest_bit(LaneMask)    the last two not of 0
 //   void expect(bool, const char* what)   checked only in the simulator
-//   uint32_t opaque(uint32_t)             the same value, which the compiler must have ready here
-//                                         and cannot see through
-//   int count_bits(uint64_t)
+//
+// So may these, which only steer the compiler:
+//
+//   uint32_t opaque(uint32_t)             the same value, which it cannot see through
+//   uintptr_t settled(uintptr_t)          the same address, whose sum it may not rearrange
+//   void either(bool, yes, no)            calls one; all lanes agree, and results start defined
 //
 // On the host. Every call throws Error if the vendor's does not succeed.
 //
@@ -44,17 +52,16 @@
 //     const gpu::Device& device() const;
 //     void launch(int64_t blocks, const Kernel&);    from 1 to max_blocks
 //     void zero(void*, int64_t bytes);
-//     void sort(const gpu::SortJob<Key>&, Span<std::byte> scratch);
-//     void scan(const uint64_t*, uint64_t* sums, int32_t count, Span<std::byte> scratch);
+//     void sort(gpu::SortJob<Key>&, Span<std::byte> scratch);
 //     void forget(Span<std::byte>);       tells the simulator that this scratch is unwritten
 //   };
 //
-// `scan` is exclusive. None of these allocates, copies to the host or waits. A Kernel is a struct
+// None of these allocates, copies to the host or waits. A Kernel is a struct
 // of at most 4,096 bytes that holds its arguments, with:
 //
 //   static constexpr const char* name;
 //   static constexpr int threads;         in a block: a multiple of 64
-//   static constexpr int least_blocks;    optional: nvcc must fit so many on a multiprocessor
+//   static constexpr int least_blocks;    optional: see Tuning::sum_blocks
 //   using Shared = ...;                   its shared memory, uninitialized
 //   ROWGRAD_DEVICE void operator()(Shared&) const;
 #pragma once

@@ -1,19 +1,19 @@
-// What every kernel that sums gradients is given, and the two launches that come before its own.
+// What every kernel that sums gradients is given, and how its waves find their work.
 #pragma once
 
-#include "gpu/packs.hpp"
+#include "gpu/terms.hpp"
 #include "gpu/workspace.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// A lane holds this many elements of a tile, whatever their dtype.
-inline constexpr int lane_values = 16;
-
+// One batch's gradient.
 struct GradientView {
-  const void* data;
+  int64_t start;  // in elements from the Reducer's origin
   const int32_t* winners;
+  const Block* blocks;
   uint32_t stride;
-  uint32_t winner_stride;
+  uint32_t first_bag;
+  int32_t batch_size;
 };
 
 struct Reducer {
@@ -21,50 +21,147 @@ struct Reducer {
   Workspace workspace;
   uint64_t serial;
   Scaling scaling;
-  DType dtype;  // of the gradients
+  uintptr_t origin;  // at or before every gradient
+  DType dtype;       // of the gradients
+  Forms forms;
+  bool scales;
   bool has_max;
+  bool unpooled;
+  uint32_t output_width;
+  int32_t batches;
   GradientView gradients[limits::batches];
 
   // If not, the workspace is someone else's, and nothing may be written.
   ROWGRAD_DEVICE bool is_current() const {
     return read_constant(&workspace.header->serial) == serial;
   }
-
-  ROWGRAD_DEVICE Place partial(int64_t piece, int column, int count) const {
-    return {workspace.partials.data, piece * workspace.partial_pitch + column, count};
-  }
 };
 
-// What a kernel reads once, and then needs for every term.
+// The gradient's terms for one table's sorted lookups.
+template <bool Lean>
 class Gradients {
  public:
-  ROWGRAD_DEVICE explicit Gradients(const Reducer& reducer)
-      : all_(reducer.gradients), first_(reducer.gradients[0]), unscale_(reducer.scaling) {}
+  const Source source;
 
-  // Most plans have one batch, and are spared a dependent load.
-  ROWGRAD_DEVICE GradientView of(const Term& term) const {
-    GradientView view = first_;
-    if (term.batch != 0) view = awaited(all_[term.batch]);
-    return view;
+  ROWGRAD_DEVICE Gradients(const Reducer& reducer, const TableLayout& table)
+      : source{reducer.origin,
+               {reducer.dtype, table.width % 4 == 0},
+               table.width,
+               reducer.scales,
+               Unscale(reducer.scaling)},
+        reducer_(reducer) {
+    const GradientView& view = reducer.gradients[0];
+    if (reducer.batches == 1 && reducer.unpooled) {
+      origin_ = view.start;
+      stride_ = view.stride;
+    } else if (reducer.batches == 1 && table.sole_feature >= 0) {
+      const RowLayout rows = rows_in(view, table.sole_feature, view.stride);
+      origin_ = view.start + rows.offset;
+      stride_ = static_cast<uint32_t>(rows.stride);
+    }
+    is_simple_ = any(stride_ != 0 && !reducer.scales);
   }
 
-  template <int S, int N>
-  ROWGRAD_DEVICE void unscale(float (&values)[S][N]) const {
-    if (unscale_.changes_nothing()) return;
-    for_each_element<S, N>([&](int s, int e) { values[s][e] = unscaled(values[s][e], unscale_); });
+  ROWGRAD_DEVICE bool may_have_max() const { return !Lean && reducer_.has_max; }
+
+  // Not under max pooling. `column` is added to its start.
+  ROWGRAD_DEVICE Term<Lean> term_at(uint32_t lookup, bool is_inside, int column = 0) const {
+    if (!is_inside) return {};
+    const Workspace& workspace = reducer_.workspace;
+    const uint32_t bag = workspace.bags.get(lookup);
+    Term<Lean> term{Start<Lean>(origin_ + column + static_cast<int64_t>(uint64_t{bag} * stride_))};
+    if (is_simple_) return term;
+    if (reducer_.scales) term.scale = as_float(workspace.factors.get(lookup));
+    if (stride_ != 0) return term;
+    const Bag found = find(bag);
+    term.start = Start<Lean>(found.view.start + first_element(found, found.view.stride) + column);
+    return term;
+  }
+
+  // Where some feature takes the maximum, each lane goes its own way, a term at a time.
+  ROWGRAD_DEVICE Quad sum_winners(Range lookups, int column) const {
+    Quad sum = Quad::all(identity());
+    const int count = source.width - column;
+    const DType dtype = source.format.dtype;
+    ROWGRAD_NO_UNROLL
+    for (uint32_t lookup = lookups.begin; lookup < lookups.end; ++lookup) {
+      const uint32_t bag = reducer_.workspace.bags.get(lookup);
+      const uint32_t factor = reducer_.workspace.factors.get(lookup);
+      const bool is_max = (bag & Workspace::max_flag) != 0;
+      const Bag found = find(bag & ~Workspace::max_flag);
+      const Start<false> winner(first_element(found, reducer_.output_width) + column);
+      const Start<false> start(found.view.start + first_element(found, found.view.stride) + column);
+      Bits winners[1];
+      Quad term[1];
+      request<Reuse::likely>({DType::fp32, false},
+                             {winner.place(reinterpret_cast<uintptr_t>(found.view.winners),
+                                           DType::fp32, is_max ? count : 0)},
+                             winners);
+      load<Reuse::likely>({dtype, false}, {start.place(source.origin, dtype, count)}, term);
+      unscale(source.unscale, term);
+      if (!is_max) term[0] *= as_float(factor);
+      unrolled<4>([&](int e) {
+        if (!is_max || winners[0].words[e] == factor) sum.of[e] += term[0].of[e];
+      });
+    }
+    return sum;
   }
 
  private:
-  const GradientView* all_;
-  GradientView first_;
-  Unscale unscale_;
+  struct Bag {
+    const GradientView& view;
+    int32_t feature;
+    int32_t number;  // in its batch
+  };
+
+  static ROWGRAD_DEVICE BatchView sizes_of(const GradientView& view) {
+    BatchView batch{};
+    batch.blocks = view.blocks;
+    batch.batch_size = view.batch_size;
+    return batch;
+  }
+
+  ROWGRAD_DEVICE Bag find(uint32_t bag) const {
+    const GradientView& view =
+        reducer_.gradients[first_where(0, reducer_.batches - 1, [&](int32_t batch) {
+          return reducer_.gradients[batch + 1].first_bag > bag;
+        })];
+    const auto number = static_cast<int32_t>(bag - view.first_bag);
+    return {view, reducer_.unpooled ? 0 : feature_of(reducer_.layout, sizes_of(view), number),
+            number};
+  }
+
+  // A feature's rows, numbered as the batch's bags are.
+  ROWGRAD_DEVICE RowLayout rows_in(const GradientView& view, int32_t feature,
+                                   uint32_t stride) const {
+    if (reducer_.unpooled) return {0, stride};
+    if (__builtin_expect(view.blocks != nullptr, 0)) {
+      const RowLayout rows = rows_of(reducer_.layout, view.blocks, feature, stride);
+      return {rows.offset - view.blocks[feature].first_bag * rows.stride, rows.stride};
+    }
+    const uint64_t earlier = uint64_t{static_cast<uint32_t>(feature * view.batch_size)} * stride;
+    return {reducer_.layout.features[feature].column - static_cast<int64_t>(earlier), stride};
+  }
+
+  ROWGRAD_DEVICE int64_t first_element(const Bag& bag, uint32_t stride) const {
+    return start_of(rows_in(bag.view, bag.feature, stride), bag.number);
+  }
+
+  const Reducer& reducer_;
+  // Where all the lookups are of one feature in one batch, their gradients lie at equal distances.
+  int64_t origin_ = 0;
+  uint32_t stride_ = 0;
+  bool is_simple_;  // they do, and have no factors
 };
+
+// Its `forms` cover the gradients.
+Reducer make_reducer(const Layout& layout, const Reduction& reduction);
+
+// Of the last launch, whose tasks are steps: see seating.hpp.
+Dealer step_dealer(const gpu::Device& device, const Layout& layout, const PlanData& plan);
 
 // What the last kernel of a reduction needs done beforehand.
 struct Preparation {
-  // A task is the rows that a wave takes at once: as many as fit in its tile, if each takes a
-  // power of two of elements and at least this many. 0 means 16 bytes of the table's dtype.
-  int least_span = 0;
   bool optimizes = false;  // make the tables' rules from `step`, and count it
   Step step{};
   int64_t* table_starts = nullptr;  // optional: gets a copy of the plan's
@@ -72,47 +169,8 @@ struct Preparation {
   Optimizer settings = step.optimizer != nullptr ? *step.optimizer : Optimizer{};
 };
 
-// Sums the long rows, and cuts each table's rows into tasks.
+// Sums the runs of the long rows, and cuts each table's rows into steps.
 Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
                 const Preparation& preparation);
-
-// One wave's tasks in one table.
-struct Tasks {
-  uint32_t first;
-  uint32_t end;
-  uint32_t stride;
-  int32_t first_row;  // the table's, in Workspace::rows
-  int32_t end_row;
-};
-
-// Waves take tasks in turn, so the device works through one table at a time, and that table's
-// gradient stays in cache. Calls visit(table, tasks) for each table in which this wave has any.
-template <class Visit>
-ROWGRAD_DEVICE void for_each_table(const Reducer& reducer, int threads, const Visit& visit) {
-  if (!reducer.is_current()) return;
-  const Workspace& workspace = reducer.workspace;
-  const int32_t tables = reducer.layout.table_count;
-  const uint32_t waves = threads / wave_size();
-  const uint32_t stride = block_count() * waves;
-  const uint32_t total = workspace.task_starts.constant(tables);
-  int32_t table = 0;
-  for (uint32_t task = block_index() * waves + wave_in_block(); task < total; ++table) {
-    table = first_where(table, tables - 1, [&](int32_t index) {
-      return workspace.task_starts.constant(index + 1) > task;
-    });
-    const uint32_t begin = workspace.task_starts.constant(table);
-    const uint32_t end = workspace.task_starts.constant(table + 1);
-    visit(table, Tasks{task - begin, end - begin, stride, workspace.table_starts.constant(table),
-                       workspace.table_starts.constant(table + 1)});
-    task += round_up(end - task, stride);
-  }
-}
-
-// Enough blocks for the most tasks that the plan can hold, or else to fill the device.
-inline int64_t row_grid(const Stream& stream, const PlanData& plan, int threads) {
-  const gpu::Device& device = stream.device();
-  return grid_for(plan.max_rows, threads / device.wave_size,
-                  int64_t{device.processors} * device.tuning.row_blocks);
-}
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

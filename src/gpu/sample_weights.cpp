@@ -1,19 +1,16 @@
 // The gradient of the sample weights.
 #include "gpu/backend.hpp"
-#include "gpu/members.hpp"
+#include "gpu/lookups.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A group of lanes, sized to the table's width, owns a bag. It takes the dot product of the bag's
-// gradient with `depth` members at a time. The groups of a wave loop together, since they shuffle.
-template <class T>
+// A group of lanes owns a bag. It takes the dot product of the bag's gradient with four members at
+// a time, and each sum ends in the lane that is the member's steward.
 struct DotMembers {
   static constexpr const char* name = "dot_members";
-  static constexpr int threads = 128;
-  static constexpr int pack = pack_size<T>;
+  static constexpr int threads = Shares::threads;
   using Shared = gpu::Nothing;
-  using Group = Seating<pack, 1>;
 
   Lookups lookups;
   Shares shares;
@@ -25,58 +22,78 @@ struct DotMembers {
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     Findings findings;
-    const int waves = threads / wave_size();
-    const int wave = wave_in_block();
-    shares.for_each(lookups, [&](const Share& share) {
-      if (share.table.dtype != dtype_for<T>) return;
-      const Group group(share.table.width);
-      for (int64_t first = (share.index * waves + wave) * group.rows(); first < share.bags;
-           first += share.count * waves * group.rows()) {
-        take_bag(share, group, first + group.row(0), findings);
+    shares.visit_own(lookups, [&](const Share& share) {
+      const BatchView& batch = lookups.batch;
+      const Members<false> members(lookups, read_constant(lookups.layout.tables + share.table),
+                                   false);
+      const Groups groups(members.source.width, 4);
+      const Matrix rows(gradient, rows_of(lookups.layout, batch.blocks, share.feature, stride),
+                        members.source.width, dtype);
+      const Range samples = share.samples(groups, share.index, share.count);
+      for (uint32_t first = samples.begin; first < samples.end; first += groups.count()) {
+        const uint32_t sample = first + groups.index();
+        const Range bag =
+            sample < samples.end ? findings.bag(batch, share.first_bag + sample) : Range{};
+        const float scale = share.pooling == Pooling::mean ? scale_of(members, groups, bag) : 1;
+        for (uint32_t done = 0; any(done < bag.size()); done += groups.size()) {
+          const uint32_t position = bag.begin + done + groups.seat();
+          const Term<false> term =
+              members.term_at(position, done + groups.seat() < bag.size(), findings.bad_ids);
+          const float dot = dots(members.source, groups, term, rows, sample, bag.size() > 0);
+          if (term.start.is_present()) result[position] = dot * scale;
+        }
       }
     });
     lookups.report(findings, nullptr);
   }
 
-  ROWGRAD_DEVICE void take_bag(const Share& share, const Group& group, int64_t sample,
-                               Findings& findings) const {
-    const BatchView& batch = lookups.batch;
-    const bool active = sample < share.bags;
-    const Range bag = active ? findings.bag(batch, share.first_bag + sample) : Range{0, 0};
-    const bool leads = group.seat_in_row(0) == 0;
-    const float scale =
-        leads ? bag_scale(share.table, share.pooling, batch, bag.begin, bag.end) : 0;
-    const int64_t start =
-        start_of(rows_of(lookups.layout, batch.blocks, share.feature, stride), active ? sample : 0);
-    const Unscale unscale(scaling);
-
-    for (Range rest = bag; ballot(rest.begin < rest.end) != 0;
-         rest.begin = lesser(rest.begin + depth, rest.end)) {
-      TileSum earlier[depth];
-      for (int tile = 0; tile < group.tiles(); ++tile) {
-        const int column = group.column(0, tile);
-        const int count = rest.size() > 0 ? group.count(0, tile) : 0;
-        const Place place[] = {{gradient, start + column, count}};
-        float row[1][pack];
-        load_floats(dtype, place, row);
-        const auto members =
-            Members<T, pack>::from(lookups, share.table, rest, column, false, findings);
-        const bool is_last = tile + 1 == group.tiles();
-        ROWGRAD_UNROLL
-        for (int k = 0; k < depth; ++k) {
-          float products[pack];
-          ROWGRAD_UNROLL
-          for (int e = 0; e < pack; ++e) {
-            products[e] =
-                e < count ? unscaled(row[0][e], unscale) * members.value(k, e) : identity();
-          }
-          float sum[] = {add_pairs<pack>(products)};
-          group.fold(sum);
-          const float dot = earlier[k].add(sum[0], tile, is_last);
-          if (is_last && leads && members.present[k]) result[rest.begin + k] = dot * scale;
-        }
-      }
+  static ROWGRAD_DEVICE float scale_of(const Members<false>& members, const Groups& groups,
+                                       Range bag) {
+    int32_t count = 0;
+    uint32_t counted_later = 0;
+    for (uint32_t own = groups.seat(); any(own < bag.size()); own += groups.size()) {
+      count += groups.count_votes(
+          members.term_at(bag.begin + own, own < bag.size(), counted_later).start.is_present());
     }
+    return mean_scale(count);
+  }
+
+  ROWGRAD_DEVICE float dots(const Source& source, const Groups& groups, const Term<false>& term,
+                            const Matrix& rows, uint32_t sample, bool has_bag) const {
+    const Unscale by(scaling);
+    float own = 0;
+    for (int first = 0; any(term.start.is_present() && groups.seat() >= first); first += 4) {
+      const auto dot_in_slab = [&](int slab_column) {
+        const int column = slab_column + 4 * groups.seat();
+        const int count = has_bag ? source.width - column : 0;
+        Quad row[1];
+        load<Reuse::likely>(rows.format, {Place::at(rows.address(sample, column), count)}, row);
+        Place places[4];
+        Quad products[4];
+        load_terms(source, term, groups.first_lane() + first, column, {count, count, count, count},
+                   places, products);
+        unscale(by, row);
+        float sums[4];
+        unrolled<4>([&](int s) {
+          unrolled<4>([&](int e) { products[s].of[e] *= row[0].of[e]; });
+          products[s].keep(count, identity());
+          sums[s] = products[s].add_pairs();
+        });
+        return groups.add_across(sums);
+      };
+      float dot = 0;
+      if (source.width <= groups.columns()) {
+        dot = dot_in_slab(0);
+      } else {
+        TreeSum<2, 24> slabs;
+        for (int column = 0; column < source.width; column += groups.columns()) {
+          slabs.add(dot_in_slab(column));
+        }
+        dot = slabs.total();
+      }
+      if (groups.seat() / 4 == first / 4) own = dot;
+    }
+    return own;
   }
 };
 
@@ -85,15 +102,12 @@ struct DotMembers {
 void GpuBackend::sample_weight_gradient(const Call& call, const void* weights,
                                         const BatchView& batch, const Input& gradient,
                                         const Scaling& scaling, float* result) const {
-  const Lookups lookups = lookups_of(call, weights, batch);
   Stream stream = open(call);
   if (batch.id_count > 0) stream.zero(result, batch.id_count * int64_t{sizeof(float)});
-  for_each_dtype(call.layout, [&](auto tag) {
-    using Kernel = DotMembers<typename decltype(tag)::Type>;
-    const Shares shares(call.layout, batch, gradient.size, int64_t{Kernel::threads} * Kernel::pack);
-    stream.launch(grid_for(shares.count, 1), Kernel{lookups, shares, gradient.data, gradient.dtype,
-                                                    gradient.row_stride, scaling, result});
-  });
+  const Shares shares(stream.device(), call.layout, batch, gradient.size);
+  stream.launch(shares.blocks(stream.device()),
+                DotMembers{Lookups(call, weights, batch), shares, gradient.data, gradient.dtype,
+                           gradient.row_stride, scaling, result});
 }
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

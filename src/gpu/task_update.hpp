@@ -1,127 +1,164 @@
-// Takes the rows that a wave holds through an optimizer.
+// Takes a task's rows through an optimizer.
 #pragma once
 
-#include "gpu/packs.hpp"
+#include "gpu/rows.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
 struct Buffers {
   void* weights;
   float* state[2];
+
+  bool are_aligned() const {
+    return Forms::suits(weights) && Forms::suits(state[0]) && Forms::suits(state[1]);
+  }
 };
 
-// Rows that fit one tile are read once and stay in registers. Wider ones take a pass over their
-// tiles for each phase, and sum the gradient again.
-//
-// The Task decides which lane holds what: see RowTask. A lane has `slots` packs of elements, and
-// keeps the optimizer objects of `keeps` rows.
-template <class Method, class T, class Task>
+// Calls visit(Tag<Method>) with the optimizer that takes this step in the fewest instructions.
+template <class Visit>
+void with_method(const Layout& layout, const Step& step, const Visit& visit) {
+  bool is_plain = layout.optimizer == OptimizerKind::rowwise_adagrad;
+  for (const TableLayout& table : layout.tables) {
+    is_plain &=
+        PlainRowwiseAdagrad::serves(step.optimizer != nullptr ? *step.optimizer : table.optimizer);
+  }
+  is_plain ? visit(Tag<PlainRowwiseAdagrad>{}) : Optimizers::at(layout.optimizer, visit);
+}
+
+// Each row's optimizer object lives in its steward, so one root and one division serve all the rows
+// of a step. Rows that fit one tile are read once and stay in registers. Wider ones take a pass
+// over their tiles for each phase, and past the Shelf sum the gradient again.
+template <class Method, class Task>
 class TaskUpdate {
  public:
   ROWGRAD_DEVICE TaskUpdate(const Buffers& buffers, const TableLayout& table, const Rule& rule,
-                            const Task& task)
-      : buffers_(buffers), table_(table), rule_(rule), task_(task) {}
+                            Task& task)
+      : buffers_(buffers),
+        table_(table),
+        rule_(rule),
+        task_(task),
+        weights_(buffers.weights, table.weights, table.width, table.dtype, Task::is_lean) {}
 
-  ROWGRAD_DEVICE void run() {
+  template <class Shared>
+  ROWGRAD_DEVICE void run(Shared& shelf) {
     if constexpr (row_slot<Method> >= 0) {
-      ROWGRAD_UNROLL
-      for (int k = 0; k < keeps; ++k) {
-        const bool loads = task_.is_active(k) && !repeats_row(k);
-        methods_[k].row_state = as_float(load_if<4>(loads, row_state(k)).words[0]);
-      }
+      own_.row_state = as_float(load_if<4>(task_.has_row(), row_state()).words[0]);
     }
-    const bool wide = task_.tiles() > 1;
-    for (int pass = wide ? 0 : 2; pass <= 2; ++pass) {
-      if ((pass == 0 && !runs<0>()) || (pass == 1 && !runs<1>())) continue;
-      TileSum earlier[2];
-      for (int tile = 0; tile < task_.tiles(); ++tile) {
-        // Asked for first, so that they arrive while the gradient is summed.
-        request(tile, pass > 0 || !Method::opens_with_gradient_alone(rule_));
-        task_.gradient(tile, gradient_);
-        share_row_state();
-        forget_other_rows(wide);
-        if (pass == 0 || !wide) measure<0>(tile, earlier);
-        if (pass == 1 || !wide) measure<1>(tile, earlier);
-        if (pass == 2) apply(tile);
-      }
+    if (is_stochastic()) {
+      noise_key_ = row_noise_key(rule_, table_, task_.id()) + task_.own_column();
     }
+    ROWGRAD_NO_UNROLL
+    do {
+      take_step(shelf);
+    } while (task_.next_step());
     if constexpr (row_slot<Method> >= 0) {
-      ROWGRAD_UNROLL
-      for (int k = 0; k < keeps; ++k) {
-        store_if(task_.leads(k), row_state(k), gpu::Chunk<4>{{as_bits(methods_[k].row_state)}});
-      }
+      store_if<4>(task_.leads(), row_state(), {{as_bits(own_.row_state)}});
     }
   }
 
  private:
-  static constexpr int pack = Task::pack;
-  static constexpr int slots = Task::slots;
-  static constexpr int keeps = Task::keeps;
   static constexpr bool has_state1 = Method::shape1 == StateShape::element;
   static constexpr bool has_state2 = Method::shape2 == StateShape::element;
-  using Tile = typename Task::Tile;
+  using Tile = Quad[slots];
+  using Starts = Start<Task::is_lean>[slots];
+
+  template <class Shared>
+  ROWGRAD_DEVICE void take_step(Shared& shelf) {
+    const bool wide = task_.tiles() > 1;
+    bool is_first_pass = true;
+    ROWGRAD_NO_UNROLL
+    for (int pass = wide ? 0 : 2; pass <= 2; ++pass) {
+      if ((pass == 0 && !runs<0>()) || (pass == 1 && !runs<1>())) continue;
+      TileSum earlier[2];
+      task_.for_each_tile([&](int tile) {
+        Starts starts[3];
+        Bits weights[slots];
+        // Asked for first, so that they arrive while the gradient is summed.
+        const bool needed = pass > 0 || !Method::opens_with_gradient_alone(rule_);
+        fetch(weights_, needed, starts[0], weights);
+        if constexpr (has_state1) load_state(0, needed, starts[1], state1_);
+        if constexpr (has_state2) load_state(1, needed, starts[2], state2_);
+        sum_gradient(shelf, tile, is_first_pass, pass == 2);
+        widen(weights_.format.dtype, weights, weight_);
+        if (pass == 0 || !wide) measure<0>(tile, earlier);
+        if (pass == 1 || !wide) measure<1>(tile, earlier);
+        if (pass < 2) return;
+        apply();
+        if (weights_.format.dtype == DType::fp32) {
+          store_floats(weights_, starts[0], weight_);
+        } else {
+          round(weights);
+          task_.store_rows(weights_, starts[0], weights);
+        }
+        if constexpr (has_state1) store_floats(state(0), starts[1], state1_);
+        if constexpr (has_state2) store_floats(state(1), starts[2], state2_);
+      });
+      is_first_pass = false;
+    }
+  }
+
+  ROWGRAD_DEVICE void sum_gradient(gpu::Nothing&, int, bool, bool) { task_.gradient(gradient_); }
+
+  ROWGRAD_DEVICE void sum_gradient(Shelf& shelf, int tile, bool is_first_pass, bool is_last_pass) {
+    if (!is_first_pass && tile < Shelf::tiles) {
+      return unrolled<slots>([&](int s) { gradient_[s] = read(shelf.at(tile, s)); });
+    }
+    task_.gradient(gradient_);
+    if (is_last_pass || tile >= Shelf::tiles) return;
+    unrolled<slots>([&](int s) { write(shelf.at(tile, s), gradient_[s]); });
+  }
 
   template <int Index>
   ROWGRAD_DEVICE bool runs() const {
     return sums_in<Method, Index> != 0 && Method::runs(Phase<Index>{}, rule_);
   }
 
-  ROWGRAD_DEVICE bool repeats_row(int kept) const {
-    return kept > 0 && task_.id(kept) == task_.id(kept - 1);
+  ROWGRAD_DEVICE bool is_stochastic() const {
+    return weights_.format.dtype != DType::fp32 && rule_.rounding == Rounding::stochastic;
   }
 
-  // Only the first object of a row loads its state. Sharing it any sooner would wait for the load.
-  ROWGRAD_DEVICE void share_row_state() {
-    if constexpr (row_slot<Method> >= 0) {
-      ROWGRAD_UNROLL
-      for (int k = 1; k < keeps; ++k) {
-        if (repeats_row(k)) methods_[k].row_state = methods_[k - 1].row_state;
-      }
-    }
-  }
-
-  // Only a wide row takes several passes, and all its objects are alike. Saying so leaves one of
-  // them in registers while the gradient is summed.
-  ROWGRAD_DEVICE void forget_other_rows(bool wide) {
-    ROWGRAD_UNROLL
-    for (int k = 1; k < keeps; ++k) {
-      const float own_state = methods_[k].row_state;
-      methods_[k] = methods_[0];
-      if (!wide) methods_[k].row_state = own_state;
-    }
-  }
-
-  ROWGRAD_DEVICE float* row_state(int kept) const {
+  ROWGRAD_DEVICE float* row_state() const {
     constexpr int slot = row_slot<Method>;
-    return buffers_.state[slot] + start_of(table_.state[slot], task_.id(kept));
+    return buffers_.state[slot] + start_of(table_.state[slot], task_.id());
   }
 
-  ROWGRAD_DEVICE void request(int tile, bool needed) {
-    task_.load_rows(buffers_.weights, table_.weights, tile, needed, weights_);
-    if constexpr (has_state1)
-      task_.load_rows(buffers_.state[0], table_.state[0], tile, needed, state1_);
-    if constexpr (has_state2)
-      task_.load_rows(buffers_.state[1], table_.state[1], tile, needed, state2_);
+  ROWGRAD_DEVICE Matrix state(int slot) const {
+    return {buffers_.state[slot], table_.state[slot], task_.seating.width, DType::fp32,
+            Task::is_lean};
   }
 
-  ROWGRAD_DEVICE Element<float> element(int s, int e) const {
-    return {from_bits<T>(weights_[s].bits(e)), gradient_[s][e],
-            has_state1 ? as_float(state1_[s].bits(e)) : 0,
-            has_state2 ? as_float(state2_[s].bits(e)) : 0};
+  ROWGRAD_DEVICE void fetch(const Matrix& matrix, bool needed, Starts& starts,
+                            Bits (&bits)[slots]) const {
+    task_.share(needed ? task_.start_in(matrix, task_.id()) : Start<Task::is_lean>(), starts);
+    task_.request_rows(matrix, starts, bits);
   }
 
-  template <int Index>
-  ROWGRAD_DEVICE void measure_elements(Tile (&terms)[2]) const {
-    ROWGRAD_UNROLL
-    for (int s = 0; s < slots; ++s) {
-      const Method method = task_.for_slot(methods_, s);
-      ROWGRAD_UNROLL
-      for (int e = 0; e < pack; ++e) {
-        const Terms<float> own = method.measure(Phase<Index>{}, rule_, element(s, e));
-        terms[0][s][e] = own.first;
-        terms[1][s][e] = own.second;
-      }
-    }
+  ROWGRAD_DEVICE void load_state(int slot, bool needed, Starts& starts, Tile& values) const {
+    Bits bits[slots];
+    fetch(state(slot), needed, starts, bits);
+    widen(DType::fp32, bits, values);
+  }
+
+  ROWGRAD_DEVICE void store_floats(const Matrix& matrix, const Starts& starts,
+                                   const Tile& values) const {
+    Bits bits[slots];
+    narrow(DType::fp32, values, bits);
+    task_.store_rows(matrix, starts, bits);
+  }
+
+  // Calls visit(method, element, s, e) for each of this lane's elements.
+  template <bool HasSettled, class Visit>
+  ROWGRAD_DEVICE void for_each_element(const Visit& visit) const {
+    unrolled<slots>([&](int s) {
+      Method method;
+      if constexpr (HasSettled) method = task_.from_steward(own_, s);
+      unrolled<4>([&](int e) {
+        visit(method,
+              Element<float>{weight_[s].of[e], gradient_[s].of[e],
+                             has_state1 ? state1_[s].of[e] : 0, has_state2 ? state2_[s].of[e] : 0},
+              s, e);
+      });
+    });
   }
 
   template <int Index>
@@ -129,75 +166,84 @@ class TaskUpdate {
     if constexpr (sums_in<Method, Index> != 0) {
       if (!runs<Index>()) return;
       Tile terms[2];
+      const auto measure_elements = [&] {
+        for_each_element<Index == 1 && Method::sums0 != 0>(
+            [&](const Method& method, const Element<float>& element, int s, int e) {
+              const Terms<float> own = method.measure(Phase<Index>{}, rule_, element);
+              terms[0][s].of[e] = own.first;
+              terms[1][s].of[e] = own.second;
+            });
+      };
       // Two copies, so that the settings are tested once and not for each element.
+      const bool is_gradient = Index == 0 && Method::opens_with_gradient_alone(rule_);
       // NOLINTNEXTLINE(bugprone-branch-clone)
-      if (Index == 0 && Method::opens_with_gradient_alone(rule_)) {
-        measure_elements<Index>(terms);
+      if (is_gradient) {
+        measure_elements();
       } else {
-        measure_elements<Index>(terms);
+        measure_elements();
       }
-      constexpr int last = sums_in<Method, Index> - 1;
-      float sums[2][keeps];
-      task_.add_across(terms[0], tile, earlier[0], sums[0]);
-      if constexpr (last == 1) task_.add_across(terms[1], tile, earlier[1], sums[1]);
-      if (tile + 1 < task_.tiles()) return;
-      ROWGRAD_UNROLL
-      for (int k = 0; k < keeps; ++k) {
-        methods_[k].settle(Phase<Index>{}, rule_, {sums[0][k], sums[last][k]});
-      }
+      Terms<float> sums{task_.add_across(terms[0], is_gradient, earlier[0]), 0};
+      if constexpr (sums_in<Method, Index> == 2)
+        sums.second = task_.add_across(terms[1], false, earlier[1]);
+      if (tile + 1 == task_.tiles() && task_.is_in_step()) own_.settle(Phase<Index>{}, rule_, sums);
     }
   }
 
-  ROWGRAD_DEVICE void apply(int tile) {
-    Tile moved;
-    ROWGRAD_UNROLL
-    for (int s = 0; s < slots; ++s) {
-      const Method method = task_.for_slot(methods_, s);
-      ROWGRAD_UNROLL
-      for (int e = 0; e < pack; ++e) {
-        Element<float> own = element(s, e);
-        method.apply(rule_, own);
-        moved[s][e] = own.weight;
-        state1_[s].set_bits(e, as_bits(own.state1));
-        state2_[s].set_bits(e, as_bits(own.state2));
-      }
-    }
-    round(moved, tile);
-    task_.store_rows(buffers_.weights, table_.weights, tile, weights_);
-    if constexpr (has_state1) task_.store_rows(buffers_.state[0], table_.state[0], tile, state1_);
-    if constexpr (has_state2) task_.store_rows(buffers_.state[1], table_.state[1], tile, state2_);
+  ROWGRAD_DEVICE void apply() {
+    for_each_element<Method::sums0 + Method::sums1 != 0>(
+        [&](const Method& method, Element<float> element, int s, int e) {
+          method.apply(rule_, element);
+          weight_[s].of[e] = element.weight;
+          state1_[s].of[e] = element.state1;
+          state2_[s].of[e] = element.state2;
+        });
   }
 
-  ROWGRAD_DEVICE void round(const Tile& moved, int tile) {
-    if constexpr (sizeof(T) == 2) {
-      if (rule_.rounding == Rounding::stochastic) {
-        uint32_t keys[keeps];
-        ROWGRAD_UNROLL
-        for (int k = 0; k < keeps; ++k) keys[k] = row_noise_key(rule_, table_, task_.id(k));
-        ROWGRAD_UNROLL
-        for (int s = 0; s < slots; ++s) {
-          const uint32_t key = task_.for_slot(keys, s) + task_.column(s, tile);
-          ROWGRAD_UNROLL
-          for (int e = 0; e < pack; ++e) {
-            weights_[s].set_bits(e, round_stochastic(Tag<T>{}, moved[s][e], noise(key + e)));
-          }
-        }
-        return;
-      }
-    }
-    for_each_element<slots, pack>(
-        [&](int s, int e) { weights_[s].set_bits(e, to_bits<T>(moved[s][e])); });
+  ROWGRAD_DEVICE void round(Bits (&bits)[slots]) const {
+    if (!is_stochastic()) return narrow(weights_.format.dtype, weight_, bits);
+    uint32_t keys[slots];
+    unrolled<slots>([&](int s) { keys[s] = task_.from_steward(noise_key_, s) + task_.column(); });
+    const auto round_to = [&](auto type) {
+      pack_halves(bits, [&](int s, int e) {
+        return round_stochastic(type, weight_[s].of[e], noise(keys[s] + e));
+      });
+    };
+    weights_.format.dtype == DType::fp16 ? round_to(Tag<Half>{}) : round_to(Tag<BFloat16>{});
   }
 
   const Buffers& buffers_;
   const TableLayout& table_;
-  const Rule& rule_;
-  const Task& task_;
-  Method methods_[keeps];
+  const Rule rule_;
+  Task& task_;
+  const Matrix weights_;
+
+  // Of the steward's row.
+  Method own_;
+  uint32_t noise_key_ = 0;
+
+  Tile weight_;
   Tile gradient_;
-  Pack<T, pack> weights_[slots];
-  Pack<float, pack> state1_[slots];
-  Pack<float, pack> state2_[slots];
+  Tile state1_;
+  Tile state2_;
+};
+
+// The Sink that changes rows in place.
+template <class Method>
+struct Update {
+  static constexpr bool optimizes = !std::is_same_v<Method, Accumulate>;
+  static constexpr const char* name = optimizes ? "update_rows" : "accumulate_rows";
+  [[maybe_unused]] static constexpr int least_blocks = Method::shape1 == StateShape::element
+                                                           ? compiled_tuning.state_blocks
+                                                           : compiled_tuning.row_blocks;
+
+  Buffers buffers;
+
+  template <class Task, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer& reducer, const TableLayout& table, Task& task,
+                           Shared& shelf) const {
+    const Rule rule = optimizes ? reducer.workspace.rules.constant(table.index) : plain_rule();
+    TaskUpdate<Method, Task>(buffers, table, rule, task).run(shelf);
+  }
 };
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

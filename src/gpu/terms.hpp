@@ -1,163 +1,132 @@
-// Sums consecutive terms into the rows that own them, a wave at a time.
+// The loop at the heart of every sum: of a bag's rows, or of a row's gradients.
+//
+// One lane, the term's steward, reads a lookup, checks it and works out where its row lies. So that
+// work costs one instruction for a whole wave of lookups. The group then takes the terms from their
+// stewards in order, several at a time, and each lane loads its own quad of each.
 #pragma once
 
-#include "gpu/faults.hpp"
-#include "gpu/reduce.hpp"
+#include "gpu/quads.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-struct alignas(16) Quad {
-  float values[4];
+template <bool Lean>
+struct Term {
+  Start<Lean> start{};  // nowhere, if it takes no part
+  float scale = 1;
 };
 
-// Room in shared memory for a tile for each wave.
-template <int Threads>
-struct Stage {
-  static constexpr int lane_quads = lane_values / 4;
+// Where terms lie, and what is done to them as they are loaded.
+struct Source {
+  uintptr_t origin;
+  Format format;  // whole if the origin and the width allow it
+  int32_t width;
+  bool scales;  // if not, every term's scale is 1
+  Unscale unscale;
+  bool changes_terms = any(scales || !unscale.changes_nothing());
 
-  Quad quads[Threads * lane_quads];
+  // The whole wave calls this with its terms.
+  template <bool Lean>
+  ROWGRAD_DEVICE Format format_of(const Term<Lean>& own) const {
+    return {format.dtype, Lean || (format.is_whole && !any(own.start.is_odd()))};
+  }
 
-  ROWGRAD_DEVICE Array<Quad> of_wave(int wave) {
-    const int size = wave_size() * lane_quads;
-    return {quads + int64_t{wave} * size, size};
+  ROWGRAD_DEVICE uintptr_t origin_at(int column) const {
+    return settled(origin + uint64_t{element_bytes(format.dtype)} * static_cast<uint32_t>(column));
   }
 };
 
-// Rows have unequal numbers of terms, so if each row's lanes loaded its own, most would idle.
-// Instead all the lanes load the next terms, whoever owns them, and pass them on through shared
-// memory, where each row adds its own in order.
-template <int N>
-class TermSum {
- public:
-  static constexpr int slots = lane_values / N;
-  using Tile = float[slots][N];
+template <int S>
+ROWGRAD_DEVICE void unscale(const Unscale& by, Quad (&values)[S]) {
+  if (by.changes_nothing()) return;
+  if (!by.clamps()) return unrolled<S>([&](int s) { values[s] *= by.factor; });
+  unrolled<S>(
+      [&](int s) { unrolled<4>([&](int e) { values[s].of[e] = unscaled(values[s].of[e], by); }); });
+}
 
-  const Seating<N, slots> seating;
+// What is done to terms that have been loaded. The whole wave calls scale_of(slot).
+template <int S, class ScaleOf>
+ROWGRAD_DEVICE void adjust(const Source& source, Quad (&values)[S], const ScaleOf& scale_of) {
+  if (!source.changes_terms) return;
+  unscale(source.unscale, values);
+  if (source.scales) unrolled<S>([&](int s) { values[s] *= scale_of(s); });
+}
 
-  ROWGRAD_DEVICE TermSum(const Reducer& reducer, Array<Quad> stage, int32_t width)
-      : seating(width), reducer_(reducer), gradients_(reducer), stage_(stage) {}
+// Each lane brings the term that it is steward of, and loads those of the lanes from `steward` on,
+// each from `column` past its start. Says where each came from.
+template <bool Lean, int S>
+ROWGRAD_DEVICE void load_terms(const Source& source, const Term<Lean>& own, int steward, int column,
+                               const Room (&rooms)[S], Place (&places)[S], Quad (&values)[S]) {
+  const DType dtype = source.format.dtype;
+  const uintptr_t origin = source.origin_at(column);
+  unrolled<S>(
+      [&](int s) { places[s] = from_lane(own.start, steward + s).place(origin, dtype, rooms[s]); });
+  load<Reuse::likely>(source.format_of(own), places, values);
+  adjust(source, values, [&](int s) { return from_lane(own.scale, steward + s); });
+}
 
-  // owned(slot) is the part of `all` that belongs to a seat's row. With `one_each`, every row that
-  // the caller uses owns one term, which then lands in the right seats already.
-  template <class Owned>
-  ROWGRAD_DEVICE void sum(Range all, const Owned& owned, bool one_each, int tile,
-                          Tile& sums) const {
-    for_each_element<slots, N>([&](int s, int e) { sums[s][e] = identity(); });
-    if (all.size() == 0) return;
-    Packed terms[slots];
-    fetch(all, terms);
-    for (Range left = all;;) {
-      seating.forget();
-      Tile values;
-      load_terms(terms, left, tile, values);
-      if (one_each) {
-        for_each_element<slots, N>([&](int s, int e) { sums[s][e] = values[s][e]; });
-        return;
+// Each group walks a range of lookups, which may be empty, for the quad at `column`. The whole wave
+// calls term_at(position, is_inside), and each lane visit(position, quad) for the terms that take
+// part, in order. A group has at least `Depth` lanes.
+template <int Depth, class TermAt, class Visit>
+ROWGRAD_DEVICE void for_each_term(const Source& source, const Groups& groups, Range range,
+                                  int column, const TermAt& term_at, const Visit& visit) {
+  const Room room(source.width - column);
+  uint32_t first = range.begin;
+  int left = static_cast<int>(range.size());
+  ROWGRAD_NO_UNROLL
+  do {
+    const bool is_inside = groups.seat() < left;
+    const auto own = term_at(first + groups.seat(), is_inside);
+    const int end = groups.first_lane() + lesser(left, groups.size());
+    int steward = groups.first_lane();
+    const auto position = [&](int k) { return first + (steward - groups.first_lane()) + k; };
+
+    // While every group has terms left that need no arithmetic, no load needs a test. Lanes past
+    // the end of the row repeat its last quad.
+    const auto walk_plainly = [&](auto constant) {
+      constexpr DType dtype = decltype(constant)::value;
+      const uintptr_t origin = source.origin_at(lesser(column, source.width - 4));
+      ROWGRAD_NO_UNROLL
+      for (; !any(steward + Depth > end); steward += Depth) {
+        Bits bits[Depth];
+        unrolled<Depth>([&](int k) {
+          const uintptr_t address = from_lane(own.start, steward + k).address(origin, dtype);
+          bits[k] = pad_bits(load_always < dtype == DType::fp32
+                                 ? 16
+                                 : 8 > (reinterpret_cast<const void*>(address)));
+        });
+        Quad values[Depth];
+        widen(dtype, bits, values);
+        unrolled<Depth>([&](int k) { visit(position(k), values[k]); });
       }
-      put(values);
-      // Only now, so that the next terms can have the registers of the values.
-      const uint32_t later = left.begin + seating.rows();
-      ROWGRAD_UNROLL
-      for (Packed& term : terms) term = {};
-      if (later < left.end) fetch({later, left.end}, terms);
-      sync_wave();
-      seating.forget();
-      ROWGRAD_UNROLL
-      for (int s = 0; s < slots; ++s) {
-        const Range own = owned(s);
-        for (uint32_t term = greater(own.begin, left.begin); term < lesser(own.end, later);
-             ++term) {
-          add((term - left.begin) * seating.row_seats() + seating.seat_in_row(s), sums[s]);
-        }
-      }
-      sync_wave();
-      if (later >= left.end) return;
-      left.begin = later;
+    };
+    if constexpr (std::is_same_v<decltype(own), const Term<true>>) {
+      if (!any(source.changes_terms || (is_inside && !own.start.is_present())))
+        with_dtype(source.format.dtype, walk_plainly);
     }
-  }
 
-  // Writes a tile to the wave's stage.
-  ROWGRAD_DEVICE void put(const Tile& values) const {
-    for_each_element<slots, N / 4>([&](int s, int quad) {
-      const float* const from = values[s] + int64_t{quad} * 4;
-      stage_.set(quad * seating.seats() + seating.seat(s), {{from[0], from[1], from[2], from[3]}});
-    });
-  }
-
- private:
-  // A Term that the compiler has not taken apart, which would take one more register.
-  using Packed = gpu::Chunk<sizeof(Term)>;
-
-  ROWGRAD_DEVICE void add(uint32_t seat, float (&sums)[N]) const {
-    ROWGRAD_UNROLL
-    for (int quad = 0; quad < N / 4; ++quad) {
-      const Quad staged = stage_.get(quad * seating.seats() + seat);
-      ROWGRAD_UNROLL
-      for (int e = 0; e < 4; ++e) sums[quad * 4 + e] += staged.values[e];
-    }
-  }
-
-  // Seats past the end repeat the last term, which keeps their unused addresses sound.
-  ROWGRAD_DEVICE void fetch(Range range, Packed (&terms)[slots]) const {
-    ROWGRAD_UNROLL
-    for (int s = 0; s < slots; ++s) {
-      terms[s] = bit_cast<Packed>(
-          reducer_.workspace.terms.get(lesser(range.begin + seating.row(s), range.end - 1)));
-    }
-  }
-
-  ROWGRAD_DEVICE Place place_of(const Term& term, const void* base, uint32_t stride, int slot,
-                                int tile, bool active) const {
-    return {base, term.start(stride) + seating.column(slot, tile),
-            active ? seating.count(slot, tile) : 0};
-  }
-
-  ROWGRAD_DEVICE void load_terms(const Packed (&terms)[slots], Range left, int tile,
-                                 Tile& values) const {
-    Place places[slots];
-    float scales[slots];
-    ROWGRAD_UNROLL
-    for (int s = 0; s < slots; ++s) {
-      const auto term = bit_cast<Term>(awaited(terms[s]));
-      const GradientView view = gradients_.of(term);
-      places[s] = place_of(term, view.data, view.stride, s, tile,
-                           static_cast<uint32_t>(seating.row(s)) < left.size());
-      scales[s] = awaited(term.is_max != 0 ? 1.0f : as_float(term.factor));
-    }
-    load_floats(reducer_.dtype, places, values);
-    gradients_.unscale(values);
-    for_each_element<slots, N>([&](int s, int e) { values[s][e] *= scales[s]; });
-    if (!reducer_.has_max) return;
-    seating.forget();
-    const uint32_t lost = losers(left, tile);
-    for_each_element<slots, N>([&](int s, int e) {
-      if (((lost >> (s * N + e)) & 1) != 0) values[s][e] = identity();
-    });
-  }
-
-  // A bit for each element that another id won under max pooling. It takes a slot at a time and
-  // reads the term again, so that the other modes pay no registers for it.
-  ROWGRAD_DEVICE uint32_t losers(Range left, int tile) const {
-    uint32_t lost = 0;
     ROWGRAD_NO_UNROLL
-    for (int s = 0; s < slots; ++s) {
-      if (static_cast<uint32_t>(seating.row(s)) >= left.size()) break;
-      const Term term = reducer_.workspace.terms.get(left.begin + seating.row(s));
-      if (term.is_max == 0) continue;
-      const GradientView view = gradients_.of(term);
-      const Place place[] = {place_of(term, view.winners, view.winner_stride, s, tile, true)};
-      Pack<int32_t, N> winners[1];
-      load(place, winners);
-      ROWGRAD_UNROLL
-      for (int e = 0; e < N; ++e)
-        lost |= (winners[0].bits(e) != term.factor ? 1u : 0u) << (s * N + e);
+    for (; any(steward < end); steward += 4) {
+      Place places[4];
+      Quad values[4];
+      load_terms(source, own, steward, column, {room, room, room, room}, places, values);
+      unrolled<4>([&](int k) {
+        if (places[k].is_active) visit(position(k), values[k]);
+      });
     }
-    return lost;
-  }
+    first += groups.size();
+    left -= groups.size();
+  } while (any(left > 0));
+}
 
-  const Reducer& reducer_;
-  const Gradients gradients_;
-  const Array<Quad> stage_;
-};
+// For a range of at most one run.
+template <int Depth, class TermAt>
+ROWGRAD_DEVICE Quad sum_terms(const Source& source, const Groups& groups, Range range, int column,
+                              const TermAt& term_at) {
+  Quad sum = Quad::all(identity());
+  for_each_term<Depth>(source, groups, range, column, term_at,
+                       [&](uint32_t, const Quad& term) { sum += term; });
+  return sum;
+}
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

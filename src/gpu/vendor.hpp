@@ -48,26 +48,8 @@ class Vendor {
   virtual Reply launch(const void* entry, unsigned blocks, unsigned threads, void** arguments,
                        void* stream) const = 0;
   // With null scratch these set `bytes` to what they need, and do nothing else.
-  virtual Reply sort(const SortJob<uint32_t>& job, void* scratch, size_t& bytes,
-                     void* stream) const = 0;
-  virtual Reply sort(const SortJob<uint64_t>& job, void* scratch, size_t& bytes,
-                     void* stream) const = 0;
-  virtual Reply scan(const uint64_t* values, uint64_t* sums, int32_t count, void* scratch,
-                     size_t& bytes, void* stream) const = 0;
+  virtual Reply sort(SortJob<uint32_t>& job, void* scratch, size_t& bytes, void* stream) const = 0;
+  virtual Reply sort(SortJob<uint64_t>& job, void* scratch, size_t& bytes, void* stream) const = 0;
 };
-
-struct TuningRow {
-  std::string_view prefix;  // of an architecture's name
-  Tuning tuning;
-};
-
-// The first row that matches. The last is the fallback.
-template <size_t Rows>
-Tuning tuning_for(std::string_view architecture, const TuningRow (&table)[Rows]) {
-  for (const TuningRow& row : table) {
-    if (architecture.substr(0, row.prefix.size()) == row.prefix) return row.tuning;
-  }
-  return table[Rows - 1].tuning;
-}
 
 }  // namespace rowgrad::detail::gpu

@@ -164,36 +164,25 @@ void VendorStream::launch(const char* name, const void* entry, int64_t blocks, i
 }
 
 // Asks first, because some of the vendors' routines overrun a small scratch without a word.
-template <class Job>
-void VendorStream::with_scratch(const char* what, Span<std::byte> scratch, const Job& job) const {
+template <class Key>
+void VendorStream::sort_pairs(SortJob<Key>& job, Span<std::byte> scratch) const {
   size_t bytes = 0;
-  check(job(nullptr, bytes), what);
+  check(vendor_.sort(job, nullptr, bytes, queue_.stream), "sort");
   if (scratch.data == nullptr || static_cast<int64_t>(bytes) > scratch.size) {
     throw Error(ErrorKind::device,
-                join("the ", runtime_.name(), " library needs ", bytes, " bytes of scratch to ",
-                     what, ", but rowgrad set aside ", scratch.size,
+                join("the ", runtime_.name(), " library needs ", bytes,
+                     " bytes of scratch to sort, but rowgrad set aside ", scratch.size,
                      "; please report this, with the toolkit's version"));
   }
-  check(job(scratch.data, bytes), what);
+  check(vendor_.sort(job, scratch.data, bytes, queue_.stream), "sort");
 }
 
-void VendorStream::sort(const SortJob<uint32_t>& job, Span<std::byte> scratch) const {
-  with_scratch("sort", scratch, [&](void* data, size_t& bytes) {
-    return vendor_.sort(job, data, bytes, queue_.stream);
-  });
+void VendorStream::sort(SortJob<uint32_t>& job, Span<std::byte> scratch) const {
+  sort_pairs(job, scratch);
 }
 
-void VendorStream::sort(const SortJob<uint64_t>& job, Span<std::byte> scratch) const {
-  with_scratch("sort", scratch, [&](void* data, size_t& bytes) {
-    return vendor_.sort(job, data, bytes, queue_.stream);
-  });
-}
-
-void VendorStream::scan(const uint64_t* values, uint64_t* sums, int32_t count,
-                        Span<std::byte> scratch) const {
-  with_scratch("scan", scratch, [&](void* data, size_t& bytes) {
-    return vendor_.scan(values, sums, count, data, bytes, queue_.stream);
-  });
+void VendorStream::sort(SortJob<uint64_t>& job, Span<std::byte> scratch) const {
+  sort_pairs(job, scratch);
 }
 
 }  // namespace rowgrad::detail::gpu

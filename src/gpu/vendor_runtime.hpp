@@ -60,9 +60,8 @@ class VendorStream {
 
   const Device& device() const { return device_; }
   void zero(void* data, int64_t bytes) const;
-  void sort(const SortJob<uint32_t>& job, Span<std::byte> scratch) const;
-  void sort(const SortJob<uint64_t>& job, Span<std::byte> scratch) const;
-  void scan(const uint64_t* values, uint64_t* sums, int32_t count, Span<std::byte> scratch) const;
+  void sort(SortJob<uint32_t>& job, Span<std::byte> scratch) const;
+  void sort(SortJob<uint64_t>& job, Span<std::byte> scratch) const;
   void forget(Span<std::byte>) const {}
 
   // `entry` is the __global__ function that takes a Kernel.
@@ -78,8 +77,8 @@ class VendorStream {
 
   void launch(const char* name, const void* entry, int64_t blocks, int threads,
               const void* kernel) const;
-  template <class Job>
-  void with_scratch(const char* what, Span<std::byte> scratch, const Job& job) const;
+  template <class Key>
+  void sort_pairs(SortJob<Key>& job, Span<std::byte> scratch) const;
   template <class... Parts>
   void check(Reply reply, const Parts&... what) const;
 

@@ -2,127 +2,135 @@
 #pragma once
 
 #include "core/arena.hpp"
-#include "gpu/lanes.hpp"
+#include "gpu/dealer.hpp"
+#include "gpu/quads.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
 struct Header {
   uint64_t serial;
   uint32_t failed;  // the plan met a fault, so it is empty and no step applies
-  uint32_t pieces;
+  uint32_t warm_rows;
   uint32_t hot_rows;
 };
 
-// One lookup's part in a row's gradient. It starts at row * stride + column of its batch's
-// gradient, whose stride the plan does not know. A flat gradient is cut into rows of flat_stride.
-struct alignas(16) Term {
-  static constexpr int64_t flat_stride = int64_t{1} << 31;
+// A row with at least so many lookups is long, and its runs are summed beforehand. Then it has this
+// many for each of its runs, so the place of a run's sum follows from where the row starts.
+inline constexpr uint32_t long_length = run_length / 2;
 
-  uint32_t row;
-  uint32_t column;
-  uint32_t factor;  // the bits of its scale; under max pooling, its position in the ids
-  uint16_t batch;
-  uint16_t is_max;
+// A row with more than so many is warm, or with more than block_length hot. The sums of its runs
+// are added beforehand too, so that no row keeps a wave of the last launch for long.
+inline constexpr uint32_t warm_length = 8 * run_length;
 
-  ROWGRAD_DEVICE int64_t start(uint32_t stride) const {
-    return static_cast<int64_t>(uint64_t{row} * stride + column);
+struct alignas(8) Run {
+  uint32_t row;  // among the distinct rows
+  uint32_t number;
+};
+
+// Of the distinct rows and the runs that start in some of the sorted lookups.
+struct alignas(8) Counts {
+  uint32_t rows;
+  uint32_t runs;
+
+  ROWGRAD_DEVICE void operator+=(const Counts& other) {
+    rows += other.rows;
+    runs += other.runs;
   }
-};
-
-// A distinct row. One with more than run_length terms is long: it is summed beforehand, in pieces
-// of up to block_length terms. One with several pieces is hot.
-struct alignas(16) Row {
-  int64_t key;          // its id plus its table's first_key
-  uint32_t first_term;  // the terms of the rows that are not long follow one another
-  int32_t terms;        // for a long row, ~(its first piece)
-};
-
-// A piece and its terms, or a hot row and its pieces.
-struct Stretch {
-  uint32_t first;
-  int32_t count;
-  int32_t width;
 };
 
 // Sort keys, of 32 bits where the tables' rows allow.
 struct Keys {
-  Array<uint64_t> room;
+  Array<uint32_t> words;
   bool wide;
 
-  ROWGRAD_DEVICE Array<uint32_t> narrow() const {
-    return {reinterpret_cast<uint32_t*>(room.data), room.size};
+  template <class Key>
+  ROWGRAD_DEVICE Array<Key> as() const {
+    return {reinterpret_cast<Key*>(words.data), words.size * 4 / int64_t{sizeof(Key)}};
   }
   ROWGRAD_DEVICE int64_t get(int64_t index) const {
-    return static_cast<int64_t>(wide ? room.get(index) : narrow().get(index));
-  }
-  ROWGRAD_DEVICE void set(int64_t index, int64_t key) const {
-    if (wide) return room.set(index, static_cast<uint64_t>(key));
-    narrow().set(index, static_cast<uint32_t>(key));
+    return static_cast<int64_t>(wide ? as<uint64_t>().get(index) : words.get(index));
   }
 };
 
 struct Workspace {
-  static constexpr int64_t least_wave_size = 32;
-  static constexpr int64_t vendor_slack = 256 << 10;
+  static constexpr int64_t most_tiles = 8192;
+  // Set in a lookup's bag if its feature takes the maximum.
+  static constexpr uint32_t max_flag = 1u << 31;
 
   Header* header;
-  Array<int32_t> table_starts;  // in `rows`; a last entry ends each of these two lists
-  Array<Row> rows;
-  Array<Term> terms;
-  Array<Stretch> pieces;
-  Array<Stretch> hot_rows;
-
-  // Only while planning.
+  // The sorted lookups. Each has its id plus its table's first_key, and its bag, numbered over all
+  // the batches. Without pooling, its position stands for its bag.
   Keys keys;
-  Keys sorted_keys;
-  Array<uint32_t> payloads;
-  Array<uint32_t> sorted_payloads;
-  Array<int32_t> bag_of;
-  Array<float> bag_scales;
-  Array<uint64_t> counts;  // for each wave's stretch of the sorted keys
-  Array<uint64_t> counts_before;
-  Span<std::byte> vendor;  // for the sort and the scan; shares the room of `rows` and `terms`
+  Array<uint32_t> bags;
+  // Only if the plan scales: the bits of each lookup's scale, or under max pooling its position.
+  Array<uint32_t> factors;
+  Array<uint32_t> row_starts;  // in the lookups; a last entry ends this list and the next
+  Array<Counts> table_starts;
+  Array<uint32_t> run_deal;
+  Array<Run> runs;
+  Array<uint32_t> warm_rows;  // the hot ones too
+  Array<uint32_t> hot_rows;
+
+  // Only while planning. The sort's second pair of arrays becomes `factors` and `row_starts`.
+  Array<uint32_t> bag_at;   // for each position, where the sort carries those
+  Array<float> bag_scales;  // 0 under max pooling
+  Array<Counts> tile_starts;
+  Array<uint32_t> table_positions;  // of each table's first sorted lookup
+  Array<float> spare;               // for the sort
 
   // Only while reducing.
   Array<Rule> rules;
-  Array<uint32_t> task_starts;
-  Array<float> partials;  // a sum for each piece; a hot row's total replaces its first
-  int32_t partial_pitch;
+  Array<uint32_t> step_deal;
+  Array<Quad> partials;  // a sum for each run; a warm row's total replaces its first
+  uint32_t partial_quads;
 
   int64_t bytes;
 
-  Workspace(std::byte* base, const Layout& layout, const Capacity& size) {
+  // The sort leaves its result in either pair of arrays.
+  Workspace(std::byte* base, const Layout& layout, const Capacity& size, bool in_second_pair) {
     Arena arena(base);
     const auto take = [&](auto& array, int64_t count) {
       array = {arena.take<std::remove_pointer_t<decltype(array.data)>>(count), count};
     };
     const int64_t tables = layout.view.table_count;
     header = arena.take<Header>(1);
+    // The greatest key marks the lookups that take no part.
+    keys.wide = layout.trained_rows > UINT32_MAX;
+    take(in_second_pair ? factors : keys.words, size.ids * (keys.wide ? 2 : 1));
+    take(in_second_pair ? row_starts : bags, size.ids + 1);
+    take(in_second_pair ? keys.words : factors, size.ids * (keys.wide ? 2 : 1));
+    take(in_second_pair ? bags : row_starts, size.ids + 1);
     take(table_starts, tables + 1);
-    const int64_t before_rows = arena.bytes();
-    take(rows, size.ids + 1);
-    take(terms, size.ids);
-    arena.take<std::byte>(vendor_slack);
-    vendor = {reinterpret_cast<std::byte*>(rows.data), arena.bytes() - before_rows};
-    take(pieces, size.ids / (run_length + 1));
+    take(run_deal, Dealer::size_of_deal(tables));
+    take(runs, size.ids / long_length);
+    take(warm_rows, size.ids / (warm_length + 1));
     take(hot_rows, size.ids / (block_length + 1));
 
-    // The greatest key marks the lookups that take no part.
-    keys.wide = sorted_keys.wide = layout.trained_rows > UINT32_MAX;
-    take(keys.room, size.ids);
-    take(sorted_keys.room, size.ids);
-    take(payloads, size.ids);
-    take(sorted_payloads, size.ids);
-    take(bag_of, layout.unpooled ? 0 : size.ids);
-    take(bag_scales, layout.unpooled ? 0 : size.bags);
-    take(counts, size.ids / least_wave_size + 2);
-    take(counts_before, counts.size);
+    take(bag_at, size.ids);
+    take(bag_scales, layout.has_mean || layout.has_max ? size.bags : 0);
+    take(tile_starts, lesser(size.ids / 32 + 1, most_tiles) + 1);
+    take(table_positions, tables + 1);
+    // The vendors' sorts need up to a byte an id, for what their blocks tell one another.
+    take(spare, size.ids / 2 + (64 << 10));
 
     take(rules, tables);
-    take(task_starts, tables + 1);
-    partial_pitch = static_cast<int32_t>(round_up<int64_t>(layout.max_trained_width, 4));
-    take(partials, pieces.size * partial_pitch);
+    take(step_deal, Dealer::size_of_deal(tables));
+    partial_quads = static_cast<uint32_t>(divide_up<int64_t>(layout.max_trained_width, 4));
+    take(partials, runs.size * partial_quads);
     bytes = arena.bytes();
+  }
+
+  Workspace(const Layout& layout, const PlanData& plan)
+      : Workspace(plan.workspace.data, layout, plan.size, plan.in_second_pair) {}
+
+  ROWGRAD_DEVICE Range lookups_of(uint32_t row) const {
+    return {row_starts.get(row), row_starts.get(int64_t{row} + 1)};
+  }
+
+  // The index of a run's sum at `column`, for the row whose lookups start at `row_start`.
+  ROWGRAD_DEVICE int64_t partial(uint32_t row_start, uint32_t run, uint32_t column) const {
+    return static_cast<int64_t>(uint64_t{row_start / long_length + run} * partial_quads +
+                                column / 4);
   }
 };
 
@@ -130,5 +138,49 @@ template <class T>
 Span<std::byte> bytes_of(const Array<T>& array) {
   return {reinterpret_cast<std::byte*>(array.data), array.size * int64_t{sizeof(T)}};
 }
+
+// Whether a plan has `factors`.
+inline bool scales(const Layout& layout, const PlanData& plan) {
+  bool found = layout.has_mean || layout.has_max;
+  for (int64_t number = 0; number < plan.size.batches; ++number) {
+    found |= plan.batches[number].sample_weights != nullptr;
+  }
+  return found;
+}
+
+// How a table's runs become tasks. A task is a run for each group of lanes, in one slab of columns,
+// and a table's tasks go through one slab before the next.
+class RunTasks {
+ public:
+  Dealer dealer;
+
+  // A bag's gradient is read for each of its ids. A slab is narrow enough for that to stay in the
+  // cache, unless even a cache line of each bag is too much.
+  RunTasks(const gpu::Device& device, const Layout& layout, const Capacity& size)
+      : dealer(device,
+               divide_up<int64_t>(size.ids, run_length) *
+                   divide_up<int64_t>(layout.max_trained_width, int64_t{4} * device.wave_size),
+               device.tuning.wave_runs),
+        slab_columns_(4 * device.wave_size) {
+    if (layout.unpooled || size.ids < 2 * size.bags) return;
+    const int64_t column_bytes = 4 * size.bags / layout.view.feature_count;
+    for (int32_t columns = slab_columns_; columns >= 32; columns /= 2) {
+      if (columns * column_bytes > int64_t{device.tuning.cache_megabytes} << 20) continue;
+      slab_columns_ = columns;
+      return;
+    }
+  }
+
+  ROWGRAD_DEVICE Groups groups(int32_t width) const {
+    return {lesser(width, slab_columns_), compiled_tuning.rows_in_flight};
+  }
+
+  ROWGRAD_DEVICE uint32_t count(int32_t width, uint32_t runs) const {
+    return groups(width).slabs(width) * groups(width).turns(runs);
+  }
+
+ private:
+  int32_t slab_columns_;
+};
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -29,11 +29,9 @@ class Calls final : public gpu::Vendor {
   Reply launch(const void* entry, unsigned blocks, unsigned threads, void** arguments,
                void* stream) const override;
 
-  Reply sort(const gpu::SortJob<uint32_t>& job, void* scratch, size_t& bytes,
+  Reply sort(gpu::SortJob<uint32_t>& job, void* scratch, size_t& bytes,
              void* stream) const override;
-  Reply sort(const gpu::SortJob<uint64_t>& job, void* scratch, size_t& bytes,
-             void* stream) const override;
-  Reply scan(const uint64_t* values, uint64_t* sums, int32_t count, void* scratch, size_t& bytes,
+  Reply sort(gpu::SortJob<uint64_t>& job, void* scratch, size_t& bytes,
              void* stream) const override;
 };
 

@@ -10,6 +10,7 @@
 #include "core/scalar.hpp"
 #include "gpu/device.hpp"
 #include "gpu/vendor_runtime.hpp"
+#include "hip/tuning.hpp"
 
 #define ROWGRAD_GPU hip
 #define ROWGRAD_DEVICE __device__ inline __attribute__((always_inline))
@@ -18,17 +19,23 @@
 
 namespace rowgrad::detail::hip {
 
+// Each target is compiled on its own. The host's pass must not depend on these: it asks the device.
+#ifdef __HIP_DEVICE_COMPILE__
+inline constexpr gpu::Tuning compiled_tuning = gpu::tuning_for(__amdgcn_processor__, tuning_table);
+#else
+inline constexpr gpu::Tuning compiled_tuning = gpu::tuning_for("", tuning_table);
+#endif
+
+#ifdef __GFX9__
+using LaneMask = uint64_t;
+#else
+using LaneMask = uint32_t;
+#endif
+
 template <class T>
 using InConstant = const __attribute__((address_space(4))) T*;
 
-// Each target is compiled on its own. The host's pass must not depend on this: it asks the device.
-ROWGRAD_DEVICE constexpr int wave_size() {
-#ifdef __GFX9__
-  return 64;
-#else
-  return 32;
-#endif
-}
+ROWGRAD_DEVICE constexpr int wave_size() { return 8 * sizeof(LaneMask); }
 
 ROWGRAD_DEVICE int thread_index() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
 ROWGRAD_DEVICE int block_index() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
@@ -36,8 +43,8 @@ ROWGRAD_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
 ROWGRAD_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
-ROWGRAD_DEVICE float shuffle(float value, int lane) {
-  return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(value), lane));
+ROWGRAD_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+  return __builtin_amdgcn_ds_bpermute(lane * 4, static_cast<int>(value));
 }
 
 // Moves values within each row of 16 lanes, as an operand of the next instruction.
@@ -67,15 +74,8 @@ ROWGRAD_DEVICE float shuffle_xor(float value, int mask) {
   return bit_cast<float>(exchange_xor(bit_cast<int>(value), mask));
 }
 
-ROWGRAD_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
-
-// A wave runs in step, so this only keeps the compiler from moving accesses across it.
-ROWGRAD_DEVICE void sync_wave() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
-  __builtin_amdgcn_wave_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
-}
-
+ROWGRAD_DEVICE LaneMask ballot(bool vote) { return static_cast<LaneMask>(__ballot(vote)); }
+ROWGRAD_DEVICE bool any(bool vote) { return ballot(vote) != 0; }
 ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
 
 ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t term) { return atomicAdd(sum, term); }
@@ -128,10 +128,19 @@ struct Access<2> {
 // What idle lanes read. With a branch around each load, the compiler waits for one before the next.
 alignas(16) static __device__ const uint32_t zeros[4] = {};
 
-template <int Bytes>
-ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
+template <gpu::Reuse Hint>
+inline constexpr bool streams = Hint == gpu::Reuse::unlikely&& compiled_tuning.streams;
+
+template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
+ROWGRAD_DEVICE gpu::Chunk<Bytes> load_always(const void* place) {
   using Type = typename Access<Bytes>::Type;
-  const Type bits = *(const __attribute__((address_space(1))) Type*)(active ? place : zeros);
+  const auto* const source = (const __attribute__((address_space(1))) Type*)place;
+  Type bits;
+  if constexpr (streams<Hint>) {
+    bits = __builtin_nontemporal_load(source);
+  } else {
+    bits = *source;
+  }
   if constexpr (Bytes == 2) {
     return {{bits}};
   } else {
@@ -139,23 +148,48 @@ ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
   }
 }
 
-template <int Bytes>
+template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
+ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
+  return load_always<Bytes, Hint>(active ? place : zeros);
+}
+
+template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
 ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& chunk) {
   using Type = typename Access<Bytes>::Type;
+  auto* const target = (__attribute__((address_space(1))) Type*)place;
   Type bits;
   __builtin_memcpy(&bits, &chunk, Bytes);
-  if (active) *(__attribute__((address_space(1))) Type*)place = bits;
+  if (!active) return;
+  if constexpr (streams<Hint>) {
+    __builtin_nontemporal_store(bits, target);
+  } else {
+    *target = bits;
+  }
 }
 
-ROWGRAD_DEVICE float half_to_float(uint32_t bits) {
-  return bit_cast<_Float16>(static_cast<uint16_t>(bits));
+ROWGRAD_DEVICE float half_to_float(uint32_t pair, bool is_high) {
+  return bit_cast<_Float16>(static_cast<uint16_t>(is_high ? pair >> 16 : pair));
 }
 
-ROWGRAD_DEVICE uint32_t float_to_half(float value) {
+ROWGRAD_DEVICE uint32_t floats_to_halves(float low, float high) {
   // Even with contraction off, clang would fuse a multiply into the narrowing, and round once.
-  asm("" : "+v"(value));
-  return bit_cast<uint16_t>(static_cast<_Float16>(value));
+  asm("" : "+v"(low), "+v"(high));
+  return bit_cast<uint16_t>(static_cast<_Float16>(low)) |
+         uint32_t{bit_cast<uint16_t>(static_cast<_Float16>(high))} << 16;
 }
+
+// As two branches that clang cannot join. Its form of if-else leaves the results undefined on one
+// path, and then keeps their registers for the whole of every loop around: twice as many in all.
+template <class Yes, class No>
+ROWGRAD_DEVICE void either(bool condition, const Yes& yes, const No& no) {
+  if (__builtin_constant_p(condition)) return condition ? yes() : no();
+  if (condition) yes();
+  int again = uniform(condition ? 1 : 0);
+  asm volatile("" : "+s"(again));
+  if (again == 0) no();
+}
+
+ROWGRAD_DEVICE uintptr_t settled(uintptr_t address) { return address; }
 
 ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+v"(value));
@@ -163,12 +197,14 @@ ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
 }
 
 ROWGRAD_DEVICE void expect(bool, const char*) {}
-ROWGRAD_DEVICE int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+ROWGRAD_DEVICE int count_bits(LaneMask bits) { return __builtin_popcountll(bits); }
+ROWGRAD_DEVICE int lowest_bit(LaneMask bits) { return __builtin_ctzll(bits); }
+ROWGRAD_DEVICE int highest_bit(LaneMask bits) { return 63 - __builtin_clzll(bits); }
 
 // The kernel is read where the launch put it. As a parameter it would be a copy, which stays on
 // the stack if an array in it is indexed.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads) entry(Kernel) {
+__global__ void __launch_bounds__(Kernel::threads, gpu::least_blocks<Kernel>) entry(Kernel) {
   __shared__ typename Kernel::Shared shared;
   (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())(shared);
 }

@@ -1,18 +1,17 @@
-// These numbers are reasoned from each chip's limits, not measured. None of them changes a result.
+// These numbers are reasoned from each chip's limits. None was timed. `./run gpu-tune` prints a row
+// for the local card; gpu/tuning.hpp names the columns.
 #pragma once
 
-#include "gpu/vendor.hpp"
+#include "gpu/tuning.hpp"
 
 namespace rowgrad::detail::hip {
 
-// Row blocks: four times the blocks of 256 threads that a multiprocessor can hold. Piece blocks:
-// once, since pieces cost about the same and most batches have few. On RDNA, what HIP counts as a
-// multiprocessor is a pair of compute units.
+// Registers are not capped, since clang then spills. On RDNA, what HIP counts as a multiprocessor
+// is a pair of compute units. Of MI300's caches, the one that counts is the L2 of each die.
 inline constexpr gpu::TuningRow tuning_table[] = {
-    {"gfx908", {40, 10}},  // 40 waves of 64
-    {"gfx9", {32, 8}},     // 32 waves of 64
-    {"gfx1", {32, 8}},     // 64 waves of 32
-    {"", {16, 4}},
+    {"gfx90", {4, 1, 1, 1, false, 24, 384, 256, 4, 8, 6}},
+    {"gfx9", {4, 1, 1, 1, false, 24, 384, 256, 4, 8, 3}},
+    {"", {4, 1, 1, 1, false, 32, 384, 256, 4, 8, 4}},
 };
 
 }  // namespace rowgrad::detail::hip

@@ -36,6 +36,7 @@ BatchSizes detail::make_batch_sizes(const Context& context, const Tables& tables
     blocks->bags += sizes[feature];
     require_range(blocks->bags, 0, limits::bags, "BatchSizes: the number of bags");
     if (start == end) continue;
+    blocks->are_aligned &= start % 4 == 0;
     extents.emplace_back(start, end);
     blocks->output_size = std::max(blocks->output_size, end);
   }

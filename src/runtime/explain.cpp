@@ -34,7 +34,8 @@ std::string why_not_tuned(const Query& query) {
   if (query.pooling == Pooling::max) return "max pooling";
   for (const int64_t width : query.widths) {
     if (hip_tuned::serves_width(width)) continue;
-    return join("a width of ", width, ", only multiples of 4 up to ", hip_tuned::max_width);
+    return join("a width of ", width, ", only multiples of 4 from ", hip_tuned::least_width, " to ",
+                hip_tuned::max_width);
   }
   return "";
 }

@@ -31,6 +31,11 @@ void validate_table(const Table& table, const std::string& owner, OptimizerKind 
           ", but all must be ", name_of(kind));
 }
 
+bool is_lean(const TableLayout& table, const RowLayout& rows) {
+  return (rows.offset | rows.stride | table.width) % 4 == 0 &&
+         table.rows * rows.stride / 4 < UINT32_MAX;
+}
+
 void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_width) {
   std::array buffers{BufferMap("weights"), BufferMap("state1"), BufferMap("state2")};
   layout.common_dtype = layout.given_tables.front().dtype;
@@ -53,12 +58,14 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_wid
     laid.optimizer = table.optimizer.value_or(optimizer);
     laid.weights = buffers[0].place(
         {owner, table.rows, table.width, size_of(table.dtype), !table.frozen}, table.weights);
+    laid.is_lean = is_lean(laid, laid.weights);
     for (int slot = 0; slot < 2; ++slot) {
       const StateShape shape = state_shape(optimizer.kind, slot);
       if (table.frozen || shape == StateShape::none) continue;
       laid.state[slot] = buffers[slot + 1].place(
           {owner, table.rows, shape == StateShape::row ? 1 : table.width, 4, true},
           table.state[slot]);
+      laid.is_lean &= shape == StateShape::row || is_lean(laid, laid.state[slot]);
     }
     layout.tables.push_back(laid);
 
@@ -94,7 +101,10 @@ void lay_out_features(Layout& layout) {
             "', but 'none' must be for all features or for none");
     layout.features.push_back(
         {layout.output_width, static_cast<int32_t>(feature.table), feature.pooling});
+    layout.tables[feature.table].is_lean &=
+        feature.pooling != Pooling::max && (layout.unpooled || layout.output_width % 4 == 0);
     layout.output_width += layout.tables[feature.table].width;
+    layout.has_mean |= feature.pooling == Pooling::mean;
     layout.has_max |= feature.pooling == Pooling::max;
     ++layout.first_feature[feature.table + 1];
   }
@@ -108,6 +118,11 @@ void lay_out_features(Layout& layout) {
   std::stable_sort(
       layout.features_by_table.begin(), layout.features_by_table.end(),
       [&](int32_t a, int32_t b) { return layout.features[a].table < layout.features[b].table; });
+  for (TableLayout& table : layout.tables) {
+    const int32_t first = layout.first_feature[table.index];
+    const bool is_sole = layout.first_feature[table.index + 1] == first + 1;
+    table.sole_feature = is_sole ? layout.features_by_table[first] : -1;
+  }
 }
 
 // Dtypes, placements and settings are left out: a plan does not depend on them.

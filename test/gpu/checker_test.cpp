@@ -67,7 +67,7 @@ class Hasty final : public detail::sim::GpuBackend {
 
 class Checker : public testing::Test {
  protected:
-  static inline const simulator::Runtime runtime{{"sim32", 32, 3, {1, 1}}};
+  static inline const simulator::Runtime runtime{{"sim32", 32, 3, simulator::small_tuning}};
   static inline Hasty simulated{runtime};
   static inline const WrongBackend wrong;
 

@@ -4,39 +4,32 @@ import unittest
 
 from device_code import tuned
 from device_code.kernel import Kernel
-from device_code.task_loops import task_loops
+from device_code.step_loop import step_loop
 
 WAIT = "s_waitcnt vmcnt(0)"
 
 
-def loop(number, width, body):
+def assembly(body, outside="s_nop 0"):
     lines = "".join(f"\t{line}\n" for line in body)
     return (
-        f".LBB0_{number}: ;   Parent Loop BB0_1 Depth=1\n ; =>  This Loop Header: Depth=2\n{lines}"
-        f"; %bb.{number + 1}: ;   in Loop: Header=BB0_{number} Depth=2\n"
-        f"\tbuffer_store_{width} v0\n\ts_cbranch_scc0 .LBB0_{number}\n"
+        f"\n.LBB0_1: ; =>This Loop Header: Depth=1\n\t{outside}\n"
+        f".LBB0_10: ;   Parent Loop BB0_1 Depth=1\n ; =>  This Loop Header: Depth=3\n{lines}"
+        "; %bb.11: ;   in Loop: Header=BB0_10 Depth=3\n"
+        "\tbuffer_store_dwordx4 v0\n\ts_cbranch_scc0 .LBB0_10\n"
     )
-
-
-def assembly(*loops):
-    return "\n.LBB0_1: ; =>This Loop Header: Depth=1\n\ts_nop 0\n" + "".join(loops)
 
 
 def loads(width, count):
     return [f"buffer_load_{width} v0"] * count
 
 
-def faults(wide_body, spills=0):
-    code = assembly(
-        loop(10, "dwordx4", wide_body), loop(20, "dwordx2", [*loads("dwordx2", 8), WAIT])
-    )
-    kernel = Kernel("", 1, spills, 0, 0, 1, 1, 1, {}, "TunedRows<Sgd, float>", code)
+def faults(*arguments):
+    kernel = Kernel("", 1, 0, 0, 0, 1, 1, 1, {}, "TunedRows<Sgd>", assembly(*arguments))
     return "\n".join(tuned.own_faults(kernel))
 
 
 def counted(body):
-    (found,) = task_loops(assembly(loop(10, "dword", body)))
-    return found
+    return step_loop(assembly(body))
 
 
 class TunedChecks(unittest.TestCase):
@@ -44,15 +37,16 @@ class TunedChecks(unittest.TestCase):
 
     def test_a_sound_kernel_passes(self):
         self.assertEqual(faults(self.sound), "")
+        self.assertEqual(faults(self.sound, "v_writelane_b32 v0"), "")
 
     def test_each_fault_is_found(self):
-        self.assertIn("spills 2 scalar", faults(self.sound, spills=2))
+        self.assertIn("spills 2 scalar", faults([*self.sound, *["v_writelane_b32 v0"] * 2]))
         self.assertIn("ds_swizzle_b32", faults([*self.sound, "ds_swizzle_b32 v0"]))
-        self.assertIn("16 bytes a lane", faults([*loads("dword", 16), WAIT]))
+        self.assertIn("asked for 4 rows", faults([*loads("dword", 16), WAIT]))
         self.assertIn("asked for 4 rows", faults([*loads("dwordx4", 3), *self.sound[::-1]]))
 
     def test_every_path_to_the_first_wait_counts(self):
-        join = "s_nop 0\n.LBB0_30: ;   in Loop: Header=BB0_10 Depth=2"
+        join = "s_nop 0\n.LBB0_30: ;   in Loop: Header=BB0_10 Depth=3"
         found = counted(
             [*loads("dword", 2), "s_cbranch_execz .LBB0_30", *loads("dword", 3), join, *self.sound]
         )
@@ -63,8 +57,8 @@ class TunedChecks(unittest.TestCase):
         shared = counted(self.sound)
         self.assertEqual(tuned.worse(shared, shared), [])
         self.assertEqual(
-            tuned.worse(counted([*loads("dword", 3), WAIT, "s_nop 0", "s_nop 0"]), shared),
-            ["has 8 instructions against 7", "has 3 loads in flight against 4"],
+            tuned.worse(counted([*loads("dword", 3), WAIT, "v_nop", "s_nop 0"]), shared),
+            ["has 1 vector instructions against 0", "has 3 loads in flight against 4"],
         )
 
 

@@ -61,17 +61,11 @@ class FakeVendor final : public gpu::Vendor {
   Reply launch(const void*, unsigned, unsigned, void**, void* stream) const override {
     return call("launch", stream);
   }
-  Reply sort(const gpu::SortJob<uint32_t>&, void* scratch, size_t& bytes,
-             void* stream) const override {
+  Reply sort(gpu::SortJob<uint32_t>&, void* scratch, size_t& bytes, void* stream) const override {
     return library("sort", scratch, bytes, stream);
   }
-  Reply sort(const gpu::SortJob<uint64_t>&, void* scratch, size_t& bytes,
-             void* stream) const override {
+  Reply sort(gpu::SortJob<uint64_t>&, void* scratch, size_t& bytes, void* stream) const override {
     return library("sort64", scratch, bytes, stream);
-  }
-  Reply scan(const uint64_t*, uint64_t*, int32_t, void* scratch, size_t& bytes,
-             void* stream) const override {
-    return library("scan", scratch, bytes, stream);
   }
 
  private:
@@ -102,9 +96,10 @@ class VendorRuntimeTest : public testing::Test {
   void step(int device) {
     const gpu::VendorStream stream(runtime, on(device));
     stream.zero(scratch.data(), 4);
-    stream.sort(gpu::SortJob<uint32_t>{}, scratch);
-    stream.sort(gpu::SortJob<uint64_t>{}, scratch);
-    stream.scan(nullptr, nullptr, 1, scratch);
+    gpu::SortJob<uint32_t> narrow{};
+    gpu::SortJob<uint64_t> wide{};
+    stream.sort(narrow, scratch);
+    stream.sort(wide, scratch);
     stream.launch_entry(entry, 1, Idle{});
   }
 
@@ -140,8 +135,8 @@ TEST_F(VendorRuntimeTest, AStepOnlyQueuesWorkOnTheCallersStreamAndDevice) {
   runtime.probe();
   vendor.log.clear();
   step(1);
-  EXPECT_EQ(vendor.log, (Log{"get", "set", "zero s1", "ask", "sort s1", "ask", "sort64 s1", "ask",
-                             "scan s1", "launch s1", "set"}));
+  EXPECT_EQ(vendor.log, (Log{"get", "set", "zero s1", "ask", "sort s1", "ask", "sort64 s1",
+                             "launch s1", "set"}));
   EXPECT_EQ(vendor.current, 0);
 }
 
@@ -154,8 +149,8 @@ TEST_F(VendorRuntimeTest, CopiesAndNewMemoryWaitForTheStream) {
 }
 
 TEST_F(VendorRuntimeTest, EveryFailedCallThrowsAndRestoresTheDevice) {
-  for (const char* call : {"get", "set", "zero", "ask", "sort", "sort64", "scan", "launch",
-                           "allocate", "wait", "upload", "download"}) {
+  for (const char* call : {"get", "set", "zero", "ask", "sort", "sort64", "launch", "allocate",
+                           "wait", "upload", "download"}) {
     SCOPED_TRACE(call);
     vendor.failures = {{call, Outcome::other}};
     EXPECT_TRUE(throws(ErrorKind::device, {"fake device 1", "fakeError"}, [&] {
@@ -237,8 +232,15 @@ TEST_F(VendorRuntimeTest, RefusesAGridPastTheLimits) {
   }
 }
 
+constexpr gpu::Tuning with_row_blocks(int blocks) {
+  gpu::Tuning tuning{};
+  tuning.row_blocks = blocks;
+  return tuning;
+}
+
 TEST(Tuning, TakesTheFirstRowThatMatchesOrElseTheLast) {
-  constexpr gpu::TuningRow table[] = {{"gfx908", {1, 1}}, {"gfx9", {2, 2}}, {"", {3, 3}}};
+  constexpr gpu::TuningRow table[] = {
+      {"gfx908", with_row_blocks(1)}, {"gfx9", with_row_blocks(2)}, {"", with_row_blocks(3)}};
   EXPECT_EQ(gpu::tuning_for("gfx908", table).row_blocks, 1);
   EXPECT_EQ(gpu::tuning_for("gfx942", table).row_blocks, 2);
   EXPECT_EQ(gpu::tuning_for("gfx1100", table).row_blocks, 3);

@@ -51,7 +51,7 @@ struct Loop : Arguments {
 
 struct Exact {
   static ROWGRAD_DEVICE uint32_t of(float a, float b, const Arguments&) {
-    return float_to_half(square_root(a * b + a) / shuffle_xor(a, 1) * b);
+    return floats_to_halves(square_root(a * b + a) / shuffle_xor(a, 1) * b, a * b);
   }
 };
 

@@ -49,7 +49,7 @@ class Simulator : public testing::TestWithParam<int> {
     return {reinterpret_cast<std::byte*>(words + first), 4 * count};
   }
 
-  Runtime runtime{{"sim", GetParam(), 1, {1, 1}}};
+  Runtime runtime{{"sim", GetParam(), 1, simulator::small_tuning}};
   Stream stream{runtime, {}};
   Allocation memory{runtime, Context{}, 4 * size};
   uint32_t* words = static_cast<uint32_t*>(memory.data());
@@ -62,7 +62,8 @@ TEST_P(Simulator, CollectivesSeeExactlyTheirOwnWave) {
       [](Words&) {
         const int first = thread_index() - lane();
         const auto value = static_cast<float>(thread_index());
-        expect(shuffle(value, 5) == static_cast<float>(first + 5), "shuffle");
+        expect(shuffle(thread_index(), lane() ^ 5) == static_cast<uint32_t>(thread_index() ^ 5),
+               "shuffle");
         expect(shuffle_xor(value, 17) == static_cast<float>(thread_index() ^ 17), "shuffle_xor");
         expect(uniform(first) == first, "uniform");
         // Waves may part ways.
@@ -129,7 +130,7 @@ TEST_P(Simulator, RefusesACollectiveReachedFromTwoPlaces) {
 
 TEST_P(Simulator, RefusesLanesThatDisagree) {
   EXPECT_TRUE(fails({"disagree in uniform"}, [](Words&) { uniform(lane() / 31); }));
-  EXPECT_TRUE(fails({"disagree in shuffle"}, [](Words&) { shuffle(1, lane()); }));
+  EXPECT_TRUE(fails({"disagree in shuffle_xor"}, [](Words&) { shuffle_xor(1, lane()); }));
   EXPECT_TRUE(fails({"lane is in the wave"}, [](Words&) { shuffle_xor(1, wave_size()); }));
   EXPECT_TRUE(fails({"read_constant", "disagree"},
                     [at = words](Words&) { read_constant(at + lane() / 31); }));
@@ -267,17 +268,19 @@ TEST_P(Simulator, TheSortIsStableOnTheLowBitsAndChecksItsArrays) {
   const uint32_t input[] = {0x13, 0x21, 0x03, 0x02, 0, 1, 2, 3};
   stream.forget(bytes(0, 32));
   memory.write(0, input, 28);
-  gpu::SortJob<uint32_t> job{words, words + 4, words + 8, words + 12, 4, 4};
+  gpu::SortJob<uint32_t> job{{words, words + 8}, {words + 4, words + 12}, 4, 3};
   const auto sort = [&] { stream.sort(job, bytes(16, 4)); };
   EXPECT_TRUE(throws(ErrorKind::device, {"payload", "unwritten"}, sort));
   memory.write(0, input, sizeof input);
   stream.zero(words + 16, 16);
   sort();
+  ASSERT_EQ(job.result, 1);
   EXPECT_EQ(std::vector(words + 8, words + 16),
             (std::vector<uint32_t>{0x21, 0x02, 0x13, 0x03, 1, 3, 0, 2}));
   run([at = words](Words&) { read(at + 8 + lane() % 8); });
   EXPECT_TRUE(fails({"unwritten scratch"}, [at = words](Words&) { read(at + 16); }));
-  job.sorted_keys = words + 7;
+  EXPECT_TRUE(fails({"unwritten scratch"}, [at = words](Words&) { read(at); }));
+  job.keys[1] = words + 7;
   EXPECT_TRUE(throws(ErrorKind::device, {"overlap"}, sort));
   job.bits = 33;
   EXPECT_TRUE(throws(ErrorKind::device, {"33 of 32 bits"}, sort));

@@ -30,10 +30,9 @@ void add_tuned_device(const char* name, const char* backend, const detail::gpu::
 }
 
 void add_small_devices() {
-  // So few blocks that the loops over a grid iterate.
-  add_device("sim32", "sim", {"sim32", 32, 3, {1, 1}});
-  add_device("sim64", "sim", {"sim64", 64, 2, {2, 1}});
-  add_tuned_device("sim_tuned", "sim", {"gfx942", 64, 2, {1, 1}});
+  add_device("sim32", "sim", {"sim32", 32, 3, small_tuning});
+  add_device("sim64", "sim", {"sim64", 64, 2, {0, 0, 0, 0, false, 8, 64, 256, 4, 8, 1}});
+  add_tuned_device("sim_tuned", "sim", {"gfx942", 64, 2, small_tuning});
 }
 
 }  // namespace rowgrad::simulator

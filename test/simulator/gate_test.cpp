@@ -18,7 +18,8 @@ using detail::Kernel;
 class Machine {
  public:
   Machine(const std::string& architecture, bool compiled, const char* variable)
-      : runtime_({architecture, architecture.rfind("gfx9", 0) == 0 ? 64 : 32, 2, {1, 1}}),
+      : runtime_({architecture, architecture.rfind("gfx9", 0) == 0 ? 64 : 32, 2,
+                  simulator::small_tuning}),
         kernels_{{{"gpu_generic", "hip", "", "shared", &generic_},
                   {"hip_tuned", "hip", "", "tuned", compiled ? &tuned_ : nullptr,
                    compiled ? "" : "it is left out"}}},
@@ -58,9 +59,10 @@ struct Shape {
 
 TEST(Gate, EveryCombinationLaunchesTheKernelThatIsNamed) {
   const Shape shapes[] = {
-      {{4, 160, 1024}, Pooling::sum, nullptr}, {{64}, Pooling::mean, nullptr},
-      {{768}, Pooling::none, nullptr},         {{64}, Pooling::max, "max pooling"},
-      {{64, 6}, Pooling::sum, "width of 6"},   {{1028}, Pooling::sum, "width of 1028"}};
+      {{132, 160, 1024}, Pooling::sum, nullptr}, {{160, 128}, Pooling::sum, "width of 128"},
+      {{256}, Pooling::mean, nullptr},           {{768}, Pooling::none, nullptr},
+      {{256}, Pooling::max, "max pooling"},      {{256, 6}, Pooling::sum, "width of 6"},
+      {{1028}, Pooling::sum, "width of 1028"}};
   const std::pair<const char*, bool> variables[] = {{"", false},     {"1", true},    {"0", false},
                                                     {"On", true},    {"OFF", false}, {"tRue", true},
                                                     {"false", false}};
@@ -137,8 +139,8 @@ TEST(Gate, TheOverrideWinsOverAKernelThatTheEnvironmentNames) {
 }
 
 TEST(Gate, TheWidthOfAFrozenTableDoesNotCount) {
-  Problem problem = small_problem({1, 1}, {0, 1, 2}, Pooling::sum, {3, 8});
-  problem.tables[0].frozen = true;
+  Problem problem = small_problem({1, 1}, {0, 1, 2}, Pooling::sum, {160, 4});
+  problem.tables[1].frozen = true;
   Instance in(Context{"sim_tuned"}, problem);
   EXPECT_EQ(last_launch(detail::backend_for(in.context), in, in.plan()), "tuned_rows");
 }
@@ -167,7 +169,8 @@ void expect_same_bits_on_both_sides(const Problem& problem) {
 }
 
 TEST(Gate, BothSidesGiveTheSameBitsAtEveryWidth) {
-  for (int64_t width = 4; width <= detail::hip_tuned::max_width; width += 4) {
+  for (int64_t width = detail::hip_tuned::least_width; width <= detail::hip_tuned::max_width;
+       width += 4) {
     expect_same_bits_on_both_sides(
         skewed_problem({width}, OptimizerKind::rowwise_adagrad, static_cast<DType>(width / 4 % 3)));
   }
@@ -177,7 +180,7 @@ TEST(Gate, BothSidesGiveTheSameBitsForEveryOptimizerAndDtype) {
   for (int kind = 0; kind < detail::count_of_names<OptimizerKind>; ++kind) {
     for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
       Problem problem =
-          skewed_problem({4, 128, 160, 320, 772}, static_cast<OptimizerKind>(kind), dtype);
+          skewed_problem({132, 256, 320, 772}, static_cast<OptimizerKind>(kind), dtype);
       problem.gradient.dtype = static_cast<DType>(kind % 3);
       problem.optimizer.weight_decay = 0.125f;
       problem.optimizer.decay = Decay::l2;

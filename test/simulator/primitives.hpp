@@ -24,6 +24,11 @@ using simulator::Runtime;
 using simulator::Stream;
 using CallSite = simulator::Site;
 
+// The deeper of the two variants, since the emulator runs the other.
+inline constexpr gpu::Tuning compiled_tuning{8, 1, 1, 1, false, 0, 0, 0, 0, 0, 0};
+
+using LaneMask = uint64_t;
+
 inline int wave_size() { return simulator::position.wave_size; }
 inline int thread_index() { return simulator::position.thread; }
 inline int block_index() { return simulator::position.block; }
@@ -33,9 +38,9 @@ inline void expect(bool condition, const char* what, CallSite site = CallSite::h
   if (!condition) simulator::fail(join("expected at ", site.text(), ": ", what));
 }
 
-inline float shuffle(float value, int lane, CallSite site = CallSite::here()) {
+inline uint32_t shuffle(uint32_t value, int lane, CallSite site = CallSite::here()) {
   expect(lane >= 0 && lane < wave_size(), "a shuffle's lane is in the wave", site);
-  return simulator::meet({"shuffle", site, lane}, value).of<float>(lane);
+  return simulator::meet({"shuffle", site}, value).of<uint32_t>(lane);
 }
 
 inline float shuffle_xor(float value, int mask, CallSite site = CallSite::here()) {
@@ -47,6 +52,8 @@ inline float shuffle_xor(float value, int mask, CallSite site = CallSite::here()
 inline uint64_t ballot(bool vote, CallSite site = CallSite::here()) {
   return simulator::meet({"ballot", site}, vote).nonzero;
 }
+
+inline bool any(bool vote, CallSite site = CallSite::here()) { return ballot(vote, site) != 0; }
 
 inline int uniform(int value, CallSite site = CallSite::here()) {
   simulator::meet({"uniform", site, value}, 0);
@@ -94,7 +101,7 @@ T read_constant(const T* address, CallSite site = CallSite::here()) {
   return *watched(simulator::Access::constant, address, site);
 }
 
-template <int Bytes>
+template <int Bytes, gpu::Reuse = gpu::Reuse::likely>
 gpu::Chunk<Bytes> load_if(bool active, const void* address, CallSite site = CallSite::here()) {
   simulator::watch(simulator::Access::load, active, address, Bytes, Bytes, site);
   gpu::Chunk<Bytes> chunk{};
@@ -102,16 +109,43 @@ gpu::Chunk<Bytes> load_if(bool active, const void* address, CallSite site = Call
   return chunk;
 }
 
-template <int Bytes>
+template <int Bytes, gpu::Reuse = gpu::Reuse::likely>
 void store_if(bool active, void* address, const gpu::Chunk<Bytes>& chunk,
               CallSite site = CallSite::here()) {
   simulator::watch(simulator::Access::store, active, address, Bytes, Bytes, site);
   if (active) std::memcpy(address, &chunk, Bytes);
 }
 
-inline float half_to_float(uint32_t bits) { return scalar::widen(Tag<Half>{}, bits); }
-inline uint32_t float_to_half(float value) { return scalar::round_nearest(Tag<Half>{}, value); }
+template <int Bytes>
+gpu::Chunk<Bytes> load_always(const void* address, CallSite site = CallSite::here()) {
+  return load_if<Bytes>(true, address, site);
+}
+
+inline float half_to_float(uint32_t pair, bool is_high) {
+  return scalar::widen(Tag<Half>{}, is_high ? pair >> 16 : pair & 0xffff);
+}
+
+inline uint32_t floats_to_halves(float low, float high) {
+  return scalar::round_nearest(Tag<Half>{}, low) | scalar::round_nearest(Tag<Half>{}, high) << 16;
+}
+
+template <class Yes, class No>
+void either(bool condition, const Yes& yes, const No& no) {
+  condition ? yes() : no();
+}
+
 inline uint32_t opaque(uint32_t value) { return value; }
-inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+inline uintptr_t settled(uintptr_t address) { return address; }
+inline int count_bits(LaneMask bits) { return __builtin_popcountll(bits); }
+
+inline int lowest_bit(LaneMask bits, CallSite site = CallSite::here()) {
+  expect(bits != 0, "a bit is set", site);
+  return __builtin_ctzll(bits);
+}
+
+inline int highest_bit(LaneMask bits, CallSite site = CallSite::here()) {
+  expect(bits != 0, "a bit is set", site);
+  return 63 - __builtin_clzll(bits);
+}
 
 }  // namespace rowgrad::detail::sim

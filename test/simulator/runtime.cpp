@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
-#include <numeric>
+#include <tuple>
+#include <utility>
 
 #include "core/rule.hpp"
 #include "rowgrad/error.hpp"
@@ -141,59 +142,40 @@ void Stream::forget(Span<std::byte> scratch) const {
 }
 
 template <class Key>
-void Stream::sort(const detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const {
+void Stream::sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const {
   constexpr int key_bits = 8 * sizeof(Key);
   require(job.count >= 1, "a sort of ", job.count, " keys");
   require(job.bits >= 1 && job.bits <= key_bits, "a sort by ", job.bits, " of ", key_bits, " bits");
-  const Array keys("the sort's key array", job.keys, job.count);
-  const Array payloads("the sort's payload array", job.payloads, job.count);
-  const Array sorted_keys("the sorted key array", job.sorted_keys, job.count);
-  const Array sorted_payloads("the sorted payload array", job.sorted_payloads, job.count);
+  const Array keys[] = {{"the sort's key array", job.keys[0], job.count},
+                        {"its second key array", job.keys[1], job.count}};
+  const Array payloads[] = {{"the sort's payload array", job.payloads[0], job.count},
+                            {"its second payload array", job.payloads[1], job.count}};
   require(scratch.size >= 1, "a sort without scratch");
-  require_apart({keys, payloads, sorted_keys, sorted_payloads,
+  require_apart({keys[0], keys[1], payloads[0], payloads[1],
                  Array("the sort's scratch", scratch.data, scratch.size)});
+  job.result = job.bits % 2;
   enqueue([=] {
-    keys.read();
-    payloads.read();
-    sorted_keys.write();
-    sorted_payloads.write();
+    keys[0].read();
+    payloads[0].read();
     const Key mask = ~Key{0} >> (key_bits - job.bits);
-    std::vector<int32_t> order(job.count);
-    std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) {
-      return (job.keys[a] & mask) < (job.keys[b] & mask);
+    std::vector<std::pair<Key, uint32_t>> pairs(job.count);
+    for (int32_t index = 0; index < job.count; ++index)
+      pairs[index] = {job.keys[0][index], job.payloads[0][index]};
+    std::stable_sort(pairs.begin(), pairs.end(), [&](const auto& a, const auto& b) {
+      return (a.first & mask) < (b.first & mask);
     });
     for (int32_t index = 0; index < job.count; ++index) {
-      job.sorted_keys[index] = job.keys[order[index]];
-      job.sorted_payloads[index] = job.payloads[order[index]];
+      std::tie(job.keys[job.result][index], job.payloads[job.result][index]) = pairs[index];
+    }
+    for (const Array* pair : {keys, payloads}) {
+      pair[job.result].write();
+      pair[1 - job.result].forget();
     }
   });
   forget(scratch);
 }
 
-template void Stream::sort(const detail::gpu::SortJob<uint32_t>&, Span<std::byte>) const;
-template void Stream::sort(const detail::gpu::SortJob<uint64_t>&, Span<std::byte>) const;
-
-void Stream::scan(const uint64_t* values, uint64_t* sums, int32_t count,
-                  Span<std::byte> scratch) const {
-  require(count >= 1, "a scan of ", count, " values");
-  const Array input("the scan's input", values, count);
-  const Array output("the scan's output", sums, count);
-  const Array spare("the scan's scratch", scratch.data, scratch.size);
-  require(scratch.size >= 1, "a scan without scratch");
-  // Both vendors' scans may work in place.
-  require_apart(values == sums ? std::vector{input, spare} : std::vector{input, output, spare});
-  enqueue([=] {
-    input.read();
-    output.write();
-    uint64_t sum = 0;
-    for (int32_t index = 0; index < count; ++index) {
-      const uint64_t value = values[index];
-      sums[index] = sum;
-      sum += value;
-    }
-  });
-  forget(scratch);
-}
+template void Stream::sort(detail::gpu::SortJob<uint32_t>&, Span<std::byte>) const;
+template void Stream::sort(detail::gpu::SortJob<uint64_t>&, Span<std::byte>) const;
 
 }  // namespace rowgrad::simulator

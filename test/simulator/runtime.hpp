@@ -19,12 +19,15 @@ namespace rowgrad::simulator {
 inline constexpr int64_t max_argument_bytes = 4096;
 inline constexpr int64_t max_shared_bytes = int64_t{48} << 10;
 
+// So few waves that each takes several tasks, and so small a cache that gradients go in slabs.
+inline constexpr detail::gpu::Tuning small_tuning{0, 0, 0, 0, false, 2, 2, 64, 2, 3, 0};
+
 // A capturing stream: give its address as Context::stream. As on a GPU, the work is recorded with
 // its arguments and does not run, and a call that would allocate, copy or wait is an error.
 class Graph {
  public:
   void replay() const;
-  // The library's own, without sorts, scans and fills.
+  // The library's own, without sorts and fills.
   const std::vector<Launch>& launches() const { return launches_; }
 
  private:
@@ -78,10 +81,9 @@ class Stream {
   }
 
   void zero(void* data, int64_t bytes) const;
-  // The host stands in for the vendors' libraries in these two.
+  // The host stands in for the vendors' libraries, and ends in either pair of arrays.
   template <class Key>
-  void sort(const detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const;
-  void scan(const uint64_t* values, uint64_t* sums, int32_t count, Span<std::byte> scratch) const;
+  void sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const;
   void forget(Span<std::byte> scratch) const;
 
  private:

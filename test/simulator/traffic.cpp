@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "cuda/tuning.hpp"
 #include "simulator/devices.hpp"
 
 namespace rowgrad::simulator {
@@ -131,8 +132,8 @@ std::vector<bench::Workload> small_workloads() {
 
 // Most workloads shrink over a hundred times, and so the device to one of an H100's processors.
 void add_metered_devices() {
-  add_device("metered32", "metered", {"sim32", 32, 1, {32, 8}});
-  add_device("metered64", "metered", {"sim64", 64, 1, {32, 8}});
+  add_device("metered32", "metered", {"sim32", 32, 1, detail::cuda::tuning_table[0].tuning});
+  add_device("metered64", "metered", {"sim64", 64, 1, detail::cuda::tuning_table[0].tuning});
 }
 
 StepCounts count_step(const bench::Workload& workload, int wave_size,

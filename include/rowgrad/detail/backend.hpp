@@ -26,6 +26,7 @@ struct BatchView {
   int32_t batch_size;
   bool ids_are_int64;
   bool offsets_are_int64;
+  bool has_aligned_bags = false;  // there are no blocks, or each starts at a multiple of 4
 };
 
 // The size of a batch's output, or of its gradient.
@@ -52,6 +53,7 @@ struct PlanData {
   uint64_t fingerprint = 0;
   uint64_t serial = 0;  // also in the workspace, until another plan overwrites it
   int64_t max_rows = 0;
+  bool in_second_pair = false;             // of arrays in the workspace: where a GPU's sort ended
   std::shared_ptr<const void> debug_copy;  // `checked` keeps the batches here
 };
 

@@ -31,6 +31,10 @@ struct TableLayout {
   uint32_t first_column;
   int64_t first_row;
   Optimizer optimizer;
+  int32_t sole_feature;  // -1 unless just one feature reads the table
+  // Its rows, their state and its features' columns lie at multiples of 4 elements, the rows span
+  // less than 2^34, and no feature takes their maximum. A GPU then needs fewer instructions.
+  bool is_lean;
 };
 
 struct FeatureLayout {
@@ -80,6 +84,7 @@ struct Layout {
   int64_t max_trained_width = 0;
   int64_t output_width = 0;
   bool unpooled = false;
+  bool has_mean = false;
   bool has_max = false;
   bool needs_step_count = false;  // under the tables' own settings
   bool trains_16_bits = false;
@@ -100,7 +105,8 @@ struct Blocks {
   int64_t bags = 0;
   int64_t output_size = 0;
   uint64_t fingerprint = 0;
-  Allocation uploaded;  // empty if the caller keeps the list
+  bool are_aligned = true;  // each starts at a multiple of 4
+  Allocation uploaded;      // empty if the caller keeps the list
   const Block* list = nullptr;
 };
 

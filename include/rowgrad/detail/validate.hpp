@@ -153,7 +153,8 @@ class Dispatch {
             static_cast<int32_t>(size.bags),
             static_cast<int32_t>(size.bags / layout().view.feature_count),
             given.ids.is_int64,
-            given.offsets.is_int64};
+            given.offsets.is_int64,
+            blocks == nullptr || blocks_of(*given.sizes)->are_aligned};
   }
 
   Reduction reduction(const PlanData& plan, const OneOrMore<Input>& gradients,

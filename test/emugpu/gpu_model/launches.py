@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # Our kernels, by a part of their names.
-PLAN_KERNELS = ("MakeKeys", "CountRows", "ListRows")
-LONG_ROW_KERNELS = ("SumRuns", "SumPieces")
+PLAN_KERNELS = ("MakeKeys", "CountRows", "AddCounts", "ListRows")
+LONG_ROW_KERNELS = ("SumRuns",)
 UPDATE_KERNELS = ("Update",)
 
 Launch = dict[str, str]  # a line of the profile

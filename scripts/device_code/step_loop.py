@@ -1,9 +1,9 @@
-"""Finds the loops over tasks in the AMD assembly of an update's kernel, and counts in them."""
+"""Finds the loop over steps in the AMD assembly of an update's kernel, and counts in it."""
 
 import re
 from dataclasses import dataclass
 
-TASK_DEPTH = 2  # inside the loop over tables
+STEP_DEPTH = 3  # inside the loops over tables and tasks
 ACCESS = r"(?:global|buffer|flat)_{}_(\w+)"
 BYTES = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 
@@ -17,10 +17,11 @@ class Block:
 
 
 @dataclass
-class TaskLoop:
+class StepLoop:
     instructions: int  # all in the loop, once each, on whichever path
+    vector_instructions: int
     lds_operations: int
-    store_bytes: int  # of its widest store, a lane
+    scalar_spills: int
     # For each path from the top to the first wait for memory, the bytes a lane of each load.
     first_loads: set[tuple[int, ...]]
 
@@ -79,8 +80,8 @@ def first_loads(blocks: list[Block], top: int) -> set[tuple[int, ...]]:
     return found
 
 
-def task_loops(code: str) -> list[TaskLoop]:
-    """Those that store, in the order of their widest store."""
+def step_loop(code: str) -> StepLoop:
+    """It is the one at its depth that stores."""
     blocks = split_blocks(code)
     parents = {block.label: block.parent for block in blocks}
 
@@ -89,7 +90,7 @@ def task_loops(code: str) -> list[TaskLoop]:
 
     loops = []
     for top, header in enumerate(blocks):
-        if header.depth != TASK_DEPTH:
+        if header.depth != STEP_DEPTH:
             continue
         body = [
             text
@@ -97,7 +98,10 @@ def task_loops(code: str) -> list[TaskLoop]:
             if is_in(block.label, header.label)
             for text in block.instructions
         ]
-        if widest := max(access_bytes("store", text) for text in body):
-            lds = sum(text.startswith("ds_") for text in body)
-            loops.append(TaskLoop(len(body), lds, widest, first_loads(blocks, top)))
-    return sorted(loops, key=lambda loop: loop.store_bytes)
+        if any(access_bytes("store", text) for text in body):
+            prefixes = ("", "v_", "ds_", "v_writelane")
+            total, vector, lds, spills = (sum(t.startswith(p) for t in body) for p in prefixes)
+            loops.append(StepLoop(total, vector, lds, spills, first_loads(blocks, top)))
+    if len(loops) != 1:
+        raise ValueError(f"a kernel has {len(loops)} loops over steps, not one")
+    return loops[0]

@@ -1,0 +1,65 @@
+// Hands out a launch's tasks in order, each wave taking a few in a row. So the device works through
+// one table at a time, and that table's gradient stays in the cache.
+#pragma once
+
+#include "gpu/scan.hpp"
+
+namespace rowgrad::detail::ROWGRAD_GPU {
+
+// Only the device knows how many tasks there are. So the host sizes the grid for the most that a
+// plan can hold, and a block of an earlier launch writes the deal: where each table's tasks start,
+// where they end, and how many a wave takes.
+class Dealer {
+ public:
+  static constexpr int threads = 128;
+
+  static constexpr int64_t size_of_deal(int64_t tables) { return tables + 2; }
+
+  Dealer(const gpu::Device& device, int64_t most_tasks, int usual)
+      : usual_(usual), busy_waves_(device.processors * device.tuning.busy_waves) {
+    const int64_t waves =
+        greater(divide_up<int64_t>(most_tasks, usual), lesser<int64_t>(most_tasks, busy_waves_));
+    blocks_ = static_cast<uint32_t>(grid_for(
+        waves, threads / device.wave_size, int64_t{device.processors} * device.tuning.most_blocks));
+  }
+
+  int64_t blocks() const { return blocks_; }
+
+  template <int Threads, class TasksOf>
+  ROWGRAD_DEVICE void write_deal(Scan<uint32_t, Threads>& scan, const Array<uint32_t>& deal,
+                                 const TasksOf& tasks_of) const {
+    const auto tables = static_cast<int32_t>(deal.size - 2);
+    scan.run(deal, tables, tasks_of);
+    if (thread_index() != 0) return;
+    const uint32_t total = deal.get(tables);
+    const uint32_t least = divide_up<uint32_t>(total, blocks_ * (threads / wave_size()));
+    deal.set(tables + 1, least >= usual_ ? round_up(least, usual_)
+                                         : greater(least, lesser(usual_, total / busy_waves_)));
+  }
+
+  // Calls visit(table, tasks) for each table in which this wave has any, numbered within the table.
+  template <class Visit>
+  static ROWGRAD_DEVICE void take(const Array<uint32_t>& deal, const Visit& visit) {
+    const auto tables = static_cast<uint32_t>(deal.size - 2);
+    const uint32_t total = deal.constant(tables);
+    const uint32_t each = deal.constant(tables + 1);
+    const uint64_t first = uint64_t{wave_in_grid(threads)} * each;
+    if (first >= total) return;
+    Range rest{static_cast<uint32_t>(first), lesser(static_cast<uint32_t>(first) + each, total)};
+    do {
+      const uint32_t table =
+          search({0, tables - 1}, [&](uint32_t index) { return deal.get(index + 1) > rest.begin; });
+      const uint32_t start = deal.constant(table);
+      const uint32_t end = lesser(rest.end, deal.constant(table + 1));
+      visit(table, Range{rest.begin - start, end - start});
+      rest.begin = end;
+    } while (rest.begin < rest.end);
+  }
+
+ private:
+  uint32_t usual_;
+  uint32_t busy_waves_;
+  uint32_t blocks_;
+};
+
+}  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -1,0 +1,178 @@
+#include "gpu/keys.hpp"
+
+#include "gpu/faults.hpp"
+
+namespace rowgrad::detail::ROWGRAD_GPU {
+namespace {
+
+// A wave owns `span` positions of one batch, whichever bags they are in, and validates an equal
+// part of its offsets. So a long bag spreads over many waves. Only a mean that may leave ids out is
+// counted by one lane.
+template <class Key>
+struct MakeKeys {
+  static constexpr const char* name = "make_keys";
+  static constexpr int threads = 128;
+  using Shared = gpu::Nothing;
+
+  LayoutView layout;
+  Batches batches;
+  Workspace workspace;
+  Key absent;  // the key of a lookup that takes no part
+  BadIds policy;
+  bool unpooled;
+  uint32_t span;
+
+  // A batch, and the ids and bags of those before it.
+  struct Cursor {
+    const BatchView& batch;
+    uint32_t ids;
+    uint32_t bags;
+  };
+
+  ROWGRAD_INLINE uint32_t waves_for(const BatchView& batch) const {
+    return static_cast<uint32_t>(greater(batch.id_count, batch.bag_count)) / span + 1;
+  }
+
+  ROWGRAD_DEVICE void operator()(Shared&) const {
+    uint32_t wave = wave_in_grid(threads);
+    uint32_t ids = 0;
+    uint32_t bags = 0;
+    int32_t number = 0;
+    for (; wave >= waves_for(batches.views[number]); ++number) {
+      if (number + 1 == batches.count) return;
+      wave -= waves_for(batches.views[number]);
+      ids += batches.views[number].id_count;
+      bags += batches.views[number].bag_count;
+    }
+    const Cursor at{batches.views[number], ids, bags};
+    const auto own = [&](uint32_t each, int32_t count) {
+      return Range{wave * each, lesser<uint32_t>(wave * each + each, count)};
+    };
+    Findings findings;
+    findings.look_at(at.batch);
+    const Range own_bags = own(at.batch.bag_count / waves_for(at.batch) + 1, at.batch.bag_count);
+    for (uint32_t bag = own_bags.begin + lane(); bag < own_bags.end; bag += wave_size()) {
+      const Range range = findings.bag(at.batch, bag);
+      if (workspace.bag_scales.size > 0)
+        workspace.bag_scales.set(bags + bag, scale_of(at, bag, range));
+    }
+    key_positions(at, own(span, at.batch.id_count), findings);
+    if (findings.report(layout, batches.views, batches.count, policy,
+                        &layout.status->skipped_by_plan)) {
+      write(&workspace.header->failed, 1u);
+    }
+  }
+
+  ROWGRAD_DEVICE float scale_of(const Cursor& at, uint32_t bag, Range range) const {
+    const FeatureLayout& feature =
+        layout.features[feature_of(layout, at.batch, static_cast<int32_t>(bag))];
+    if (feature.pooling != Pooling::mean) return feature.pooling == Pooling::max ? 0 : 1;
+    const TableLayout& table = layout.tables[feature.table];
+    if (table.padding_id < 0 && policy == BadIds::fail) return mean_scale(range.size());
+    return bag_scale(table, Pooling::mean, at.batch, range.begin, range.end);
+  }
+
+  // Bad offsets give wrong keys, but every position gets one.
+  ROWGRAD_DEVICE void key_positions(const Cursor& at, Range own, Findings& findings) const {
+    const BatchView& batch = at.batch;
+    Range rest{greater(own.begin, position_of(batch, 0)),
+               lesser(own.end, position_of(batch, batch.bag_count))};
+    if (rest.begin != own.begin || rest.end != own.end) {
+      for (uint32_t position = own.begin + lane(); position < own.end; position += wave_size()) {
+        if (position < rest.begin || position >= rest.end) put(at, position, absent, 0);
+      }
+    }
+    while (rest.begin < rest.end) {
+      const uint32_t bag =
+          search({0, static_cast<uint32_t>(batch.bag_count - 1)},
+                 [&](uint32_t index) { return position_of(batch, index + 1) > rest.begin; });
+      rest.begin = key_bags(at, bag, rest, findings);
+    }
+  }
+
+  // Goes on from the bag that holds `rest.begin`, with the end of one bag in each lane. Returns
+  // where it stopped: at the end of the feature, or at so many empty bags that a search is quicker.
+  ROWGRAD_DEVICE uint32_t key_bags(const Cursor& at, uint32_t bag, Range rest,
+                                   Findings& findings) const {
+    const BatchView& batch = at.batch;
+    const int32_t feature = feature_of(layout, batch, static_cast<int32_t>(bag));
+    const TableLayout table =
+        read_constant(layout.tables + read_constant(layout.features + feature).table);
+    const auto last_bag = static_cast<uint32_t>(first_bag(batch, feature + 1) - 1);
+    for (; bag <= last_bag; bag += wave_size()) {
+      // Without pooling a lookup's bag does not matter, so the feature counts as one.
+      const uint32_t own_end =
+          position_of(batch, (unpooled ? last_bag : lesser(bag + lane(), last_bag)) + 1);
+      const uint32_t end =
+          lesser(rest.end, greater(shuffle(own_end, 0), shuffle(own_end, wave_size() - 1)));
+      if (end <= rest.begin) break;
+      for (; rest.begin < end; rest.begin += wave_size()) {
+        const uint32_t position = rest.begin + lane();
+        const int64_t id = position < end ? id_at(batch, position) : 0;
+        int earlier = 0;
+        ROWGRAD_UNROLL
+        for (int step = wave_size() / 2; step > 0; step /= 2) {
+          if (shuffle(own_end, earlier + step - 1) <= position) earlier += step;
+        }
+        if (position >= end) continue;
+        findings.bad_ids += in_table(table, id) ? 0 : 1;
+        const bool trains = takes_part(table, id) && !table.frozen;
+        put(at, position, trains ? static_cast<Key>(table.first_key + id) : absent,
+            at.bags + lesser(bag + earlier, last_bag));
+      }
+      rest.begin = end;
+    }
+    return rest.begin;
+  }
+
+  ROWGRAD_DEVICE void put(const Cursor& at, uint32_t position, Key key, uint32_t bag) const {
+    const uint32_t index = at.ids + position;
+    workspace.keys.template as<Key>().set(index, key);
+    workspace.bags.set(index, batches.by_position ? index : bag);
+    if (batches.by_position && !unpooled) workspace.bag_at.set(index, bag);
+  }
+};
+
+template <class Key>
+void sort_by(Stream& stream, const Call& call, const Batches& batches, const Workspace& workspace,
+             PlanData& plan) {
+  const Layout& layout = call.layout;
+  const gpu::Device& device = stream.device();
+  const int64_t busy = greater(plan.size.ids, plan.size.bags) /
+                       (int64_t{device.processors} * device.tuning.busy_waves);
+  const int64_t span = device.wave_size * (busy > 8 * device.wave_size ? 16 : 8);
+  const MakeKeys<Key> kernel{layout.view,
+                             batches,
+                             workspace,
+                             static_cast<Key>(layout.trained_rows),
+                             call.context.bad_ids,
+                             layout.unpooled,
+                             static_cast<uint32_t>(span)};
+  int64_t waves = 0;
+  for (int32_t number = 0; number < batches.count; ++number) {
+    waves += kernel.waves_for(batches.views[number]);
+  }
+  stream.launch(grid_for(waves, MakeKeys<Key>::threads / device.wave_size), kernel);
+  if (plan.size.ids == 0) return;
+
+  gpu::SortJob<Key> job{{reinterpret_cast<Key*>(workspace.keys.words.data),
+                         reinterpret_cast<Key*>(workspace.factors.data)},
+                        {workspace.bags.data, workspace.row_starts.data},
+                        static_cast<int32_t>(plan.size.ids),
+                        greater(bits_for(layout.trained_rows + 1), 1)};
+  stream.sort(job, bytes_of(workspace.spare));
+  plan.in_second_pair = job.result == 1;
+}
+
+}  // namespace
+
+void sort_lookups(Stream& stream, const Call& call, const Batches& batches, PlanData& plan) {
+  plan.in_second_pair = false;
+  const Workspace workspace(call.layout, plan);
+  stream.forget({plan.workspace.data, workspace.bytes});
+  stream.zero(workspace.header, sizeof(Header));
+  workspace.keys.wide ? sort_by<uint64_t>(stream, call, batches, workspace, plan)
+                      : sort_by<uint32_t>(stream, call, batches, workspace, plan);
+}
+
+}  // namespace rowgrad::detail::ROWGRAD_GPU
