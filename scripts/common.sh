@@ -134,6 +134,43 @@ has_nvidia_gpu() { nvidia-smi --list-gpus &>/dev/null; }
 
 is_emulated() { [[ -n ${EMUGPU_CMAKE_ARGS:-} ]]; }
 
+# Sets `targets` to this machine's GPUs, and `backend`, if it is empty, to theirs. Fails if none fits.
+find_gpu() {
+  targets=$(cmake -DTARGETS=native -P "$root/cmake/GpuTargets.cmake" 2>/dev/null) || targets=''
+  if [[ $backend != hip && $targets == *sm_* ]]; then
+    backend=cuda
+  elif [[ $backend != cuda && $targets == *gfx* ]]; then
+    backend=hip
+  else
+    return 1
+  fi
+}
+
+# configure_offline FOLDER [ARGUMENTS OF cmake]: for this machine's GPU of $backend, with nothing
+# that would have to be downloaded.
+configure_offline() {
+  local emulated
+  read -ra emulated <<<"${EMUGPU_CMAKE_ARGS:-}"
+  if has_command ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
+  # An earlier run's settings or toolkit must not reach this one.
+  rm -rf "$1/CMakeCache.txt" "$1/CMakeFiles"
+  cmake -S "$root" -B "$1" -DCMAKE_BUILD_TYPE=Release "-DROWGRAD_${backend^^}=ON" \
+    -DROWGRAD_GPU_TARGETS=native -DROWGRAD_HIGHWAY=OFF -DROWGRAD_BUILD_EXAMPLES=OFF \
+    -DROWGRAD_INSTALL=OFF "${emulated[@]}" "${@:2}"
+}
+
+# within SECONDS COMMAND...: it gets at least one. Status 124 says that they ran out.
+within() {
+  local status=0
+  # timeout ends the command's children too, but so takes them out of the reach of Ctrl-C.
+  # An interrupted pytest still explains its failures.
+  timeout --signal=INT --kill-after=10 $(($1 > 0 ? $1 : 1)) "${@:2}" &
+  trap 'kill $! && exit 130' INT TERM
+  wait $! || status=$?
+  trap - INT TERM
+  return $status
+}
+
 # Moves $venv to an environment that has FBGEMM's CUDA build, and takes all else from the old one.
 # FBGEMM's two builds have one name. Builds for the emulator link another runtime, so they stay apart.
 python_for_cuda() {

@@ -102,13 +102,9 @@ compiler() {
 }
 
 choose_backend() {
-  targets=$(cmake -DTARGETS=native -P "$root/cmake/GpuTargets.cmake" 2>/dev/null) || targets=''
+  find_gpu || local none=yes
   field found "${targets:-no GPU}"
-  if [[ $backend != hip && $targets == *sm_* ]]; then
-    backend=cuda
-  elif [[ $backend != cuda && $targets == *gfx* ]]; then
-    backend=hip
-  else
+  if [[ -n ${none:-} ]]; then
     fail "no ${backend:+$backend }GPU was found, so nothing was checked. NVIDIA's are found by \
 nvidia-smi and AMD's by rocm_agent_enumerator. './run gpu-build' compiles without a GPU."
   fi
@@ -123,12 +119,7 @@ skipped() { echo "skipped: $1" && verdict=skipped; }
 attempt() {
   local left=$((deadline - SECONDS - $2 * limit / 12)) status=0
   ((left > 0)) || left=1
-  # timeout ends the command's children too, but so takes them out of the reach of Ctrl-C.
-  # An interrupted pytest still explains its failures.
-  timeout --signal=INT --kill-after=10 "$left" "${@:3}" &
-  trap 'kill $! && exit 130' INT TERM
-  wait $! || status=$?
-  trap - INT TERM
+  within "$left" "${@:3}" || status=$?
   case $status in
     0) ;;
     1) verdict=FAILED ;;
@@ -176,17 +167,11 @@ build_package() {
 }
 
 stage_build() {
-  local language=${backend^^} emulated
-  read -ra emulated <<<"${EMUGPU_CMAKE_ARGS:-}"
-  if has_command ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
-  # An earlier run's settings or toolkit must not reach this report.
-  rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles" "$site"
+  rm -rf "$site"
   : >"$folder/build.log"
-  logged configuring cmake -S "$root" -B "$build" -DCMAKE_BUILD_TYPE=Release \
-    "-DROWGRAD_$language=ON" -DROWGRAD_GPU_TARGETS=native -DROWGRAD_HIGHWAY=OFF \
-    -DROWGRAD_BUILD_EXAMPLES=OFF -DROWGRAD_INSTALL=OFF "${emulated[@]}" "${settings[@]}" || no_checker
+  logged configuring configure_offline "$build" "${settings[@]}" || no_checker
   field compiler "$(compiler CXX)"
-  field toolkit "$(compiler "$language")"
+  field toolkit "$(compiler "${backend^^}")"
   build_target rowgrad_gpu_check || no_checker
   attempt 'the checker' 0 "$checker" "$backend" --describe
   build_package || verdict=FAILED
