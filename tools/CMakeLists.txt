@@ -1,6 +1,7 @@
 add_subdirectory(selftest)
 if(ROWGRAD_CUDA OR ROWGRAD_HIP OR ROWGRAD_BUILD_TESTS)
   add_subdirectory(gpu_check)
+  add_subdirectory(gpu_tune)
 endif()
 
 add_executable(rowgrad_command command/arguments.cpp command/main.cpp)
