@@ -226,15 +226,17 @@ nb::tuple Kernels::forward(nb::handle weight, nb::handle given, nb::handle dtype
     Tensor rows = take_weight(weight);
     GivenBatch taken = take_batch(context, given);
 
-    // A GPU cannot tell without waiting which rows will be written.
-    const Tensor output = layout.unpooled && !device_.is_cpu()
-                              ? device_.zeros(taken.output_shape, element)
-                              : device_.empty(taken.output_shape, element);
+    const detail::Dispatch dispatch("forward", context, tables_);
+    // A GPU's kernel clears the rows that no bag has, but `checked` would take that for a mismatch.
+    const bool needs_zeros = layout.unpooled && !device_.is_cpu() && dispatch.choice.checked;
+    const Tensor output = needs_zeros ? device_.zeros(taken.output_shape, element)
+                                      : device_.empty(taken.output_shape, element);
     nb::object winners = nb::none(), faulted = nb::none();
     if (layout.has_max) {
       winners = taken.winners.emplace(device_.zeros(taken.output_shape, Element::int32)).object();
     }
     detail::Call call{context, layout};
+    call.clears_unused_rows = true;
     if (marks_fault && !device_.is_cpu()) {
       const Tensor flag = device_.zeros({}, Element::flag);
       call.faulted = flag.data<bool>();
@@ -243,7 +245,6 @@ nb::tuple Kernels::forward(nb::handle weight, nb::handle given, nb::handle dtype
 
     const Batch batch = taken.open();
     const Weights weights = rows.for_reading().weights();
-    const detail::Dispatch dispatch("forward", context, tables_);
     dispatch.weights(weights, "the weight");
     const detail::BatchView view = dispatch.batch(batch);
     const Output values = dispatch.rows(output.values(), dispatch.shape(batch), "the output");

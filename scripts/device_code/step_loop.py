@@ -26,9 +26,12 @@ class StepLoop:
     first_loads: set[tuple[int, ...]]
 
     def loads_in_flight(self) -> tuple[int, int]:
-        """The fewest and the most."""
-        counts = [len(loads) for loads in self.first_loads]
-        return min(counts), max(counts)
+        """Of 16 bytes a lane: the fewest and the most.
+
+        Paths with none are for 16-bit rows, or take neither branch of a choice of dtype.
+        """
+        counts = [loads.count(16) for loads in self.first_loads]
+        return min(filter(None, counts), default=0), max(counts, default=0)
 
 
 def split_blocks(code: str) -> list[Block]:

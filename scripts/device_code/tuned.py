@@ -18,7 +18,7 @@ def own_faults(kernel: Kernel) -> list[str]:
         faults.append(f"spills {loop.scalar_spills} scalar registers in a step")
     if lds := re.search(r"^\t(ds_\w+)", kernel.assembly, flags=re.M):
         faults.append(f"uses the LDS: {lds[1]}")
-    if any(sum(size >= 8 for size in loads) < SLOTS for loads in loop.first_loads):
+    if loop.loads_in_flight()[0] < SLOTS:
         faults.append(f"waits before it has asked for {SLOTS} rows")
     return [f"{kernel.name} {fault}" for fault in faults]
 

@@ -146,6 +146,10 @@ ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& 
 #undef ROWGRAD_ACCESS
 #undef ROWGRAD_IF
 
+ROWGRAD_DEVICE void prefetch(const void* place) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(place));
+}
+
 ROWGRAD_DEVICE float half_to_float(uint32_t pair, bool is_high) {
   uint16_t halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));

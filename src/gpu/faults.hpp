@@ -54,6 +54,13 @@ ROWGRAD_DEVICE uint32_t position_of(const BatchView& batch, int64_t bag) {
       greater<int64_t>(0, lesser<int64_t>(offset_at(batch, bag), batch.id_count)));
 }
 
+// Asks for the first cache lines of these ids, one a lane, so that no later turn waits for memory.
+ROWGRAD_DEVICE void prefetch_ids(const BatchView& batch, Range positions) {
+  const int shift = batch.ids_are_int64 ? 3 : 2;
+  const uint32_t own = positions.begin + (lane() * 128 >> shift);
+  if (own < positions.end) prefetch(static_cast<const char*>(batch.ids) + (uint64_t{own} << shift));
+}
+
 // What one thread has met.
 struct Findings {
   uint32_t bad_ids = 0;

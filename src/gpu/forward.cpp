@@ -17,7 +17,7 @@ struct OutputView {
 template <bool Lean>
 ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const Term<Lean>& term,
                                const Matrix& output, Range rows, int column, int32_t width) {
-  const Room room(source.width - column);
+  const Room room = Room::of(source.width - column);
   const auto count = static_cast<int>(rows.size());
   const uint64_t pitch = uint64_t{output.stride} * element_bytes(output.format.dtype);
   ROWGRAD_NO_UNROLL
@@ -25,7 +25,7 @@ ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const
     const int first = done + 4 * groups.index();
     Place places[4];
     Quad values[4];
-    load_terms(source, term, first, column, {room, room, room, room}, places, values);
+    load_terms(source, term, first, source.origin_at(column), room, places, values);
     const uintptr_t address = output.address(rows.begin + first, column);
     unrolled<4>([&](int s) {
       values[s].keep(!places[s].is_active ? 0 : (Lean ? 4 : room.count), 0);
@@ -51,67 +51,60 @@ struct PoolBags {
   Shares shares;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    Findings findings;
-    shares.visit_own(lookups, [&](const Share& share) { take(share, findings); });
-    lookups.report(findings, &lookups.layout.status->skipped_by_forward);
+    shares.visit_own(lookups, [&](const Share& share) { take(share); });
+    lookups.check_empty_batch();
   }
 
-  ROWGRAD_DEVICE void take(const Share& share, Findings& findings) const {
+  ROWGRAD_DEVICE void take(const Share& share) const {
     const BatchView& batch = lookups.batch;
     const TableLayout& table = read_constant(lookups.layout.tables + share.table);
     if (forms.is_lean(table) != Lean) return;
     const Members<Lean> members(lookups, table, batch.sample_weights != nullptr);
     const bool is_max = !Lean && share.pooling == Pooling::max;
     const int32_t width = members.source.width;
-    const Groups groups = Groups(width, depth).pinned();
-    const Matrix to(output.data,
-                    rows_of(lookups.layout, batch.blocks, share.feature, output.stride), width,
-                    output.dtype, Lean);
-    // The shares go through one slab before the next, so a cache holds more of the frequent rows.
-    const uint32_t slabs = groups.slabs(width);
-    const uint32_t sides = lesser(slabs, share.count);
-    const uint32_t parts = sides == 1 ? share.count : share.count / sides;
-    const uint32_t side = sides == 1 ? 0 : share.index / parts;
-    if (side >= sides) return;
-    const Range samples = share.samples(groups, share.index - side * parts, parts);
-
-    for (uint32_t slab = side; slab < slabs; slab += sides) {
-      const auto column = static_cast<int>(slab * groups.columns() + 4 * groups.seat());
-      uint32_t bad_ids = 0;
-      for (uint32_t first = samples.begin; first < samples.end; first += wave_size()) {
-        const Range held{first, lesser(first + wave_size(), samples.end)};
-        const Range own = first + lane() < held.end
-                              ? findings.bag(batch, share.first_bag + first + lane())
-                              : Range{};
-        if (!is_max && !any(own.size() > 1)) {
-          const Term<Lean> term = members.term_at(own.begin, own.size() == 1, bad_ids);
-          copy_terms(members.source, groups, term, to, held, column, width);
-          continue;
+    // The last slab of a row may be narrower, and then has smaller groups.
+    const Groups groups =
+        Groups(lesser(width - share.first_column, int{slab_columns}), depth).pinned();
+    const int column = share.first_column + 4 * groups.seat();
+    const auto rows_in = [&](const void* base, int64_t stride, DType dtype, bool is_whole) {
+      return Matrix(base, rows_of(lookups.layout, batch.blocks, share.feature, stride), width,
+                    dtype, is_whole);
+    };
+    const Matrix to = rows_in(output.data, output.stride, output.dtype, Lean);
+    const Range samples = share.samples;
+    const uint32_t sample = samples.begin + lane();
+    Findings of_offsets;
+    const Range own =
+        sample < samples.end ? of_offsets.bag(batch, share.first_bag + sample) : Range{};
+    lookups.report(of_offsets, nullptr);
+    uint32_t bad_ids = 0;
+    if (!is_max && !any(own.size() > 1)) {
+      const Term<Lean> term = members.term_at(own.begin, own.size() == 1, bad_ids);
+      copy_terms(members.source, groups, term, to, samples, column, width);
+    } else {
+      prefetch_ids(batch,
+                   {shuffle(own.begin, 0), shuffle(own.end, static_cast<int>(samples.size() - 1))});
+      for (uint32_t done = 0; done < samples.size(); done += groups.count()) {
+        const uint32_t steward = done + groups.index();
+        const Range bag = from_lane(own, static_cast<int>(steward));
+        const auto place_in = [&](const Matrix& rows) {
+          return Place::at(rows.address(samples.begin + steward, column),
+                           steward < samples.size() ? width - column : 0);
+        };
+        Quad result[1];
+        if (is_max) {
+          Bits winners[1];
+          result[0] = pool_max(members, groups, bag, column, winners[0], bad_ids);
+          const Matrix list = rows_in(batch.winners, output.width, DType::fp32, false);
+          store<Reuse::unlikely>(list.format, {place_in(list)}, winners);
+        } else {
+          result[0] = pool_sum(members, groups, bag, column, share.pooling, bad_ids);
         }
-        const uint64_t pitch = to.address(groups.count(), 0) - to.origin;
-        uintptr_t address = to.address(first + groups.index(), column);
-        const int bags = uniform(static_cast<int>(held.size()));
-        for (int done = 0; done < bags; done += groups.count(), address += pitch) {
-          const int steward = done + groups.index();
-          const Range bag = from_lane(own, steward);
-          const int count = steward < bags ? width - column : 0;
-          Quad result[1];
-          if (is_max) {
-            Bits winners[1];
-            result[0] = pool_max(members, groups, bag, column, winners[0], bad_ids);
-            const Matrix list(batch.winners,
-                              rows_of(lookups.layout, batch.blocks, share.feature, output.width),
-                              width, DType::fp32);
-            store<Reuse::unlikely>(
-                list.format, {Place::at(list.address(first + steward, column), count)}, winners);
-          } else {
-            result[0] = pool_sum(members, groups, bag, column, share.pooling, bad_ids);
-          }
-          store<Reuse::unlikely>(to.format, {Place::at(address, count)}, result);
-        }
+        store<Reuse::unlikely>(to.format, {place_in(to)}, result);
       }
-      if (slab == 0) findings.bad_ids += bad_ids;
     }
+    if (share.first_column == 0)
+      lookups.report({bad_ids}, &lookups.layout.status->skipped_by_forward);
   }
 
   static ROWGRAD_DEVICE Quad pool_sum(const Members<Lean>& members, const Groups& groups, Range bag,
@@ -125,18 +118,33 @@ struct PoolBags {
                                 return term;
                               });
     };
-    Quad sum;
-    if (!any(bag.size() > run_length)) {
-      sum = sum_run(bag);
-    } else {
-      TreeSum<run_length, max_run_levels - 1> runs[4];
+    const auto for_each_run = [&](const auto& visit) {
       for (Range rest = bag; any(rest.size() > 0);) {
         const Range run{rest.begin, lesser(rest.begin + run_length, rest.end)};
-        const Quad own = sum_run(run);
-        unrolled<4>([&](int e) { runs[e].add(own.of[e]); });
+        visit(sum_run(run));
         rest.begin = run.end;
       }
+    };
+    Quad sum{};
+    if (!any(bag.size() > run_length)) {
+      sum = sum_run(bag);
+    } else if (!any(bag.size() > run_length * block_length)) {
+      TreeSum<run_length, 2> runs[4];
+      for_each_run([&](const Quad& run) { unrolled<4>([&](int e) { runs[e].add(run.of[e]); }); });
       unrolled<4>([&](int e) { sum.of[e] = runs[e].total(); });
+    } else {
+      // All the levels fit the same registers if the elements go one at a time.
+      const uint32_t counted = bad_ids;
+      ROWGRAD_NO_UNROLL
+      for (int e = 0; e < 4; ++e) {
+        count = 0;
+        bad_ids = counted;
+        TreeSum<run_length, max_run_levels - 1> runs;
+        for_each_run([&](const Quad& run) {
+          runs.add(e < 2 ? (e == 0 ? run.of[0] : run.of[1]) : (e == 2 ? run.of[2] : run.of[3]));
+        });
+        sum = {{sum.of[1], sum.of[2], sum.of[3], runs.total()}};
+      }
     }
     if (pooling == Pooling::mean) sum *= mean_scale(count);
     return count > 0 ? sum : Quad::all(0);
@@ -173,10 +181,12 @@ struct GatherRows {
   OutputView output;
   Forms forms;
   uint32_t span;
+  bool clears_unused_rows;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     const BatchView& batch = lookups.batch;
     Findings findings;
+    findings.look_at(batch);
     for (int64_t bag = int64_t{block_index()} * threads + thread_index(); bag < batch.bag_count;
          bag += int64_t{block_count()} * threads) {
       findings.bag(batch, bag);
@@ -185,19 +195,22 @@ struct GatherRows {
     const auto start = [&](uint32_t feature) {
       return position_of(batch, first_bag(batch, feature));
     };
+    const Range used{start(0), start(features)};
+    const Range all = clears_unused_rows ? Range{0, static_cast<uint32_t>(batch.id_count)} : used;
     const uint32_t first = wave_in_grid(threads) * span;
-    Range rest{greater(first, start(0)), lesser(first + span, start(features))};
+    Range rest{greater(first, all.begin), lesser(first + span, all.end)};
     while (rest.begin < rest.end) {
       const uint32_t feature =
           search({0, features - 1}, [&](uint32_t index) { return start(index + 1) > rest.begin; });
-      const uint32_t end = lesser(rest.end, start(feature + 1));
-      copy(read_constant(lookups.layout.features + feature).table, {rest.begin, end}, findings);
+      const uint32_t end = feature + 1 < features ? lesser(rest.end, start(feature + 1)) : rest.end;
+      copy(read_constant(lookups.layout.features + feature).table, {rest.begin, end}, used,
+           findings);
       rest.begin = end;
     }
     lookups.report(findings, &lookups.layout.status->skipped_by_forward);
   }
 
-  ROWGRAD_DEVICE void copy(int32_t index, Range positions, Findings& findings) const {
+  ROWGRAD_DEVICE void copy(int32_t index, Range positions, Range used, Findings& findings) const {
     const TableLayout& table = read_constant(lookups.layout.tables + index);
     if (forms.is_lean(table) != Lean) return;
     Members<Lean> members(lookups, table, false);
@@ -207,8 +220,9 @@ struct GatherRows {
     const Matrix to(output.data, {0, output.stride}, width, output.dtype, Lean);
     for (uint32_t first = positions.begin; first < positions.end; first += wave_size()) {
       const Range held{first, lesser(first + wave_size(), positions.end)};
-      const Term<Lean> term =
-          members.term_at(first + lane(), first + lane() < held.end, findings.bad_ids);
+      const uint32_t own = first + lane();
+      const Term<Lean> term = members.term_at(
+          own, own >= used.begin && own < lesser(held.end, used.end), findings.bad_ids);
       for (int column = 0; column < width; column += groups.columns()) {
         copy_terms(members.source, groups, term, to, held, column + 4 * groups.seat(), width);
       }
@@ -217,7 +231,8 @@ struct GatherRows {
 };
 
 template <bool Lean>
-void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Forms forms) {
+void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Forms forms,
+            bool clears) {
   const gpu::Device& device = stream.device();
   const int64_t ids = lookups.batch.id_count;
   const int64_t turn = 4 * device.wave_size;
@@ -228,7 +243,8 @@ void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Fo
                                                       divide_up(ids, waves * gpu::max_blocks)));
   const int64_t blocks = greater(grid_for(ids, span * waves),
                                  grid_for(lookups.batch.bag_count, 16 * GatherRows<Lean>::threads));
-  stream.launch(blocks, GatherRows<Lean>{lookups, output, forms, static_cast<uint32_t>(span)});
+  stream.launch(blocks,
+                GatherRows<Lean>{lookups, output, forms, static_cast<uint32_t>(span), clears});
 }
 
 }  // namespace
@@ -246,7 +262,8 @@ void GpuBackend::forward(const Call& call, const void* weights, const BatchView&
       layout, [&](const TableLayout& table) { return forms.is_lean(table); },
       [&](auto form) {
         constexpr bool lean = decltype(form)::value;
-        if (layout.unpooled) return gather<lean>(stream, lookups, view, forms);
+        if (layout.unpooled)
+          return gather<lean>(stream, lookups, view, forms, call.clears_unused_rows);
         const Shares shares(stream.device(), layout, batch, output.size);
         stream.launch(shares.blocks(stream.device()), PoolBags<lean>{lookups, view, forms, shares});
       });

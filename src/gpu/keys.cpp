@@ -48,6 +48,7 @@ struct MakeKeys {
     const auto own = [&](uint32_t each, int32_t count) {
       return Range{wave * each, lesser<uint32_t>(wave * each + each, count)};
     };
+    prefetch_ids(at.batch, own(span, at.batch.id_count));
     Findings findings;
     findings.look_at(at.batch);
     const Range own_bags = own(at.batch.bag_count / waves_for(at.batch) + 1, at.batch.bag_count);

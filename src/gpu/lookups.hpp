@@ -21,8 +21,15 @@ struct Lookups {
         policy(call.context.bad_ids),
         faulted(call.faulted) {}
 
-  ROWGRAD_DEVICE void report(Findings& findings, uint64_t* skipped) const {
+  // No bag reads its one offset.
+  ROWGRAD_DEVICE void check_empty_batch() const {
+    if (batch.bag_count > 0) return;
+    Findings findings;
     findings.look_at(batch);
+    report(findings, nullptr);
+  }
+
+  ROWGRAD_DEVICE void report(const Findings& findings, uint64_t* skipped) const {
     const bool has_fault = findings.report(layout, &batch, 1, policy, skipped);
     if (has_fault && faulted != nullptr) *faulted = true;
   }
@@ -66,44 +73,40 @@ class Members {
   int64_t padding_id_;
 };
 
-// One wave's part of one feature.
+// One wave's bags of one feature, in one slab of columns.
 struct Share {
   int32_t feature;
   Pooling pooling;
   int32_t table;
-  uint32_t first_bag;
-  uint32_t bags;
-  uint32_t index;  // among the feature's shares
-  uint32_t count;
-
-  // Its samples, if `part` of `parts` takes an equal number of the groups' turns.
-  ROWGRAD_DEVICE Range samples(const Groups& groups, uint32_t part, uint32_t parts) const {
-    const uint32_t each = divide_up(groups.turns(bags), parts) * groups.count();
-    const auto bound = [&](uint32_t k) {
-      return static_cast<uint32_t>(lesser<uint64_t>(uint64_t{k} * each, bags));
-    };
-    return {bound(part), bound(part + 1)};
-  }
+  uint32_t first_bag;  // of the feature
+  Range samples;       // at most one a lane
+  int first_column;
 };
 
-// A feature gets a share for every 2^shift of its cost, and at least one. So a wave finds its own
-// from the layout alone, and narrow features waste no waves.
+// Each slab of a feature gets a share for every 2^shift of its bags. The shares go through one slab
+// before the next, so a cache holds more of the frequent rows. A feature has room for a few more
+// than it needs, which lets a wave find its own from the layout alone.
 class Shares {
  public:
   static constexpr int threads = 128;
 
   // `room` is the size of the output.
   Shares(const gpu::Device& device, const Layout& layout, const BatchView& batch, int64_t room) {
-    const int64_t values = batch.blocks == nullptr
-                               ? batch.batch_size * layout.output_width
-                               : lesser(room, batch.bag_count * layout.max_width);
-    const int64_t cost = values + bag_cost * batch.bag_count;
-    const int64_t mean_length = greater(batch.id_count / greater(batch.bag_count, 1), 4);
-    const int64_t turn = 4 * device.wave_size;
-    const int64_t usual = turn * device.tuning.wave_lookups / mean_length;
-    const int64_t busy = cost / (int64_t{device.processors} * device.tuning.busy_waves);
-    shift_ = bits_for(greater(greater(lesser(usual, busy), turn), 2 * cost / gpu::max_blocks));
-    count_ = static_cast<uint32_t>((cost >> shift_) + layout.view.feature_count);
+    const int64_t slabs =
+        batch.blocks == nullptr
+            ? batch.batch_size * layout.slabs
+            : lesser(room / slab_columns + batch.bag_count,
+                     batch.bag_count * divide_up<int64_t>(layout.max_width, slab_columns));
+    const int64_t side_by_side =
+        int64_t{4} * device.wave_size /
+        greater<int64_t>(lesser<int64_t>(layout.max_width, slab_columns), 16);
+    const int64_t usual = side_by_side * device.tuning.wave_lookups /
+                          greater(batch.id_count / greater(batch.bag_count, 1), 1);
+    // Many rounds of waves, or the last would leave the device half empty for long.
+    const int64_t busy = slabs / (int64_t{8} * device.processors * device.tuning.busy_waves);
+    shift_ =
+        bits_for(lesser<int64_t>(greater(lesser(usual, busy), side_by_side), device.wave_size));
+    count_ = (slabs >> shift_) + layout.slabs;
   }
 
   int64_t blocks(const gpu::Device& device) const {
@@ -115,31 +118,35 @@ class Shares {
     const LayoutView& layout = lookups.layout;
     const BatchView& batch = lookups.batch;
     const auto first_of = [&](uint32_t feature) {
-      if (feature == static_cast<uint32_t>(layout.feature_count)) return count_;
-      const int64_t values = batch.blocks != nullptr
-                                 ? batch.blocks[feature].values_before
-                                 : layout.features[feature].column * batch.batch_size;
-      return static_cast<uint32_t>((values + bag_cost * first_bag(batch, feature)) >> shift_) +
-             feature;
+      const int64_t slabs = layout.features[feature].first_slab;
+      if (batch.blocks != nullptr) return (batch.blocks[feature].slabs_before >> shift_) + slabs;
+      return (slabs * batch.batch_size >> shift_) + slabs;
     };
-    const uint32_t own = wave_in_grid(threads);
-    if (own >= count_) return;
-    const uint32_t feature = search({0, static_cast<uint32_t>(layout.feature_count - 1)},
-                                    [&](uint32_t index) { return first_of(index + 1) > own; });
-    const FeatureLayout found = read_constant(layout.features + feature);
-    const uint32_t first = first_of(feature);
-    const auto bag = static_cast<uint32_t>(first_bag(batch, feature));
-    visit(Share{static_cast<int32_t>(feature), found.pooling, found.table, bag,
-                static_cast<uint32_t>(first_bag(batch, feature + 1)) - bag, own - first,
-                first_of(feature + 1) - first});
+    ROWGRAD_NO_UNROLL
+    for (int64_t own = wave_in_grid(threads); own < count_; own += waves_in_grid(threads)) {
+      const uint32_t feature = search({0, static_cast<uint32_t>(layout.feature_count - 1)},
+                                      [&](uint32_t index) { return first_of(index + 1) > own; });
+      const FeatureLayout found = read_constant(layout.features + feature);
+      const auto bag = static_cast<uint32_t>(first_bag(batch, feature));
+      const uint32_t bags = static_cast<uint32_t>(first_bag(batch, feature + 1)) - bag;
+      const uint32_t in_slab = (bags + (1 << shift_) - 1) >> shift_;
+      if (in_slab == 0) continue;
+      const uint64_t index = own - first_of(feature);
+      const uint64_t slab = index < in_slab ? 0 : index / in_slab;
+      const auto first = static_cast<uint32_t>(index - slab * in_slab) << shift_;
+      if (slab * slab_columns >= static_cast<uint32_t>(layout.tables[found.table].width)) continue;
+      visit(Share{static_cast<int32_t>(feature),
+                  found.pooling,
+                  found.table,
+                  bag,
+                  {first, lesser(first + (1 << shift_), bags)},
+                  static_cast<int>(slab * slab_columns)});
+    }
   }
 
  private:
-  // A cost is in values of the output. However narrow a bag is, it takes a group of lanes.
-  static constexpr int64_t bag_cost = 16;
-
   int shift_;
-  uint32_t count_;
+  int64_t count_;
 };
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -33,6 +33,7 @@
 //   Chunk<Bytes> load_if<Bytes, Reuse>(bool, const void*)    part of a row in global memory,
 //   void store_if<Bytes, Reuse>(bool, void*, const Chunk&)   aligned to Bytes; an idle lane loads 0
 //   Chunk<Bytes> load_always<Bytes>(const void*)             8 or 16 bytes
+//   void prefetch(const void*)
 //   float half_to_float(uint32_t pair, bool is_high)
 //   uint32_t floats_to_halves(float low, float high)         to nearest even
 //   int count_bits(LaneMask), lowest_bit(LaneMask), highest_bit(LaneMask)    the last two not of 0

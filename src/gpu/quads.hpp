@@ -102,8 +102,8 @@ struct Room {
   int count;
   uint32_t limit;  // 0 if nothing is, so that one comparison tests both that and a lean Start
 
-  Room() = default;
-  ROWGRAD_DEVICE Room(int left) : count(left), limit(opaque(left > 0 ? ~0u : 0)) {}
+  static ROWGRAD_DEVICE Room whole() { return {4, ~0u}; }
+  static ROWGRAD_DEVICE Room of(int left) { return {left, opaque(left > 0 ? ~0u : 0)}; }
 };
 
 // Where a row starts, from some origin; or nowhere.

@@ -95,9 +95,10 @@ class Gradients {
       Quad term[1];
       request<Reuse::likely>({DType::fp32, false},
                              {winner.place(reinterpret_cast<uintptr_t>(found.view.winners),
-                                           DType::fp32, is_max ? count : 0)},
+                                           DType::fp32, Room::of(is_max ? count : 0))},
                              winners);
-      load<Reuse::likely>({dtype, false}, {start.place(source.origin, dtype, count)}, term);
+      load<Reuse::likely>({dtype, false}, {start.place(source.origin, dtype, Room::of(count))},
+                          term);
       unscale(source.unscale, term);
       if (!is_max) term[0] *= as_float(factor);
       unrolled<4>([&](int e) {

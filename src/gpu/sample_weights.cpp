@@ -21,15 +21,16 @@ struct DotMembers {
   float* result;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    Findings findings;
     shares.visit_own(lookups, [&](const Share& share) {
+      if (share.first_column > 0) return;
+      Findings findings;
       const BatchView& batch = lookups.batch;
       const Members<false> members(lookups, read_constant(lookups.layout.tables + share.table),
                                    false);
       const Groups groups(members.source.width, 4);
       const Matrix rows(gradient, rows_of(lookups.layout, batch.blocks, share.feature, stride),
                         members.source.width, dtype);
-      const Range samples = share.samples(groups, share.index, share.count);
+      const Range samples = share.samples;
       for (uint32_t first = samples.begin; first < samples.end; first += groups.count()) {
         const uint32_t sample = first + groups.index();
         const Range bag =
@@ -43,8 +44,9 @@ struct DotMembers {
           if (term.start.is_present()) result[position] = dot * scale;
         }
       }
+      lookups.report(findings, nullptr);
     });
-    lookups.report(findings, nullptr);
+    lookups.check_empty_batch();
   }
 
   static ROWGRAD_DEVICE float scale_of(const Members<false>& members, const Groups& groups,
@@ -70,8 +72,8 @@ struct DotMembers {
         load<Reuse::likely>(rows.format, {Place::at(rows.address(sample, column), count)}, row);
         Place places[4];
         Quad products[4];
-        load_terms(source, term, groups.first_lane() + first, column, {count, count, count, count},
-                   places, products);
+        load_terms(source, term, groups.first_lane() + first, source.origin_at(column),
+                   Room::of(count), places, products);
         unscale(by, row);
         float sums[4];
         unrolled<4>([&](int s) {

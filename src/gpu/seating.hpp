@@ -66,7 +66,7 @@ struct Columns {
       : tile(number), first(seating.lane_column(number)) {
     unrolled<slots>([&](int s) {
       in_slot[s] = seating.width - seating.slot_column(s);
-      rooms[s] = in_slot[s] - first;
+      rooms[s] = Room::of(in_slot[s] - first);
     });
   }
 };

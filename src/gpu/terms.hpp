@@ -52,14 +52,14 @@ ROWGRAD_DEVICE void adjust(const Source& source, Quad (&values)[S], const ScaleO
 }
 
 // Each lane brings the term that it is steward of, and loads those of the lanes from `steward` on,
-// each from `column` past its start. Says where each came from.
+// each from the lane's own origin. Says where each came from.
 template <bool Lean, int S>
-ROWGRAD_DEVICE void load_terms(const Source& source, const Term<Lean>& own, int steward, int column,
-                               const Room (&rooms)[S], Place (&places)[S], Quad (&values)[S]) {
-  const DType dtype = source.format.dtype;
-  const uintptr_t origin = source.origin_at(column);
-  unrolled<S>(
-      [&](int s) { places[s] = from_lane(own.start, steward + s).place(origin, dtype, rooms[s]); });
+ROWGRAD_DEVICE void load_terms(const Source& source, const Term<Lean>& own, int steward,
+                               uintptr_t origin, const Room& room, Place (&places)[S],
+                               Quad (&values)[S]) {
+  unrolled<S>([&](int s) {
+    places[s] = from_lane(own.start, steward + s).place(origin, source.format.dtype, room);
+  });
   load<Reuse::likely>(source.format_of(own), places, values);
   adjust(source, values, [&](int s) { return from_lane(own.scale, steward + s); });
 }
@@ -70,7 +70,10 @@ ROWGRAD_DEVICE void load_terms(const Source& source, const Term<Lean>& own, int 
 template <int Depth, class TermAt, class Visit>
 ROWGRAD_DEVICE void for_each_term(const Source& source, const Groups& groups, Range range,
                                   int column, const TermAt& term_at, const Visit& visit) {
-  const Room room(source.width - column);
+  constexpr bool lean = std::is_same_v<decltype(term_at(0u, false)), Term<true>>;
+  // Lanes past the end of a lean row repeat its last quad.
+  const uintptr_t origin = source.origin_at(lean ? lesser(column, source.width - 4) : column);
+  const Room room = lean ? Room::whole() : Room::of(source.width - column);
   uint32_t first = range.begin;
   int left = static_cast<int>(range.size());
   ROWGRAD_NO_UNROLL
@@ -81,35 +84,33 @@ ROWGRAD_DEVICE void for_each_term(const Source& source, const Groups& groups, Ra
     int steward = groups.first_lane();
     const auto position = [&](int k) { return first + (steward - groups.first_lane()) + k; };
 
-    // While every group has terms left that need no arithmetic, no load needs a test. Lanes past
-    // the end of the row repeat its last quad.
+    // While every group has terms left that need no arithmetic, no load needs a test.
     const auto walk_plainly = [&](auto constant) {
       constexpr DType dtype = decltype(constant)::value;
-      const uintptr_t origin = source.origin_at(lesser(column, source.width - 4));
+      constexpr int bytes = dtype == DType::fp32 ? 16 : 8;
       ROWGRAD_NO_UNROLL
       for (; !any(steward + Depth > end); steward += Depth) {
         Bits bits[Depth];
         unrolled<Depth>([&](int k) {
           const uintptr_t address = from_lane(own.start, steward + k).address(origin, dtype);
-          bits[k] = pad_bits(load_always < dtype == DType::fp32
-                                 ? 16
-                                 : 8 > (reinterpret_cast<const void*>(address)));
+          bits[k] = pad_bits(load_always<bytes>(reinterpret_cast<const void*>(address)));
         });
         Quad values[Depth];
         widen(dtype, bits, values);
         unrolled<Depth>([&](int k) { visit(position(k), values[k]); });
       }
     };
-    if constexpr (std::is_same_v<decltype(own), const Term<true>>) {
-      if (!any(source.changes_terms || (is_inside && !own.start.is_present())))
+    if constexpr (lean) {
+      if (!any(source.changes_terms || (is_inside && !own.start.is_present()))) {
         with_dtype(source.format.dtype, walk_plainly);
+      }
     }
 
     ROWGRAD_NO_UNROLL
     for (; any(steward < end); steward += 4) {
       Place places[4];
       Quad values[4];
-      load_terms(source, own, steward, column, {room, room, room, room}, places, values);
+      load_terms(source, own, steward, origin, room, places, values);
       unrolled<4>([&](int k) {
         if (places[k].is_active) visit(position(k), values[k]);
       });

@@ -161,18 +161,18 @@ class RunTasks {
                divide_up<int64_t>(size.ids, run_length) *
                    divide_up<int64_t>(layout.max_trained_width, int64_t{4} * device.wave_size),
                device.tuning.wave_runs),
-        slab_columns_(4 * device.wave_size) {
+        columns_(4 * device.wave_size) {
     if (layout.unpooled || size.ids < 2 * size.bags) return;
     const int64_t column_bytes = 4 * size.bags / layout.view.feature_count;
-    for (int32_t columns = slab_columns_; columns >= 32; columns /= 2) {
+    for (int32_t columns = columns_; columns >= 32; columns /= 2) {
       if (columns * column_bytes > int64_t{device.tuning.cache_megabytes} << 20) continue;
-      slab_columns_ = columns;
+      columns_ = columns;
       return;
     }
   }
 
   ROWGRAD_DEVICE Groups groups(int32_t width) const {
-    return {lesser(width, slab_columns_), compiled_tuning.rows_in_flight};
+    return {lesser(width, columns_), compiled_tuning.rows_in_flight};
   }
 
   ROWGRAD_DEVICE uint32_t count(int32_t width, uint32_t runs) const {
@@ -180,7 +180,7 @@ class RunTasks {
   }
 
  private:
-  int32_t slab_columns_;
+  int32_t columns_;
 };
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -167,6 +167,9 @@ ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& 
   }
 }
 
+// These chips have no such instruction.
+ROWGRAD_DEVICE void prefetch(const void*) {}
+
 ROWGRAD_DEVICE float half_to_float(uint32_t pair, bool is_high) {
   return bit_cast<_Float16>(static_cast<uint16_t>(is_high ? pair >> 16 : pair));
 }

@@ -11,9 +11,26 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
+template <class Method>
+struct TunedUpdate : Update<Method> {
+  template <class Task>
+  ROWGRAD_DEVICE void take(const Reducer& reducer, const TableLayout& table, Task& task,
+                           gpu::Nothing& shared) const {
+    Rule rule = reducer.workspace.rules.constant(table.index);
+    // Scalar registers are scarce, and only vector instructions need these.
+    const auto in_lanes = [](auto&... values) {
+      ((values = as_float(opaque(as_bits(values)))), ...);
+    };
+    in_lanes(rule.learning_rate, rule.eps, rule.weight_decay, rule.width);
+    if constexpr (Method::counts_steps)
+      in_lanes(rule.beta1, rule.beta2, rule.unbias1, rule.unbias2);
+    TaskUpdate<Method, Task>(this->buffers, table, rule, task).run(shared);
+  }
+};
+
 // A wave owns consecutive steps, each of 4 rows of up to 256 elements, 2 of 512 or 1 of 1,024.
 template <class Method>
-struct TunedRows : ReduceRows<Update<Method>, RowTask<true, WaveLanes>> {
+struct TunedRows : ReduceRows<TunedUpdate<Method>, RowTask<true, WaveLanes>> {
   static constexpr const char* name = "tuned_rows";
 
   ROWGRAD_DEVICE void operator()(gpu::Nothing& shared) const {
@@ -41,7 +58,7 @@ void TunedBackend::update(const Call& call, const Reduction& reduction, const St
   with_method(call.layout, step, [&](auto tag) {
     stream.launch(step_dealer(stream.device(), call.layout, reduction.plan).blocks(),
                   TunedRows<typename decltype(tag)::Type>{
-                      {reducer, {forms, hip_tuned::max_width}, {buffers}}});
+                      {reducer, {forms, hip_tuned::max_width}, {{buffers}}}});
   });
 }
 

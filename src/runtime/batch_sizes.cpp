@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/scalar.hpp"
 #include "rowgrad/batch.hpp"
 #include "rowgrad/detail/select.hpp"
 
@@ -24,15 +25,15 @@ BatchSizes detail::make_batch_sizes(const Context& context, const Tables& tables
   auto blocks = std::make_shared<Blocks>();
   std::vector<Block> list;
   std::vector<std::pair<int64_t, int64_t>> extents;
-  int64_t values = 0;
+  int64_t slabs = 0;
   for (size_t feature = 0; feature < features; ++feature) {
     require_range(sizes[feature], 0, limits::bags, "BatchSizes: the size of feature ", feature);
     const int64_t start = output_starts.empty() ? blocks->output_size : output_starts[feature];
     require_range(start, 0, limits::elements, "BatchSizes: the output start of feature ", feature);
-    const int64_t end =
-        start + sizes[feature] * layout.tables[layout.features[feature].table].width;
-    list.push_back({blocks->bags, start, values});
-    values += end - start;
+    const int32_t width = layout.tables[layout.features[feature].table].width;
+    const int64_t end = start + sizes[feature] * width;
+    list.push_back({blocks->bags, start, slabs});
+    slabs += sizes[feature] * divide_up(width, slab_columns);
     blocks->bags += sizes[feature];
     require_range(blocks->bags, 0, limits::bags, "BatchSizes: the number of bags");
     if (start == end) continue;
@@ -40,7 +41,7 @@ BatchSizes detail::make_batch_sizes(const Context& context, const Tables& tables
     extents.emplace_back(start, end);
     blocks->output_size = std::max(blocks->output_size, end);
   }
-  list.push_back({blocks->bags, blocks->output_size, values});
+  list.push_back({blocks->bags, blocks->output_size, slabs});
 
   std::sort(extents.begin(), extents.end());
   for (size_t index = 1; index < extents.size(); ++index) {

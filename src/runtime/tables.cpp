@@ -100,7 +100,8 @@ void lay_out_features(Layout& layout) {
             name_of(layout.features.empty() ? feature.pooling : layout.features[0].pooling),
             "', but 'none' must be for all features or for none");
     layout.features.push_back(
-        {layout.output_width, static_cast<int32_t>(feature.table), feature.pooling});
+        {layout.output_width, static_cast<int32_t>(feature.table), feature.pooling, layout.slabs});
+    layout.slabs += divide_up(layout.tables[feature.table].width, slab_columns);
     layout.tables[feature.table].is_lean &=
         feature.pooling != Pooling::max && (layout.unpooled || layout.output_width % 4 == 0);
     layout.output_width += layout.tables[feature.table].width;

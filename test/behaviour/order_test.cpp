@@ -45,7 +45,8 @@ Floats products(const Floats& a, const Floats& b) {
 }
 
 constexpr int64_t width = 19;
-constexpr int64_t lengths[] = {63, 64, 65, 66, 128, 129, 1000, 4096, 4097, 4200, 8300};
+constexpr int64_t lengths[] = {31,  32,  33,  63,   64,   65,   66,   128,
+                               129, 512, 513, 1000, 4096, 4097, 4200, 8300};
 
 // The sums in runs of 64, having made sure that these rows tell that order from its neighbours.
 Floats expected_sums(const Floats& rows) {

@@ -48,7 +48,13 @@ class TunedChecks(unittest.TestCase):
     def test_every_path_to_the_first_wait_counts(self):
         join = "s_nop 0\n.LBB0_30: ;   in Loop: Header=BB0_10 Depth=3"
         found = counted(
-            [*loads("dword", 2), "s_cbranch_execz .LBB0_30", *loads("dword", 3), join, *self.sound]
+            [
+                *loads("dwordx4", 2),
+                "s_cbranch_execz .LBB0_30",
+                *loads("dwordx4", 3),
+                join,
+                *self.sound,
+            ]
         )
         self.assertEqual(found.loads_in_flight(), (6, 9))
         self.assertEqual(found.instructions, 14)
@@ -57,7 +63,7 @@ class TunedChecks(unittest.TestCase):
         shared = counted(self.sound)
         self.assertEqual(tuned.worse(shared, shared), [])
         self.assertEqual(
-            tuned.worse(counted([*loads("dword", 3), WAIT, "v_nop", "s_nop 0"]), shared),
+            tuned.worse(counted([*loads("dwordx4", 3), WAIT, "v_nop", "s_nop 0"]), shared),
             ["has 1 vector instructions against 0", "has 3 loads in flight against 4"],
         )
 

@@ -41,7 +41,7 @@ def test_counts(part):
     case = case._replace(workload=case.workload._replace(tables=case.workload.tables[:1]))
     batch = part("batch").Batch([np.array([3] * 65 + [5] * 5)], [np.array([70, 0])], None)
     least = (2 * 2 + 1) * 512
-    after = [ours("SumPieces", 650, least), ours("Rows<Update<float> >", 100, least)]
+    after = [ours("SumRuns", 650, least), ours("Rows<Update<float> >", 100, least)]
     passes = {"forward": [ours("PoolBags", 1400)], "backward": PLAN + after}
     counts = part("counts").counts_of(case, batch, passes)
     assert counts == {"update": 50, "long row": 10, "forward": 20, "plan": 32, "DRAM": 2}

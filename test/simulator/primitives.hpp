@@ -121,6 +121,8 @@ gpu::Chunk<Bytes> load_always(const void* address, CallSite site = CallSite::her
   return load_if<Bytes>(true, address, site);
 }
 
+inline void prefetch(const void*) {}
+
 inline float half_to_float(uint32_t pair, bool is_high) {
   return scalar::widen(Tag<Half>{}, is_high ? pair >> 16 : pair & 0xffff);
 }

@@ -132,8 +132,9 @@ std::vector<bench::Workload> small_workloads() {
 
 // Most workloads shrink over a hundred times, and so the device to one of an H100's processors.
 void add_metered_devices() {
-  add_device("metered32", "metered", {"sim32", 32, 1, detail::cuda::tuning_table[0].tuning});
-  add_device("metered64", "metered", {"sim64", 64, 1, detail::cuda::tuning_table[0].tuning});
+  constexpr auto tuning = detail::gpu::tuning_for("sm_90", detail::cuda::tuning_table);
+  add_device("metered32", "metered", {"sim32", 32, 1, tuning});
+  add_device("metered64", "metered", {"sim64", 64, 1, tuning});
 }
 
 StepCounts count_step(const bench::Workload& workload, int wave_size,

@@ -75,6 +75,8 @@ struct Call {
   // With these, `sparse_gradient` pads no row: a row of table t goes to value_starts[t], plus its
   // rank among all rows times its width. With null values it gives only the rows.
   const int64_t* value_starts = nullptr;
+  // Without pooling, a GPU's `forward` then writes zeros to the rows outside the offsets.
+  bool clears_unused_rows = false;
 };
 
 class Backend {

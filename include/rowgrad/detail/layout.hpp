@@ -37,10 +37,14 @@ struct TableLayout {
   bool is_lean;
 };
 
+// Going forward, a GPU sums a feature's columns in slabs of this many.
+inline constexpr int slab_columns = 128;
+
 struct FeatureLayout {
   int64_t column;  // in a pooled output row
   int32_t table;
   Pooling pooling;
+  int64_t first_slab;  // those of earlier features
 };
 
 // What kernels have found since the last `check`. Zeros mean nothing.
@@ -83,6 +87,7 @@ struct Layout {
   int64_t max_width = 0;
   int64_t max_trained_width = 0;
   int64_t output_width = 0;
+  int64_t slabs = 0;  // of all features
   bool unpooled = false;
   bool has_mean = false;
   bool has_max = false;
@@ -98,7 +103,7 @@ struct Layout {
 struct Block {
   int64_t first_bag;
   int64_t output_start;
-  int64_t values_before;  // in the blocks of earlier features, wherever those lie
+  int64_t slabs_before;  // in all the bags of earlier features
 };
 
 struct Blocks {
