@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import _core, _torch_private
 from ._devices import is_capturing, plain_copy
-from ._kernels import Batch, Tables
+from ._kernels import Batch, Tables, emptied_if
 
 enabled = True
 # With fewer, the copy and the events would cost the host about what the plan costs the device.
@@ -129,7 +129,7 @@ def start(tables: Tables, weight: Tensor, batch: Batch, faulted: Tensor) -> Earl
     try:
         copy = batch._replace(
             ids=plain_copy(ids, ids.dtype),
-            offsets=offsets.masked_fill(faulted, 0),
+            offsets=emptied_if(faulted, offsets),
             sample_weights=None if weights is None else plain_copy(weights, torch.float32),
         )
         return EarlyPlan(tables, weight.dtype, copy, pace)

@@ -26,6 +26,11 @@ class Batch(NamedTuple):
     starts: Sequence[int] | None = None  # and where each feature's block lies in the output
 
 
+def emptied_if(faulted: Tensor, offsets: Tensor) -> Tensor:
+    """A copy, which is zeros if the flag is set. It takes one launch, and masked_fill two."""
+    return offsets.addcmul(offsets, faulted, value=-1)
+
+
 class Settings(NamedTuple):
     """All of an optimizer but its rate."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _early_plan, _ops, _torch_private
 from ._devices import is_capturing, readable
 from ._early_plan import EarlyPlan
-from ._kernels import Batch, shared_tables
+from ._kernels import Batch, emptied_if, shared_tables
 from ._layout import find_layout
 from ._owner import Owner, owner_of
 from ._parameters import Weight, legible
@@ -111,7 +111,7 @@ class _Lookup(torch.autograd.Function):
         early = None
         if faulted is not None and (early := _take_early_plan(ctx, gradient)) is None:
             # A GPU went on after bad data. Emptied, that batch trains nothing and faults no more.
-            offsets = offsets.masked_fill(faulted, 0)
+            offsets = emptied_if(faulted, offsets)
         batch = early.batch if early else Batch(ids, offsets, sample_weights, winners, sizes)
         needs = ctx.needs_input_grad
 

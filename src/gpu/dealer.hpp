@@ -16,7 +16,7 @@ class Dealer {
   static constexpr int64_t size_of_deal(int64_t tables) { return tables + 2; }
 
   Dealer(const gpu::Device& device, int64_t most_tasks, int usual)
-      : usual_(usual), busy_waves_(device.processors * device.tuning.busy_waves) {
+      : usual_(usual), busy_waves_(rounds * device.processors * device.tuning.busy_waves) {
     const int64_t waves =
         greater(divide_up<int64_t>(most_tasks, usual), lesser<int64_t>(most_tasks, busy_waves_));
     blocks_ = static_cast<uint32_t>(grid_for(
@@ -57,6 +57,9 @@ class Dealer {
   }
 
  private:
+  // Tasks differ in cost, so with fewer rounds of waves the last would leave the device idle.
+  static constexpr int rounds = 4;
+
   uint32_t usual_;
   uint32_t busy_waves_;
   uint32_t blocks_;

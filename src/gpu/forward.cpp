@@ -1,4 +1,4 @@
-// The lookup, with pooling and without.
+// The lookup, with pooling and without. terms.hpp explains stewards.
 #include "gpu/backend.hpp"
 #include "gpu/lookups.hpp"
 
@@ -10,6 +10,7 @@ struct OutputView {
   DType dtype;
   int64_t stride;
   int64_t width;
+  bool fits_cache;  // then it is left there, for whatever reads it next
 };
 
 // Lane k is the steward of row `rows.begin + k`. The groups copy four rows each at a time, and
@@ -100,7 +101,8 @@ struct PoolBags {
         } else {
           result[0] = pool_sum(members, groups, bag, column, share.pooling, bad_ids);
         }
-        store<Reuse::unlikely>(to.format, {place_in(to)}, result);
+        output.fits_cache ? store<Reuse::likely>(to.format, {place_in(to)}, result)
+                          : store<Reuse::unlikely>(to.format, {place_in(to)}, result);
       }
     }
     if (share.first_column == 0)
@@ -128,8 +130,8 @@ struct PoolBags {
     Quad sum{};
     if (!any(bag.size() > run_length)) {
       sum = sum_run(bag);
-    } else if (!any(bag.size() > run_length * block_length)) {
-      TreeSum<run_length, 2> runs[4];
+    } else if (!Lean || !any(bag.size() > run_length * block_length)) {
+      TreeSum<run_length, Lean ? 2 : max_run_levels - 1> runs[4];
       for_each_run([&](const Quad& run) { unrolled<4>([&](int e) { runs[e].add(run.of[e]); }); });
       unrolled<4>([&](int e) { sum.of[e] = runs[e].total(); });
     } else {
@@ -197,7 +199,8 @@ struct GatherRows {
     };
     const Range used{start(0), start(features)};
     const Range all = clears_unused_rows ? Range{0, static_cast<uint32_t>(batch.id_count)} : used;
-    const uint32_t first = wave_in_grid(threads) * span;
+    const auto first = static_cast<uint32_t>(
+        lesser<uint64_t>(uint64_t{wave_in_grid(threads)} * span, batch.id_count));
     Range rest{greater(first, all.begin), lesser(first + span, all.end)};
     while (rest.begin < rest.end) {
       const uint32_t feature =
@@ -252,11 +255,14 @@ void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Fo
 void GpuBackend::forward(const Call& call, const void* weights, const BatchView& batch,
                          const Output& output) const {
   const Lookups lookups(call, weights, batch);
-  const OutputView view{output.data, output.dtype, output.row_stride, call.layout.output_width};
   Stream stream = open(call);
+  const OutputView view{
+      output.data, output.dtype, output.row_stride, call.layout.output_width,
+      output.size * size_of(output.dtype) >> 20 < stream.device().tuning.cache_megabytes};
   const Layout& layout = call.layout;
+  const bool is_flat = batch.blocks != nullptr && !layout.unpooled;
   const Forms forms{Forms::suits(weights) &&
-                    Forms::suits(output.data, batch.blocks == nullptr ? output.row_stride : 0) &&
+                    Forms::suits(output.data, is_flat ? 0 : output.row_stride) &&
                     (layout.unpooled ? layout.output_width % 4 == 0 : batch.has_aligned_bags)};
   for_each_form(
       layout, [&](const TableLayout& table) { return forms.is_lean(table); },

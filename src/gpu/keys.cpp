@@ -6,8 +6,8 @@ namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
 // A wave owns `span` positions of one batch, whichever bags they are in, and validates an equal
-// part of its offsets. So a long bag spreads over many waves. Only a mean that may leave ids out is
-// counted by one lane.
+// part of its offsets. So a long bag spreads over many waves. For a mean that may leave ids out,
+// one lane walks the whole bag to count them.
 template <class Key>
 struct MakeKeys {
   static constexpr const char* name = "make_keys";
@@ -101,9 +101,9 @@ struct MakeKeys {
         read_constant(layout.tables + read_constant(layout.features + feature).table);
     const auto last_bag = static_cast<uint32_t>(first_bag(batch, feature + 1) - 1);
     for (; bag <= last_bag; bag += wave_size()) {
-      // Without pooling a lookup's bag does not matter, so the feature counts as one.
-      const uint32_t own_end =
-          position_of(batch, (unpooled ? last_bag : lesser(bag + lane(), last_bag)) + 1);
+      uint32_t own_end = position_of(batch, lesser(bag + lane(), last_bag) + 1);
+      // Without pooling a lookup's bag does not matter, so the rest of the feature counts as one.
+      if (unpooled) own_end = greater(own_end, position_of(batch, last_bag + 1));
       const uint32_t end =
           lesser(rest.end, greater(shuffle(own_end, 0), shuffle(own_end, wave_size() - 1)));
       if (end <= rest.begin) break;

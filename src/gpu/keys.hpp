@@ -25,7 +25,7 @@ struct Batches {
 };
 
 // Validates the batches, and fills in the workspace's `keys` and `bags`, and `plan.in_second_pair`.
-// Where the sort carries positions, `bags` holds those.
+// Where the sort carries positions, `bags` holds those, until the rows are listed.
 void sort_lookups(Stream& stream, const Call& call, const Batches& batches, PlanData& plan);
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -70,7 +70,7 @@ struct Array {
   ROWGRAD_DEVICE void set(int64_t index, const T& value) const { write(at(index), value); }
 };
 
-// Positions in the ids, or in the sorted lookups.
+// Of positions in the ids, sorted lookups, samples, rows or tasks.
 struct Range {
   uint32_t begin;
   uint32_t end;
@@ -93,7 +93,8 @@ ROWGRAD_DEVICE uint32_t search(Range range, const Predicate& past) {
 }
 
 // A wave in equal groups of lanes. A lane holds a quad, four adjacent elements, of its group's row.
-// A group is the least power of two that holds the row, or else the whole wave.
+// A group is the least power of two that holds the row and has `least_size` lanes, or else the
+// whole wave.
 class Groups {
  public:
   ROWGRAD_DEVICE Groups(int32_t width, int least_size)

@@ -1,5 +1,5 @@
 // The two launches before a reduction's last. They leave the sums of the long rows' runs in the
-// workspace, and add up those of the hot rows.
+// workspace, and add up those of the warm and hot rows.
 #include "gpu/reduce.hpp"
 #include "gpu/scan.hpp"
 #include "gpu/seating.hpp"
@@ -55,8 +55,9 @@ struct SumRuns {
 };
 
 // The first block readies the tables for the next launch, and counts the step. The others add the
-// sums of runs. A wave owns a warm row. A block owns some columns of a hot row: a thread adds
-// run_length of the sums for one quad, and then a thread for each quad adds those results in order.
+// sums of runs. A wave owns some columns of a warm row. A block owns some columns of a hot row: a
+// thread adds run_length of the sums for one quad, and then a thread for each quad adds those
+// results in order.
 struct FinishRuns {
   static constexpr const char* name = "finish_runs";
   static constexpr int threads = 256;
@@ -68,8 +69,9 @@ struct FinishRuns {
 
   Reducer reducer;
   Preparation preparation;
-  Dealer dealer;   // of the next launch
-  uint32_t sides;  // the blocks that share a hot row
+  Dealer dealer;        // of the next launch
+  uint32_t sides;       // the blocks that share a hot row
+  uint32_t warm_sides;  // and the waves that share a warm one
 
   ROWGRAD_DEVICE void operator()(Shared& shared) const {
     const Workspace& workspace = reducer.workspace;
@@ -90,11 +92,11 @@ struct FinishRuns {
       }
       // From the other end of the grid, which has less to do.
       const uint32_t waves = waves_in_grid(threads) - threads / wave_size();
-      const uint32_t warm_rows = read_constant(&workspace.header->warm_rows);
-      for (uint32_t task = waves_in_grid(threads) - 1 - wave_in_grid(threads); task < warm_rows;
+      const uint32_t warm_tasks = read_constant(&workspace.header->warm_rows) * warm_sides;
+      for (uint32_t task = waves_in_grid(threads) - 1 - wave_in_grid(threads); task < warm_tasks;
            task += waves) {
-        const uint32_t row = workspace.warm_rows.constant(task);
-        add_warm(workspace.lookups_of(row), width_of(row));
+        const uint32_t row = workspace.warm_rows.constant(task / warm_sides);
+        add_warm(workspace.lookups_of(row), task % warm_sides, width_of(row));
       }
     }
   }
@@ -117,11 +119,17 @@ struct FinishRuns {
     return sum;
   }
 
-  ROWGRAD_DEVICE void add_warm(Range row, int32_t width) const {
-    if (row.size() > block_length) return;
-    for (int column = 4 * lane(); column < width; column += 4 * wave_size()) {
-      reducer.workspace.partials.set(reducer.workspace.partial(row.begin, 0, column),
-                                     add_runs(row, 0, column));
+  ROWGRAD_DEVICE void add_warm(Range row, uint32_t side, int32_t width) const {
+    if (row.size() > hot_length) return;
+    const Workspace& workspace = reducer.workspace;
+    const auto stride = static_cast<int>(4 * wave_size() * warm_sides);
+    for (auto column = static_cast<int>(4 * (side * wave_size() + lane())); column < width;
+         column += stride) {
+      Quad sum = Quad::all(identity());
+      for (uint32_t done = 0; done < row.size(); done += block_length) {
+        sum += add_runs(row, static_cast<int>(done / run_length), column);
+      }
+      workspace.partials.set(workspace.partial(row.begin, 0, column), sum);
     }
   }
 
@@ -245,12 +253,14 @@ Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
         });
   }
   const int64_t sides = grid_for(call.layout.max_trained_width, 4 * FinishRuns::quads, 16);
+  const int64_t warm_sides =
+      grid_for(call.layout.max_trained_width, int64_t{4} * device.wave_size, 8);
   const int64_t blocks =
-      workspace.hot_rows.size * sides +
-      divide_up<int64_t>(workspace.warm_rows.size, FinishRuns::threads / device.wave_size);
+      workspace.hot_rows.size * sides + divide_up<int64_t>(workspace.warm_rows.size * warm_sides,
+                                                           FinishRuns::threads / device.wave_size);
   stream.launch(1 + lesser(blocks, int64_t{8} * device.processors),
                 FinishRuns{reducer, preparation, step_dealer(device, call.layout, reduction.plan),
-                           static_cast<uint32_t>(sides)});
+                           static_cast<uint32_t>(sides), static_cast<uint32_t>(warm_sides)});
   return reducer;
 }
 

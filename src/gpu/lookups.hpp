@@ -21,7 +21,7 @@ struct Lookups {
         policy(call.context.bad_ids),
         faulted(call.faulted) {}
 
-  // No bag reads its one offset.
+  // A batch without bags has one offset, which no share reads.
   ROWGRAD_DEVICE void check_empty_batch() const {
     if (batch.bag_count > 0) return;
     Findings findings;
@@ -90,12 +90,12 @@ class Shares {
  public:
   static constexpr int threads = 128;
 
-  // `room` is the size of the output.
-  Shares(const gpu::Device& device, const Layout& layout, const BatchView& batch, int64_t room) {
+  Shares(const gpu::Device& device, const Layout& layout, const BatchView& batch,
+         int64_t output_size) {
     const int64_t slabs =
         batch.blocks == nullptr
             ? batch.batch_size * layout.slabs
-            : lesser(room / slab_columns + batch.bag_count,
+            : lesser(output_size / slab_columns + batch.bag_count,
                      batch.bag_count * divide_up<int64_t>(layout.max_width, slab_columns));
     const int64_t side_by_side =
         int64_t{4} * device.wave_size /

@@ -170,7 +170,7 @@ struct ListRows {
           workspace.runs.set(index, run);
           if (run.number == warm_length / run_length) {
             workspace.warm_rows.set(atomic_add(&workspace.header->warm_rows, 1u), run.row);
-          } else if (run.number == block_length / run_length) {
+          } else if (run.number == hot_length / run_length) {
             workspace.hot_rows.set(atomic_add(&workspace.header->hot_rows, 1u), run.row);
           }
         });

@@ -9,7 +9,7 @@
 //   512     0       row 0       row 0       row 0       row 0     and wider rows a tile at a time
 //
 // Lane 4t + s of a group is the steward of the group's slot s in step t. So a group of n lanes
-// prepares n / 4 steps at once, which is a task.
+// prepares n / 4 steps at once, which is a task. terms.hpp explains stewards.
 #pragma once
 
 #include "gpu/quads.hpp"

@@ -7,7 +7,7 @@
 namespace rowgrad::detail::gpu {
 
 struct Tuning {
-  // These are compiled into the kernels, so only device code may read them.
+  // These are compiled into the kernels, so only device code and launch bounds may read them.
   int rows_in_flight;  // 4 or 8: of a lane that sums a bag or a run
   int sum_blocks;      // that must fit a multiprocessor (on AMD, waves a SIMD), which caps the
                        // registers: of those sums,

@@ -14,13 +14,15 @@ struct Header {
   uint32_t hot_rows;
 };
 
-// A row with at least so many lookups is long, and its runs are summed beforehand. Then it has this
-// many for each of its runs, so the place of a run's sum follows from where the row starts.
+// A row with at least so many lookups is long, and its runs are summed beforehand. Then it has at
+// least this many for each of its runs, so the place of a run's sum follows from where the row
+// starts.
 inline constexpr uint32_t long_length = run_length / 2;
 
-// A row with more than so many is warm, or with more than block_length hot. The sums of its runs
+// A row with more than so many is warm, or with more than hot_length hot. The sums of its runs
 // are added beforehand too, so that no row keeps a wave of the last launch for long.
 inline constexpr uint32_t warm_length = 8 * run_length;
+inline constexpr uint32_t hot_length = 4 * block_length;
 
 struct alignas(8) Run {
   uint32_t row;  // among the distinct rows
@@ -64,14 +66,15 @@ struct Workspace {
   Array<uint32_t> bags;
   // Only if the plan scales: the bits of each lookup's scale, or under max pooling its position.
   Array<uint32_t> factors;
-  Array<uint32_t> row_starts;  // in the lookups; a last entry ends this list and the next
+  Array<uint32_t> row_starts;  // in the lookups; this list and the next have a closing entry
   Array<Counts> table_starts;
   Array<uint32_t> run_deal;
   Array<Run> runs;
   Array<uint32_t> warm_rows;  // the hot ones too
   Array<uint32_t> hot_rows;
 
-  // Only while planning. The sort's second pair of arrays becomes `factors` and `row_starts`.
+  // Only while planning, though the norm borrows `bag_at` and `spare`. The sort's second pair of
+  // arrays becomes `factors` and `row_starts`.
   Array<uint32_t> bag_at;   // for each position, where the sort carries those
   Array<float> bag_scales;  // 0 under max pooling
   Array<Counts> tile_starts;
@@ -104,13 +107,14 @@ struct Workspace {
     take(run_deal, Dealer::size_of_deal(tables));
     take(runs, size.ids / long_length);
     take(warm_rows, size.ids / (warm_length + 1));
-    take(hot_rows, size.ids / (block_length + 1));
+    take(hot_rows, size.ids / (hot_length + 1));
 
     take(bag_at, size.ids);
     take(bag_scales, layout.has_mean || layout.has_max ? size.bags : 0);
     take(tile_starts, lesser(size.ids / 32 + 1, most_tiles) + 1);
     take(table_positions, tables + 1);
-    // The vendors' sorts need up to a byte an id, for what their blocks tell one another.
+    // The vendors' sorts need up to a byte an id, for what their blocks tell one another. This is
+    // two.
     take(spare, size.ids / 2 + (64 << 10));
 
     take(rules, tables);

@@ -93,15 +93,18 @@ TEST_P(DataError, BadOffsetsFailUnderEitherPolicyAndComeBeforeBadIds) {
       {{-1, 1, 3}, {0, 0, 0, -1}},
       {{4, 4, 4}, {0, 0, 0, 4}},
       {{0, 2, 1, 0, 3}, {0, 0, 2, 1}},
+      {{0, 3, 1, 2, 3}, {0, 0, 2, 1}},
       {{0, 1, 1, -2, 3}, {0, 1, 3, -2}},
       {{0, int64_t{1} << 32, 3}, {0, 0, 1, int64_t{1} << 32}},
       {{0, 1, INT64_MIN}, {0, 1, 2, INT64_MIN}}};
   for (const BadIds policy : {BadIds::fail, BadIds::skip}) {
     for (const auto& [offsets, fault] : cases) {
-      Problem problem = small_problem({77, 2, 3}, offsets, Pooling::sum, {4, 4});
-      problem.bad_ids = policy;
-      problem.batches[0].offsets_are_int64 = fault.value != static_cast<int32_t>(fault.value);
-      expect_fault(context(), problem, ErrorKind::bad_offsets, fault);
+      for (const Pooling pooling : {Pooling::sum, Pooling::none}) {
+        Problem problem = small_problem({77, 2, 3}, offsets, pooling, {4, 4});
+        problem.bad_ids = policy;
+        problem.batches[0].offsets_are_int64 = fault.value != static_cast<int32_t>(fault.value);
+        expect_fault(context(), problem, ErrorKind::bad_offsets, fault);
+      }
     }
   }
 }

@@ -39,7 +39,8 @@ void expect_reference_step(const Context& context, const Problem& problem) {
 }
 
 TEST_P(Edge, RowsAroundOneRunAndOneRunOfRuns) {
-  const Integers counts = {1, 64, 65, 0, 2, 4096, 63, 4097, 128, 4095, 129, 8192, 8193, 1};
+  const Integers counts = {1,    64,   65, 0,  2,  4096, 63,  4097, 128,   4095, 129,
+                           8192, 8193, 1,  31, 32, 33,   512, 513,  16384, 16385};
   expect_reference_bits(context(), rows_seen(counts, {0, 3}, 7, OptimizerKind::lamb));
   expect_reference_step(context(), rows_seen(counts, {0, 40}, 7, OptimizerKind::rowwise_adagrad));
 }
@@ -51,9 +52,10 @@ TEST_P(Edge, ARowWithThreeLevelsOfRuns) {
 
 TEST_P(Edge, ABagWithThreeLevelsOfRuns) {
   Problem problem =
-      random_problem({{1000, 3}, {1000, 7, DType::fp16}}, 1, crowd, OptimizerKind::sgd);
-  problem.features[0].pooling = Pooling::mean;
-  problem.tables[0].padding_id = 7;
+      random_problem({{1000, 4, DType::fp16}, {1000, 12}}, 1, crowd, OptimizerKind::sgd);
+  problem.features[0].pooling = problem.features[1].pooling = Pooling::mean;
+  problem.tables[1].padding_id = 7;
+  problem.tables[1].weights.row_stride = 13;  // a GPU's other form
   EXPECT_TRUE(same_bits(Instance(context(), problem).forward(),
                         Instance(Context{"reference"}, problem).forward()));
   expect_reference_step(context(), problem);
@@ -88,6 +90,19 @@ TEST_P(Edge, LongRowsOfSeveralTilesWithEveryOptimizer) {
                           rows_seen({65, 1, 130}, table, 9, static_cast<OptimizerKind>(kind)));
   }
   expect_reference_step(context(), rows_seen({2, 4097}, {0, 1028}, 90, OptimizerKind::lars));
+}
+
+TEST_P(Edge, UnpooledRowsWithABatchSizeForEachFeatureTakeAnOddStride) {
+  const Tables tables(context(), {{2, 4}}, {{0, Pooling::none}, {0, Pooling::none}});
+  const Buffer<float> weights(context(), Floats{1, 2, 3, 4, 5, 6, 7, 8});
+  const Buffer<int32_t> ids(context(), {1, 0, 1});
+  const Buffer<int32_t> offsets(context(), {0, 1, 2, 3});
+  const BatchSizes sizes(context(), tables, {1, 2});
+  Buffer<float> values(context(), 15);
+  Output output = values;
+  output.row_stride = 5;
+  forward(context(), tables, weights, {ids, offsets, {}, {}, &sizes}, output);
+  EXPECT_EQ(values.read(), (Floats{5, 6, 7, 8, 0, 1, 2, 3, 4, 0, 5, 6, 7, 8, 0}));
 }
 
 TEST_P(Edge, TheWidestRow) {

@@ -47,6 +47,15 @@ TEST_P(Extreme, ReachesRowsPast2To32UpToTheLimit) {
   }
 }
 
+// A GPU addresses the first table with 32 bits, and must not try that on the second.
+TEST_P(Extreme, ReachesElementsAround2To34) {
+  for (const int64_t rows : {1023, 1025}) {
+    Table table{rows, 8, DType::fp16};
+    table.weights.row_stride = 1 << 24;
+    expect_last_row_trained<int32_t>(context(), table);
+  }
+}
+
 TEST_P(Extreme, TakesTheLongestRowStride) {
   Table table{3, 8, DType::fp16};
   table.weights.row_stride = limits::row_stride;
@@ -99,6 +108,20 @@ TEST_P(Extreme, ANaNOrAnInfinityReachesItsOwnRowAndNoOther) {
       EXPECT_FALSE(std::isfinite(weights[2 * width]));
       EXPECT_TRUE(same_bits(others(weights), others(healthy)));
     }
+  }
+}
+
+// On a GPU, these widths leave lanes idle, and infinity times their zero would be NaN.
+TEST_P(Extreme, AnInfiniteSampleWeightGivesAnInfiniteSumOfSquares) {
+  for (const int64_t width : {12, 160}) {
+    Problem problem = small_problem({1, 2, 2}, {0, 1, 3}, Pooling::sum, {width});
+    problem.optimizer = {OptimizerKind::rowwise_adagrad, 0.5f};
+    problem.batches[0].sample_weights = {INFINITY, 1, INFINITY};
+    Instance instance(context(), problem);
+    Instance expected(Context{"reference"}, problem);
+    instance.backward();
+    expected.backward();
+    EXPECT_TRUE(same_results(snapshot(instance), snapshot(expected))) << width;
   }
 }
 

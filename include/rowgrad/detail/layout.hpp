@@ -33,7 +33,8 @@ struct TableLayout {
   Optimizer optimizer;
   int32_t sole_feature;  // -1 unless just one feature reads the table
   // Its rows, their state and its features' columns lie at multiples of 4 elements, the rows span
-  // less than 2^34, and no feature takes their maximum. A GPU then needs fewer instructions.
+  // less than 2^34 elements, and no feature takes their maximum. A GPU then needs fewer
+  // instructions.
   bool is_lean;
 };
 

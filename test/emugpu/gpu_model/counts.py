@@ -15,7 +15,7 @@ from .launches import (
     total,
 )
 
-_LONG_ROW = 64  # a row with more lookups is long
+_LONG_ROW = 31  # a row with more lookups is long: long_length in src/gpu/workspace.hpp
 _SECTOR = 32
 
 
