@@ -24,6 +24,7 @@ struct TunedUpdate : Update<Method> {
     in_lanes(rule.learning_rate, rule.eps, rule.weight_decay, rule.width);
     if constexpr (Method::counts_steps)
       in_lanes(rule.beta1, rule.beta2, rule.unbias1, rule.unbias2);
+    if constexpr (std::is_same_v<Method, Ftrl>) in_lanes(rule.l1, rule.l2, rule.beta);
     TaskUpdate<Method, Task>(this->buffers, table, rule, task).run(shared);
   }
 };
