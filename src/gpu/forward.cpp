@@ -238,7 +238,7 @@ void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Fo
             bool clears) {
   const gpu::Device& device = stream.device();
   const int64_t ids = lookups.batch.id_count;
-  const int64_t turn = 4 * device.wave_size;
+  const int64_t turn = int64_t{4} * device.wave_size;
   const int64_t waves = GatherRows<Lean>::threads / device.wave_size;
   const int64_t usual = turn * device.tuning.wave_lookups / 4 / greater<int64_t>(output.width, 16);
   const int64_t busy = ids / (int64_t{device.processors} * device.tuning.busy_waves);

@@ -141,7 +141,7 @@ void sort_by(Stream& stream, const Call& call, const Batches& batches, const Wor
   const gpu::Device& device = stream.device();
   const int64_t busy = greater(plan.size.ids, plan.size.bags) /
                        (int64_t{device.processors} * device.tuning.busy_waves);
-  const int64_t span = device.wave_size * (busy > 8 * device.wave_size ? 16 : 8);
+  const int64_t span = int64_t{device.wave_size} * (busy > int64_t{8} * device.wave_size ? 16 : 8);
   const MakeKeys<Key> kernel{layout.view,
                              batches,
                              workspace,

@@ -252,7 +252,7 @@ Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
           stream.launch(tasks.dealer.blocks(), SumRuns<decltype(form)::value>{reducer, tasks});
         });
   }
-  const int64_t sides = grid_for(call.layout.max_trained_width, 4 * FinishRuns::quads, 16);
+  const int64_t sides = grid_for(call.layout.max_trained_width, int64_t{4} * FinishRuns::quads, 16);
   const int64_t warm_sides =
       grid_for(call.layout.max_trained_width, int64_t{4} * device.wave_size, 8);
   const int64_t blocks =

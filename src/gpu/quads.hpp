@@ -51,8 +51,8 @@ struct Place {
   // With a constant size, this is one instruction.
   template <int ElementBytes>
   ROWGRAD_DEVICE void* address(int element = 0) const {
-    return reinterpret_cast<void*>(origin + uint64_t{quads} * (4 * ElementBytes) +
-                                   element * ElementBytes);
+    return reinterpret_cast<void*>(origin + uint64_t{quads} * (uint64_t{4} * ElementBytes) +
+                                   static_cast<uint64_t>(element) * ElementBytes);
   }
 };
 
@@ -118,7 +118,8 @@ class Start {
   ROWGRAD_DEVICE bool is_odd() const { return !Lean && is_present() && units_ % 4 != 0; }
 
   ROWGRAD_DEVICE uintptr_t address(uintptr_t origin, DType dtype) const {
-    return origin + uint64_t{units_} * (element_bytes(dtype) * (Lean ? 4 : 1));
+    const uint32_t unit = element_bytes(dtype) * (Lean ? 4 : 1);
+    return origin + uint64_t{units_} * unit;
   }
 
   ROWGRAD_DEVICE Place place(uintptr_t origin, DType dtype, const Room& room) const {

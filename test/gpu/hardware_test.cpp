@@ -35,5 +35,31 @@ TEST_P(Hardware, AStreamServesAgainAfterAFailedCapture) {
   EXPECT_EQ(target.read(), (Floats{1, 2}));
 }
 
+// So many keys of 26 bits take a sort of their own on CUDA, and the sums show whether it is stable.
+TEST_P(Hardware, ManyLookupsOfManyRowsKeepTheirOrder) {
+  constexpr int64_t lookups = 530'000;
+  constexpr int64_t distinct = 5'000;
+  Random random(1);
+  Integers ids(lookups);
+  for (int64_t& id : ids) id = random.below(distinct) * 7'919;
+  const Floats gradient = random.reals(lookups);
+  const auto sums = [&](const Context& where) {
+    const Tables tables(where, {{40'000'000, 1}}, {{0, Pooling::none}});
+    const Buffer<int64_t> stored(where, ids);
+    const Buffer<int64_t> offsets(where, {0, lookups});
+    const Buffer<float> terms(where, gradient);
+    const Batch batch{stored, offsets};
+    Buffer<std::byte> workspace(where, workspace_size(where, tables, batch));
+    Buffer<int64_t> rows(where, lookups);
+    Buffer<int64_t> starts(where, 2);
+    Buffer<float> values(where, lookups);
+    sparse_gradient(where, tables, plan(where, tables, batch, workspace), Input(terms),
+                    {rows, values, starts});
+    EXPECT_EQ(starts.read()[1], distinct);
+    return values.read(0, distinct);
+  };
+  EXPECT_TRUE(same_bits(sums(context()), sums(Context{"reference"})));
+}
+
 }  // namespace
 }  // namespace rowgrad::test
