@@ -45,7 +45,7 @@ TEST_P(Counts, UpdateStaysNearTheMemoryFloorWithItsWorkSpread) {
                       "sectors of table and state");
   // Narrow rows share a wave. Under skew, the groups with few terms then wait for the others.
   if (workload.name == "kaggle" || workload.name == "mixed") {
-    EXPECT_GE(update.busy_lanes(), 0.45);
+    EXPECT_GE(update.busy_lanes(), 0.55);
   }
   if (workload.name == "hot_row") {
     constexpr int64_t most = 4096;
