@@ -9,10 +9,10 @@ namespace rowgrad::detail::cuda {
 // A row's cache is what one multiprocessor can reach of the L2 at full speed, less room for the
 // rest.
 inline constexpr gpu::TuningRow tuning_table[] = {
-    {"sm_80", {4, 6, 4, 2, true, 32, 384, 256, 3, 8, 16}},
+    {"sm_80", {4, 5, 4, 2, true, 32, 384, 256, 3, 8, 16}},
     {"sm_90", {4, 7, 4, 3, true, 32, 384, 256, 3, 8, 20}},
     {"sm_10", {4, 5, 3, 2, true, 32, 384, 256, 3, 8, 48}},
-    {"sm_89", {4, 6, 4, 2, true, 32, 384, 256, 3, 8, 32}},
+    {"sm_89", {4, 5, 3, 2, true, 32, 384, 256, 3, 8, 32}},
     {"sm_12", {4, 5, 3, 2, true, 32, 384, 256, 3, 8, 32}},
     {"", {4, 5, 3, 2, true, 32, 384, 256, 3, 8, 4}},
 };
