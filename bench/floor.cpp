@@ -175,7 +175,7 @@ Region region_of(void* buffer, const Placement& placement, int64_t values, int64
 Regions regions_of(Fixture& fixture, const Table& table) {
   Regions regions{
       region_of(fixture.weights.data(), table.weights, table.width, size_of(table.dtype))};
-  for (int slot = 0; slot < detail::state_slots; ++slot) {
+  for (int slot = 0; slot < detail::max_states; ++slot) {
     const StateShape shape = state_shape(fixture.tables.optimizer().kind, slot);
     if (shape == StateShape::none) continue;
     regions[slot + 1] = region_of(fixture.state[slot].data(), detail::state_placement(table, slot),

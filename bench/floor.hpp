@@ -33,7 +33,7 @@ class Floor {
     int64_t bytes = 0;   // in a row; 0 where the optimizer has no such state
   };
 
-  using Regions = std::array<Region, 1 + detail::state_slots>;  // the weights, then each state
+  using Regions = std::array<Region, 1 + detail::max_states>;  // the weights, then each state
 
   // A thread's unit of work: distinct rows of one table, ascending.
   struct Piece {

@@ -55,7 +55,7 @@ double bytes_of(const Point& point, Operation operation) {
   for (const TableShape& table : point.workload.tables) {
     int64_t lookup = 8 + table.width * size_of(point.options.dtype);
     if (operation == Operation::backward) lookup += 4 * table.width;
-    for (int slot = 0; slot < detail::state_slots && operation == Operation::backward; ++slot) {
+    for (int slot = 0; slot < detail::max_states && operation == Operation::backward; ++slot) {
       const StateShape shape = state_shape(point.options.optimizer.kind, slot);
       lookup += shape == StateShape::element ? 4 * table.width : shape == StateShape::row ? 4 : 0;
     }

@@ -17,7 +17,7 @@ class Fetch {
  public:
   // The kernels are for the kind of optimizer whose state follows the weight in `files`.
   static PageFetcher fetcher_for(const Kernels& kernels, const std::vector<MappedFile*>& files) {
-    detail::require(!files.empty() && files.size() <= 1 + detail::state_slots &&
+    detail::require(!files.empty() && files.size() <= 1 + detail::max_states &&
                         std::count(files.begin(), files.end(), nullptr) == 0,
                     "a fetcher takes the files of a weight and its state");
     Storage storage{{files[0]->data(), files[0]->bytes()}};

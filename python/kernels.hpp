@@ -91,7 +91,7 @@ class Kernels {
   Device device_;
   DType dtype_;
   Tables tables_;
-  std::array<int64_t, detail::state_slots> state_sizes_;
+  std::array<int64_t, detail::max_states> state_sizes_;
   const detail::DirectBackend* direct_backend_;  // null unless its back end is one
 };
 

@@ -54,13 +54,13 @@ Tables Layout::tables_for(const Context& context, DType dtype, OptimizerKind kin
     tables[index].dtype = dtype;
     tables[index].weights = {weights_.offsets[index]};
   }
-  for (int slot = 0; slot < detail::state_slots; ++slot) {
+  for (int slot = 0; slot < detail::max_states; ++slot) {
     const Packing packing = state(kind, slot);
     for (size_t index = 0; index < tables.size(); ++index) {
       detail::state_placement(tables[index], slot) = {packing.offsets[index]};
     }
   }
-  for (int part = 0; common().has_cached && part <= detail::state_slots; ++part) {
+  for (int part = 0; common().has_cached && part <= detail::max_states; ++part) {
     const Packing packing = part == 0 ? home_weights_ : home_state(kind, part - 1);
     for (size_t index = 0; index < tables.size(); ++index) {
       std::optional<Mapping>& mapping = tables[index].mapping;

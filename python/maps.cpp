@@ -78,7 +78,7 @@ Maps::Opened Maps::open(nb::handle places) const {
                         .weights()};
     int slot = 0;
     for (const nb::handle state : places.attr(states)) {
-      require(slot < detail::state_slots, "there are too many states");
+      require(slot < detail::max_states, "there are too many states");
       detail::state_in(storage, slot) =
           in_place(device, state, "the optimizer's state", Element::fp32, state_size(slot))
               .template span<float>();

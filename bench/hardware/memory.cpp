@@ -13,7 +13,7 @@ constexpr int copies_per_round = 4;
 
 int64_t row_bytes(const Table& table, OptimizerKind optimizer) {
   int64_t bytes = table.width * size_of(table.dtype);
-  for (int slot = 0; slot < detail::state_slots; ++slot) {
+  for (int slot = 0; slot < detail::max_states; ++slot) {
     const StateShape shape = state_shape(optimizer, slot);
     if (shape == StateShape::none) continue;
     bytes += (shape == StateShape::row ? 1 : table.width) * int64_t{sizeof(float)};

@@ -107,7 +107,7 @@ Fixture::Fixture(Context where, const Workload& workload, const FixtureOptions& 
   }
   weights = random_buffer<std::byte>(context, tables.weight_bytes(), options.dtype, value_range,
                                      options, random);
-  for (int slot = 0; slot < detail::state_slots; ++slot) {
+  for (int slot = 0; slot < detail::max_states; ++slot) {
     state[static_cast<size_t>(slot)] = random_buffer<float>(
         context, tables.state_size(slot), DType::fp32, state_range, options, random);
   }

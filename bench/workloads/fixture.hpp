@@ -47,7 +47,7 @@ struct Fixture {
   Tables tables;
   std::vector<StoredBatch> batches;
   Buffer<std::byte> weights;
-  std::array<Buffer<float>, detail::state_slots> state;
+  std::array<Buffer<float>, detail::max_states> state;
   Buffer<int64_t> step_count;
   Buffer<float> output;
   Buffer<float> gradient;

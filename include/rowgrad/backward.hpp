@@ -50,7 +50,7 @@ inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batc
     plan.batches[static_cast<size_t>(index)] = dispatch.batch(batches[index]);
     plan.shapes[static_cast<size_t>(index)] = dispatch.shape(batches[index]);
     const BatchSizes* const sizes = batches[index].sizes;
-    if (sizes != nullptr) plan.blocks[static_cast<size_t>(index)] = blocks_of(*sizes);
+    if (sizes != nullptr) plan.sizes[static_cast<size_t>(index)] = layout_of(*sizes);
   }
   dispatch.array(workspace.data, workspace.size,
                  dispatch.backend().least_workspace_size(dispatch.call, plan.size), 1,

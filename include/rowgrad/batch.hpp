@@ -15,8 +15,8 @@ namespace rowgrad {
 class BatchSizes;
 
 namespace detail {
-struct Blocks;
-inline const std::shared_ptr<const Blocks>& blocks_of(const BatchSizes& sizes);
+struct SizesLayout;
+inline const std::shared_ptr<const SizesLayout>& layout_of(const BatchSizes& sizes);
 
 // For a framework with memory of its own. `upload` returns where it has put the bytes, and must
 // keep them there. Without it, they go to an allocation of ours.
@@ -41,18 +41,21 @@ class BatchSizes {
   int64_t output_start(int64_t feature) const;
 
  private:
-  friend const std::shared_ptr<const detail::Blocks>& detail::blocks_of(const BatchSizes& sizes);
+  friend const std::shared_ptr<const detail::SizesLayout>& detail::layout_of(
+      const BatchSizes& sizes);
   friend BatchSizes detail::make_batch_sizes(const Context&, const Tables&,
                                              const std::vector<int64_t>&,
                                              const std::vector<int64_t>&, const detail::Upload&);
 
-  explicit BatchSizes(std::shared_ptr<const detail::Blocks> blocks) : blocks_(std::move(blocks)) {}
+  explicit BatchSizes(std::shared_ptr<const detail::SizesLayout> layout)
+      : layout_(std::move(layout)) {}
 
-  std::shared_ptr<const detail::Blocks> blocks_;
+  std::shared_ptr<const detail::SizesLayout> layout_;
 };
 
-inline const std::shared_ptr<const detail::Blocks>& detail::blocks_of(const BatchSizes& sizes) {
-  return sizes.blocks_;
+inline const std::shared_ptr<const detail::SizesLayout>& detail::layout_of(
+    const BatchSizes& sizes) {
+  return sizes.layout_;
 }
 
 // Bags are ordered by feature, then sample. Bag k holds ids[offsets[k]] up to ids[offsets[k + 1]].

@@ -53,8 +53,8 @@ StateShape state_shape(OptimizerKind kind, int slot);
 
 namespace detail {
 
-inline constexpr int state_slots = 3;
-inline constexpr const char* state_names[state_slots] = {"state1", "state2", "state3"};
+inline constexpr int max_states = 3;
+inline constexpr const char* state_names[max_states] = {"state1", "state2", "state3"};
 
 // In the order of the enum.
 constexpr auto names(OptimizerKind) {

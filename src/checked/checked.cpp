@@ -108,7 +108,7 @@ class Checked final : public Backend {
     const TwinReduction copy(twin, reduction, reference_);
     Storage rows;
     rows.weights.data = twin.weights(storage.weights.data, copy.kept.rows, written);
-    for (int slot = 0; slot < state_slots; ++slot) {
+    for (int slot = 0; slot < max_states; ++slot) {
       state_in(rows, slot).data = twin.state(slot, state_in(storage, slot).data, copy.kept.rows);
     }
     rows.map = twin.keys(storage.map, copy.kept.rows);
@@ -176,8 +176,9 @@ class Checked final : public Backend {
  private:
   // `batch` is a host copy.
   static Shape shape_of(const Layout& layout, const BatchView& batch) {
-    const int64_t flat_size =
-        batch.blocks != nullptr ? batch.blocks[layout.view.feature_count].output_start : -1;
+    const int64_t flat_size = batch.feature_bags != nullptr
+                                  ? batch.feature_bags[layout.view.feature_count].output_start
+                                  : -1;
     return output_shape(layout, batch.id_count, batch.batch_size, flat_size);
   }
 

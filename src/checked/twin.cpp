@@ -40,8 +40,9 @@ BatchView Twin::batch(BatchView real) {
   real.offsets = indices(real.offsets, int64_t{real.bag_count} + 1, real.offsets_are_int64);
   real.sample_weights = static_cast<const float*>(
       copy(real.sample_weights, {0, real.id_count, 4, {}}, Use::read, ""));
-  real.blocks = static_cast<const Block*>(
-      copy(real.blocks, {0, count_of(tables_.features()) + 1, sizeof(Block), {}}, Use::read, ""));
+  real.feature_bags = static_cast<const FeatureBags*>(
+      copy(real.feature_bags, {0, count_of(tables_.features()) + 1, sizeof(FeatureBags), {}},
+           Use::read, ""));
   return real;
 }
 

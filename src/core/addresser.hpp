@@ -13,7 +13,7 @@ namespace rowgrad::detail {
 // A Storage without its sizes.
 struct Buffers {
   void* weights;
-  float* state[state_slots];
+  float* state[max_states];
   std::byte* map = nullptr;
 
   static Buffers of(const Storage& storage) {

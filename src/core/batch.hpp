@@ -27,23 +27,25 @@ ROWGRAD_INLINE int64_t offset_at(const BatchView& batch, int64_t bag) {
 
 // Also takes the number of features, and then gives the number of bags.
 ROWGRAD_INLINE int64_t first_bag(const BatchView& batch, int64_t feature) {
-  return batch.blocks != nullptr ? batch.blocks[feature].first_bag : feature * batch.batch_size;
+  return batch.feature_bags != nullptr ? batch.feature_bags[feature].first_bag
+                                       : feature * batch.batch_size;
 }
 
 ROWGRAD_INLINE int32_t feature_of(const LayoutView& layout, const BatchView& batch, int32_t bag) {
-  if (batch.blocks == nullptr) return batch.batch_size > 0 ? bag / batch.batch_size : 0;
-  return first_where(0, layout.feature_count - 1,
-                     [&](int32_t feature) { return batch.blocks[feature + 1].first_bag > bag; });
+  if (batch.feature_bags == nullptr) return batch.batch_size > 0 ? bag / batch.batch_size : 0;
+  return first_where(0, layout.feature_count - 1, [&](int32_t feature) {
+    return batch.feature_bags[feature + 1].first_bag > bag;
+  });
 }
 
 // A feature's rows in an output or gradient with this row stride. They are numbered by sample,
 // or by position in the ids where there is no pooling.
-ROWGRAD_INLINE RowLayout rows_of(const LayoutView& layout, const Block* blocks, int32_t feature,
-                                 int64_t stride) {
+ROWGRAD_INLINE RowLayout rows_of(const LayoutView& layout, const FeatureBags* feature_bags,
+                                 int32_t feature, int64_t stride) {
   const FeatureLayout& found = layout.features[feature];
   if (found.pooling == Pooling::none) return {0, stride};
-  if (blocks == nullptr) return {found.column, stride};
-  return {blocks[feature].output_start, blocks[feature].row_stride};
+  if (feature_bags == nullptr) return {found.column, stride};
+  return {feature_bags[feature].output_start, feature_bags[feature].row_stride};
 }
 
 ROWGRAD_INLINE int64_t start_of(const RowLayout& rows, int64_t row) {

@@ -18,7 +18,7 @@ class SlotRows {
 
   // Sends a cached row home as `leaving`, and fetches `coming` in its place. Either may be -1.
   ROWGRAD_DEVICE void exchange(uint32_t slot, int64_t leaving, int64_t coming) const {
-    for (int part = 0; part <= state_slots; ++part) {
+    for (int part = 0; part <= max_states; ++part) {
       const int64_t bytes = part == 0
                                 ? int64_t{table_.width} * (table_.dtype == DType::fp32 ? 4 : 2)
                                 : int64_t{mapping_.state_widths[part - 1]} * 4;
@@ -66,7 +66,7 @@ class SlotRows {
                                              : round_nearest(Tag<BFloat16>{}, value));
       });
     }
-    for (int part = 1; part <= state_slots; ++part) {
+    for (int part = 1; part <= max_states; ++part) {
       const int64_t bytes = int64_t{mapping_.state_widths[part - 1]} * 4;
       if (bytes > 0) swap_in(row(here_, part, slot), nullptr, row(here_, part, 0), bytes);
     }

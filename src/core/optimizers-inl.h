@@ -1,10 +1,10 @@
-// The optimizers, for any lane type V. See terms-inl.h for how to include this.
+// The optimizers, for any lane type V. See lookup-inl.h for how to include this.
 //
 // A back end makes one optimizer object for a row, loads its row_state and calls `begin`. It then
 // takes it through up to three phases:
 //
-//   measure(Phase<0>) on each element, a sum across the row, settle(Phase<0>)
-//   measure(Phase<1>) on each element, a sum across the row, settle(Phase<1>)
+//   measure(Phase<0>) on each element, a sum across the row, use_sums(Phase<0>)
+//   measure(Phase<1>) on each element, a sum across the row, use_sums(Phase<1>)
 //   apply on each element
 //
 // Only `apply` changes an element, so a row is written once and rounded once. What a measure
@@ -20,7 +20,7 @@ struct Element {
 
 // What an element adds to the one or two sums of a phase.
 template <class V>
-struct Terms {
+struct Measures {
   V first;
   V second;
 };
@@ -29,7 +29,7 @@ template <int Index>
 struct Phase {};
 
 // The defaults: no state and no sums.
-struct Stateless {
+struct OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::none;
   static constexpr StateShape shape2 = StateShape::none;
   static constexpr StateShape shape3 = StateShape::none;  // never `element`
@@ -57,21 +57,22 @@ inline constexpr int sums_in = Index == 0 ? Method::sums0 : Method::sums1;
 
 // The slot of a method's row-wise state, or -1.
 template <class Method>
-inline constexpr int row_slot = Method::shape1 == StateShape::row   ? 0
-                                : Method::shape2 == StateShape::row ? 1
-                                : Method::shape3 == StateShape::row ? 2
-                                                                    : -1;
+inline constexpr int row_state_index = Method::shape1 == StateShape::row   ? 0
+                                       : Method::shape2 == StateShape::row ? 1
+                                       : Method::shape3 == StateShape::row ? 2
+                                                                           : -1;
 
 // Whether `apply` reads anything that the object has found out about its row.
 template <class Method>
-inline constexpr bool differs_by_row = Method::sums0 + Method::sums1 != 0 || row_slot<Method> >= 0;
+inline constexpr bool differs_by_row =
+    Method::sums0 + Method::sums1 != 0 || row_state_index<Method> >= 0;
 
 template <class V>
-ROWGRAD_INLINE Terms<V> squares(V first, V second = V(0.0f)) {
+ROWGRAD_INLINE Measures<V> squares(V first, V second = V(0.0f)) {
   return {first * first, second * second};
 }
 
-struct Sgd : Stateless {
+struct Sgd : OptimizerDefaults {
   template <class V>
   ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
     e.weight = e.weight - V(rule.learning_rate) * e.gradient;
@@ -83,7 +84,7 @@ ROWGRAD_INLINE V decayed_gradient(const Rule& rule, const Element<V>& e) {
   return e.gradient + V(rule.weight_decay) * e.weight;
 }
 
-struct DecayedSgd : Stateless {
+struct DecayedSgd : OptimizerDefaults {
   template <class V>
   ROWGRAD_INLINE void apply(const Rule& rule, Element<V>& e) const {
     e.weight = e.weight - V(rule.learning_rate) * decayed_gradient(rule, e);
@@ -91,7 +92,7 @@ struct DecayedSgd : Stateless {
 };
 
 // Nesterov's too, since a test of the kind costs less than another set of kernels.
-struct Momentum : Stateless {
+struct Momentum : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
 
   template <class V>
@@ -104,7 +105,7 @@ struct Momentum : Stateless {
   }
 };
 
-struct Adagrad : Stateless {
+struct Adagrad : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
 
   template <class V>
@@ -117,7 +118,7 @@ struct Adagrad : Stateless {
 
 // With `Plain` it leaves out weight decay and max_norm, whose factors are otherwise often 1.
 template <bool Plain>
-struct RowwiseFamily : Stateless {
+struct RowwiseFamily : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::row;
   static constexpr int sums0 = 1;              // the squared gradient
   static constexpr int sums1 = Plain ? 0 : 1;  // the squared new weight, for max_norm
@@ -140,12 +141,12 @@ struct RowwiseFamily : Stateless {
   }
 
   template <class V>
-  ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule& rule, const Element<V>& e) const {
+  ROWGRAD_INLINE Measures<V> measure(Phase<0>, const Rule& rule, const Element<V>& e) const {
     if (opens_with_gradient_alone(rule)) return squares(e.gradient);
     return squares(decayed_gradient(rule, e));
   }
 
-  ROWGRAD_INLINE void settle(Phase<0>, const Rule& rule, Terms<float> sums) {
+  ROWGRAD_INLINE void use_sums(Phase<0>, const Rule& rule, Measures<float> sums) {
     row_state += sums.first / rule.width;
     rate = rule.learning_rate / (square_root(row_state) + rule.eps);
     if (rule.decay == Decay::l2) keep = 1 - rate * rule.weight_decay;
@@ -158,11 +159,11 @@ struct RowwiseFamily : Stateless {
   }
 
   template <class V>
-  ROWGRAD_INLINE Terms<V> measure(Phase<1>, const Rule&, const Element<V>& e) const {
+  ROWGRAD_INLINE Measures<V> measure(Phase<1>, const Rule&, const Element<V>& e) const {
     return squares(moved(e));
   }
 
-  ROWGRAD_INLINE void settle(Phase<1>, const Rule& rule, Terms<float> sums) {
+  ROWGRAD_INLINE void use_sums(Phase<1>, const Rule& rule, Measures<float> sums) {
     const float norm = square_root(sums.first);
     if (norm > rule.max_norm) shrink = rule.max_norm / norm;
   }
@@ -178,7 +179,7 @@ using PlainRowwiseAdagrad = RowwiseFamily<true>;
 
 // Adam, with a second moment for each element or each row. With `Trusted` it is LAMB.
 template <StateShape Second, bool Trusted>
-struct AdamFamily : Stateless {
+struct AdamFamily : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
   static constexpr StateShape shape2 = Second;
   static constexpr int sums0 = Second == StateShape::row ? 1 : 0;  // the squared gradient
@@ -213,22 +214,22 @@ struct AdamFamily : Stateless {
   }
 
   template <class V>
-  ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule&, const Element<V>& e) const {
+  ROWGRAD_INLINE Measures<V> measure(Phase<0>, const Rule&, const Element<V>& e) const {
     return squares(e.gradient);
   }
 
-  ROWGRAD_INLINE void settle(Phase<0>, const Rule& rule, Terms<float> sums) {
+  ROWGRAD_INLINE void use_sums(Phase<0>, const Rule& rule, Measures<float> sums) {
     row_state = average(rule.beta2, row_state, sums.first / rule.width);
     row_root = root(rule, row_state);
   }
 
   template <class V>
-  ROWGRAD_INLINE Terms<V> measure(Phase<1>, const Rule& rule, const Element<V>& e) const {
+  ROWGRAD_INLINE Measures<V> measure(Phase<1>, const Rule& rule, const Element<V>& e) const {
     Element<V> copy = e;
     return squares(e.weight, advance(rule, copy));
   }
 
-  ROWGRAD_INLINE void settle(Phase<1>, const Rule&, Terms<float> sums) {
+  ROWGRAD_INLINE void use_sums(Phase<1>, const Rule&, Measures<float> sums) {
     if (sums.first == 0 || sums.second == 0) return;
     ratio = square_root(sums.first) / square_root(sums.second);
   }
@@ -244,7 +245,7 @@ struct AdamFamily : Stateless {
 using Adam = AdamFamily<StateShape::element, false>;
 
 // Adam, which corrects a row's moments by the steps that the row itself has taken.
-struct RowwiseCorrectedAdam : Stateless {
+struct RowwiseCorrectedAdam : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
   static constexpr StateShape shape2 = StateShape::element;
   static constexpr StateShape shape3 = StateShape::row;
@@ -271,18 +272,18 @@ struct RowwiseCorrectedAdam : Stateless {
   }
 };
 
-struct Lars : Stateless {
+struct Lars : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
   static constexpr int sums0 = 2;  // the squared weight and gradient
 
   float ratio = 1;
 
   template <class V>
-  ROWGRAD_INLINE Terms<V> measure(Phase<0>, const Rule&, const Element<V>& e) const {
+  ROWGRAD_INLINE Measures<V> measure(Phase<0>, const Rule&, const Element<V>& e) const {
     return squares(e.weight, e.gradient);
   }
 
-  ROWGRAD_INLINE void settle(Phase<0>, const Rule& rule, Terms<float> sums) {
+  ROWGRAD_INLINE void use_sums(Phase<0>, const Rule& rule, Measures<float> sums) {
     if (sums.first == 0 || sums.second == 0) return;
     const float norm = square_root(sums.first);
     ratio = rule.trust * norm / (square_root(sums.second) + rule.weight_decay * norm);
@@ -299,7 +300,7 @@ struct Lars : Stateless {
 // FTRL-Proximal. The paper's linear term z determines the weight, so it would forget an initial
 // weight, and rescale all of them when the rate changes. Here the weight determines z instead,
 // with the help of state2: the part of z that L1 holds back.
-struct Ftrl : Stateless {
+struct Ftrl : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
   static constexpr StateShape shape2 = StateShape::element;
 
@@ -331,7 +332,7 @@ using Optimizers =
              Momentum, Momentum, DecayedSgd, Adam, RowwiseCorrectedAdam>;
 
 // dense_gradient: the caller's buffer stands in for the weights.
-struct Accumulate : Stateless {
+struct Accumulate : OptimizerDefaults {
   template <class V>
   ROWGRAD_INLINE void apply(const Rule&, Element<V>& e) const {
     e.weight = e.weight + e.gradient;

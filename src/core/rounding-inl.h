@@ -1,6 +1,6 @@
 // Between fp32 and the 16-bit formats, for any lane type V and its 32-bit integer type U. The 16
 // bits sit in the low half of a lane. Integer operations do the rounding, because hardware and
-// libraries disagree about it. See terms-inl.h for how to include this.
+// libraries disagree about it. See lookup-inl.h for how to include this.
 
 // Uniform bits from a row's key plus a column.
 template <class U>

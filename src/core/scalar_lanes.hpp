@@ -9,9 +9,9 @@
 
 namespace rowgrad::detail::scalar {
 
+#include "core/lookup-inl.h"
 #include "core/optimizers-inl.h"
 #include "core/rounding-inl.h"
-#include "core/terms-inl.h"
 
 inline float load(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::fp32) return static_cast<const float*>(data)[index];

@@ -8,7 +8,7 @@
 namespace rowgrad::detail {
 
 inline constexpr int run_length = 64;
-inline constexpr int block_length = run_length * run_length;
+inline constexpr int run_of_runs_length = run_length * run_length;
 inline constexpr int max_run_levels = 6;  // 64^6 exceeds limits::ids
 
 // x + -0 is x for every x, which +0 cannot say of -0. So sums start from it and pad with it.

@@ -117,7 +117,7 @@ bool overlap(const std::vector<Job>& jobs) {
   for (const Job& job : jobs) {
     const DirectUpdate& update = job.update();
     add(update.storage.weights.data, update.storage.weights.bytes);
-    for (int slot = 0; slot < state_slots; ++slot) {
+    for (int slot = 0; slot < max_states; ++slot) {
       const Span<float>& state = state_in(update.storage, slot);
       add(state.data, 4 * state.size);
     }

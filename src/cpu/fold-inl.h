@@ -18,8 +18,8 @@ ROWGRAD_INLINE Floats add_fours(Floats a, Floats b, Floats c, Floats d) {
 #endif
 }
 
-ROWGRAD_INLINE Terms<Floats> add_fours(const Terms<Floats>& a, const Terms<Floats>& b,
-                                       const Terms<Floats>& c, const Terms<Floats>& d) {
+ROWGRAD_INLINE Measures<Floats> add_fours(const Measures<Floats>& a, const Measures<Floats>& b,
+                                          const Measures<Floats>& c, const Measures<Floats>& d) {
   return {add_fours(a.first, b.first, c.first, d.first),
           add_fours(a.second, b.second, c.second, d.second)};
 }
@@ -62,7 +62,7 @@ ROWGRAD_INLINE void sum_across(ptrdiff_t rows, ptrdiff_t width, float* terms,
   const ptrdiff_t pitch = by_fours ? width / 4 : round_up<ptrdiff_t>(width, lanes);
   for (ptrdiff_t row = 0; row < rows; ++row) {
     const auto terms_at = terms_of(row);
-    const auto keep = [&](auto extent, const Terms<Floats>& kept, ptrdiff_t at) HWY_ATTR {
+    const auto keep = [&](auto extent, const Measures<Floats>& kept, ptrdiff_t at) HWY_ATTR {
       float* const to = terms + row * Sums * pitch + at;
       store(Whole{}, padded(extent, kept.first), to);
       if (Sums == 2) store(Whole{}, padded(extent, kept.second), to + pitch);

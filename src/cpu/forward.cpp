@@ -22,8 +22,9 @@ class Pooler {
         batch_(batch),
         lookups_(call, weights, batch, feature),
         output_(output),
-        rows_(rows_of(call.layout.view, batch.blocks, feature, output.row_stride)),
-        winner_rows_(rows_of(call.layout.view, batch.blocks, feature, call.layout.output_width)),
+        rows_(rows_of(call.layout.view, batch.feature_bags, feature, output.row_stride)),
+        winner_rows_(
+            rows_of(call.layout.view, batch.feature_bags, feature, call.layout.output_width)),
         first_row_(call.layout.unpooled ? 0 : first_bag(batch, feature)),
         blank_columns_(call.layout.unpooled ? call.layout.max_width - lookups_.table.width : 0) {}
 
@@ -35,7 +36,7 @@ class Pooler {
                              : lesser(max_bags, staging_floats / lesser(width, max_columns));
     int64_t bad = 0;
     while (begin < end) {
-      const int64_t limit = start(begin) + block_length;
+      const int64_t limit = start(begin) + run_of_runs_length;
       const int64_t last = first_where(begin, lesser(end, begin + most),
                                        [&](int64_t bag) { return start(bag + 1) > limit; });
       bad += last > begin ? pool_short(begin, last) : pool_long(begin);
@@ -124,8 +125,8 @@ class Pooler {
       RunSum totals[tile];
       int64_t members = 0;
       bad = 0;
-      for (int64_t first = start(bag); first < start(bag + 1); first += block_length) {
-        bad += lookups_.load(first, lesser(first + block_length, start(bag + 1)));
+      for (int64_t first = start(bag); first < start(bag + 1); first += run_of_runs_length) {
+        bad += lookups_.load(first, lesser(first + run_of_runs_length, start(bag + 1)));
         const Source source = lookups_.source(column, scales_from(first));
         const Sum block{0, source.count, staging_};
         members += lookups_.members(0, source.count);

@@ -98,7 +98,7 @@ class FusedUpdate {
         if (squared < 0) squared = square_sum(gradient);
         float* const state = state_[rows_.ids[row]];
         method.row_state = *state;
-        method.settle(Phase<0>{}, rule_, {squared, 0});
+        method.use_sums(Phase<0>{}, rule_, {squared, 0});
         *state = method.row_state;
       }
       apply(method, rows_.ids[row], gradient, weights_[later]);

@@ -25,7 +25,7 @@ void GradientRows::open(int32_t table, int64_t share) {
 
 GradientRows::Rows GradientRows::rows_in(const Segment& segment) const {
   const Input& gradient = reduction_.gradients[segment.batch];
-  const RowLayout rows = rows_of(layout_.view, reduction_.plan.batches[segment.batch].blocks,
+  const RowLayout rows = rows_of(layout_.view, reduction_.plan.batches[segment.batch].feature_bags,
                                  segment.feature, gradient.row_stride);
   const int64_t unit = size_of(gradient.dtype);
   return {reinterpret_cast<uintptr_t>(gradient.data) +
@@ -123,7 +123,7 @@ void GradientRows::find_winners(const Entry* entries, int32_t count) const {
     const Segment& segment = segment_of(number);
     const BatchView& batch = reduction_.plan.batches[segment.batch];
     const RowLayout rows =
-        rows_of(layout_.view, batch.blocks, segment.feature, layout_.output_width);
+        rows_of(layout_.view, batch.feature_bags, segment.feature, layout_.output_width);
     scratch_.winners[index] = layout_.features[segment.feature].pooling == Pooling::max
                                   ? batch.winners + start_of(rows, number - segment.first_source)
                                   : nullptr;

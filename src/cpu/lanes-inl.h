@@ -79,9 +79,9 @@ ROWGRAD_INLINE Bits choose(Mask mask, Bits yes, Bits no) {
   return as_bits(choose(mask, as_float(yes), as_float(no)));
 }
 
+#include "core/lookup-inl.h"
 #include "core/optimizers-inl.h"
 #include "core/rounding-inl.h"
-#include "core/terms-inl.h"
 
 // How much of a vector lies inside the row. Nothing outside is read or written.
 struct Whole {};

@@ -24,7 +24,7 @@ class Lookups {
   const Pooling pooling;
   const TableLayout& table;
 
-  // Loads up to block_length ids. Returns how many are outside the table.
+  // Loads up to run_of_runs_length ids. Returns how many are outside the table.
   int64_t load(int64_t begin, int64_t end) {
     const auto rows = static_cast<uint64_t>(table.rows);
     const auto padding = static_cast<uint64_t>(is_pooled(pooling) ? table.padding_id : -1);
@@ -76,7 +76,7 @@ class Lookups {
   const BatchView& batch_;
   uintptr_t rows_;
   Source source_;
-  uint64_t items_[block_length];
+  uint64_t items_[run_of_runs_length];
 };
 
 // Cuts the batch into pieces and calls visit(feature, begin, end), which returns its bad ids.

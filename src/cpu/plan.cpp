@@ -40,9 +40,9 @@ void cut_chunks(const Call& call, const Workspace& workspace) {
     const int32_t width = call.layout.tables[index].width;
     const int64_t share = workers > 1 ? floats / (int64_t{workers} * width) : limits::ids;
     table.chunk_size = chunk_size(table.entries, width, share);
-    static_assert(max_chunk <= block_length);
+    static_assert(max_chunk <= run_of_runs_length);
     table.hot_length = static_cast<int32_t>(std::clamp<int64_t>(
-        share / 2, greater(table.chunk_size, workspace.window_length), block_length));
+        share / 2, greater(table.chunk_size, workspace.window_length), run_of_runs_length));
     table.first_chunk = chunks;
     chunks += divide_up<int64_t>(table.entries, table.chunk_size);
   }

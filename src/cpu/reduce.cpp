@@ -166,7 +166,7 @@ class ChunkReducer {
 
   // A window holds the starts of at most two blocks: a row's first, and one other.
   float* partial(const Range& row, int64_t block) const {
-    const int64_t window = window_of(row.begin + block * block_length);
+    const int64_t window = window_of(row.begin + block * run_of_runs_length);
     return workspace_.partials + (2 * window + (block == 0 ? 1 : 0)) * workspace_.partial_pitch;
   }
 
@@ -174,7 +174,7 @@ class ChunkReducer {
   // block is too large a piece. Winners are found by the column's number in the whole row.
   int32_t strip_width() const {
     constexpr int32_t narrow = 64;
-    return table_->hot_length == block_length || table_->has_max ? width_ : narrow;
+    return table_->hot_length == run_of_runs_length || table_->has_max ? width_ : narrow;
   }
 
   // If the row is hot, sums as large a share of each block's strips as the chunk has of its
@@ -183,11 +183,11 @@ class ChunkReducer {
     if (!is_hot(row)) return;
     const int32_t strip = strip_width();
     const int64_t strips = divide_up(width_, strip);
-    const int64_t blocks = divide_up<int64_t>(row.end - row.begin, block_length);
-    int64_t block = greater(chunk.begin - row.begin, 0) / block_length;
-    for (; block < blocks && row.begin + block * block_length < chunk.end; ++block) {
-      const int64_t begin = row.begin + block * block_length;
-      const int64_t count = lesser<int64_t>(block_length, row.end - begin);
+    const int64_t blocks = divide_up<int64_t>(row.end - row.begin, run_of_runs_length);
+    int64_t block = greater(chunk.begin - row.begin, 0) / run_of_runs_length;
+    for (; block < blocks && row.begin + block * run_of_runs_length < chunk.end; ++block) {
+      const int64_t begin = row.begin + block * run_of_runs_length;
+      const int64_t count = lesser<int64_t>(run_of_runs_length, row.end - begin);
       const auto strips_before = [&](int64_t entry) {
         return static_cast<int32_t>(
             divide_up(strips * std::clamp<int64_t>(entry - begin, 0, count), count));

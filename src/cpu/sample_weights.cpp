@@ -18,7 +18,7 @@ class Dotter {
         lookups_(call, weights, batch, feature),
         gradient_(gradient),
         unscale_(unscale),
-        rows_(rows_of(call.layout.view, batch.blocks, feature, gradient.row_stride)),
+        rows_(rows_of(call.layout.view, batch.feature_bags, feature, gradient.row_stride)),
         first_bag_(first_bag(batch, feature)) {}
 
   // Returns the number of bad ids.
@@ -34,7 +34,7 @@ class Dotter {
       while (at < bag_end) {
         if (at >= window_end) {
           window = at;
-          window_end = lesser(last, at + block_length);
+          window_end = lesser(last, at + run_of_runs_length);
           bad += lookups_.load(window, window_end);
         }
         const int64_t count = std::min({int64_t{dot_items}, bag_end - at, window_end - at});

@@ -167,13 +167,14 @@ void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm
   }
 
   // Each block's sum replaces its first row's.
-  const int64_t blocks = divide_up<int64_t>(rows, block_length);
+  const int64_t blocks = divide_up<int64_t>(rows, run_of_runs_length);
   for_each_piece(call.context, workers_for(call.context, blocks, 4), blocks, [&](int64_t block) {
-    const int64_t first = block * block_length;
-    squares[first] = sum_in_runs(squares + first, lesser<int64_t>(block_length, rows - first));
+    const int64_t first = block * run_of_runs_length;
+    squares[first] =
+        sum_in_runs(squares + first, lesser<int64_t>(run_of_runs_length, rows - first));
   });
   RunSum total;
-  for (int64_t block = 0; block < blocks; ++block) total.add(squares[block * block_length]);
+  for (int64_t block = 0; block < blocks; ++block) total.add(squares[block * run_of_runs_length]);
   write_norm(result, total.total());
 }
 

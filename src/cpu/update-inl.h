@@ -48,7 +48,7 @@ class RowUpdate {
  private:
   static constexpr bool has_state1 = Method::shape1 == StateShape::element;
   static constexpr bool has_state2 = Method::shape2 == StateShape::element;
-  static constexpr int slot = row_slot<Method>;
+  static constexpr int slot = row_state_index<Method>;
   static constexpr int32_t element_bytes = sizeof(T) + 4 * (has_state1 + has_state2);
 
   struct Row {
@@ -119,7 +119,7 @@ class RowUpdate {
       }
       const float* totals = reads_rows<Index>() ? rows_.terms : rows_.squares + first;
       for (ptrdiff_t at = 0; at < count; ++at, totals += sums) {
-        methods[at].settle(Phase<Index>{}, rule_, {totals[0], totals[sums - 1]});
+        methods[at].use_sums(Phase<Index>{}, rule_, {totals[0], totals[sums - 1]});
       }
     }
   }
@@ -153,7 +153,7 @@ class RowUpdate {
   const ptrdiff_t ahead_;
   const Addresser addresser_;
   const StridedRows<T> weights_;
-  const StridedRows<float> state_[state_slots];
+  const StridedRows<float> state_[max_states];
 };
 
 template <class Method, class T>

@@ -56,7 +56,7 @@ struct Source {
   }
 };
 
-// Up to block_length consecutive items, and where their sum goes.
+// Up to run_of_runs_length consecutive items, and where their sum goes.
 struct Sum {
   int32_t first;
   int32_t count;
@@ -77,7 +77,7 @@ struct SummedRows {
 inline constexpr int32_t max_fused_width = 2048;
 inline constexpr int32_t max_rows_ahead = 48;
 
-// Distinct rows of one table with their lookups, none of which has more than block_length.
+// Distinct rows of one table with their lookups, none of which has more than run_of_runs_length.
 struct SortedRows {
   const int64_t* ids;     // max_rows_ahead more follow them, to be prefetched
   const Source& source;   // of each lookup's gradient

@@ -54,7 +54,7 @@ inline constexpr int32_t max_chunk = 2048;
 
 // One worker's arrays in the reduction.
 struct WorkerScratch {
-  static constexpr int64_t max_items = max_chunk + block_length;
+  static constexpr int64_t max_items = max_chunk + run_of_runs_length;
 
   // The sums that a sink gets at once. They should stay in L1.
   static constexpr int32_t sum_floats = 4096;
@@ -159,7 +159,7 @@ struct Workspace {
   static int64_t windows_for(int64_t ids, int64_t pitch) {
     const int64_t affordable = (int64_t{1} << 17) / greater<int64_t>(pitch, 1);
     if (ids <= min_window) return 0;
-    return greater(divide_up<int64_t>(ids, block_length),
+    return greater(divide_up<int64_t>(ids, run_of_runs_length),
                    lesser(divide_up(ids, min_window), affordable));
   }
 };

@@ -184,7 +184,7 @@ ROWGRAD_DEVICE T* in_global(T* pointer) {
   return pointer;
 }
 
-ROWGRAD_DEVICE uintptr_t settled(uintptr_t address) {
+ROWGRAD_DEVICE uintptr_t opaque_address(uintptr_t address) {
   asm("" : "+l"(address));
   return address;
 }

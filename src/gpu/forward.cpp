@@ -36,7 +36,7 @@ ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const
   }
 }
 
-// A wave owns consecutive bags of one feature, in one slab of columns. Its lanes read a bag's
+// A wave owns consecutive bags of one feature, in one tile of columns. Its lanes read a bag's
 // offsets each. Then each group of lanes sums a bag at a time, unless none has more than one id.
 template <bool Lean>
 struct PoolBags {
@@ -64,12 +64,12 @@ struct PoolBags {
     const Members<Lean> members(lookups, table, share.pooling,
                                 batch.sample_weights != nullptr && !is_max);
     const int32_t width = members.source.width;
-    // The last slab of a row may be narrower, and then has smaller groups.
+    // The last tile of a row may be narrower, and then has smaller groups.
     const Groups groups =
-        Groups(lesser(width - share.first_column, int{slab_columns}), depth).pinned();
+        Groups(lesser(width - share.first_column, int{tile_columns}), depth).pinned();
     const int column = share.first_column + 4 * groups.seat();
     const auto rows_in = [&](const void* base, int64_t stride, DType dtype, bool is_whole) {
-      return Matrix(base, rows_of(lookups.layout, batch.blocks, share.feature, stride), width,
+      return Matrix(base, rows_of(lookups.layout, batch.feature_bags, share.feature, stride), width,
                     dtype, is_whole);
     };
     const Matrix to = rows_in(output.data, output.stride, output.dtype, Lean);
@@ -132,7 +132,7 @@ struct PoolBags {
     Quad sum{};
     if (!any(bag.size() > run_length)) {
       sum = sum_run(bag);
-    } else if (!Lean || !any(bag.size() > run_length * block_length)) {
+    } else if (!Lean || !any(bag.size() > run_length * run_of_runs_length)) {
       TreeSum<run_length, Lean ? 2 : max_run_levels - 1> runs[4];
       for_each_run([&](const Quad& run) { unrolled<4>([&](int e) { runs[e].add(run.of[e]); }); });
       unrolled<4>([&](int e) { sum.of[e] = runs[e].total(); });
@@ -261,7 +261,7 @@ void GpuBackend::forward(const Call& call, const void* weights, const BatchView&
       output.data, output.dtype, output.row_stride, call.layout.output_width,
       output.size * size_of(output.dtype) >> 20 < stream.device().tuning.cache_megabytes};
   const Layout& layout = call.layout;
-  const bool is_flat = batch.blocks != nullptr && !layout.unpooled;
+  const bool is_flat = batch.feature_bags != nullptr && !layout.unpooled;
   const Forms forms{Forms::suits(weights) &&
                     Forms::suits(output.data, is_flat ? 0 : output.row_stride) &&
                     (layout.unpooled ? layout.output_width % 4 == 0 : batch.has_aligned_bags)};

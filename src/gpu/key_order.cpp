@@ -48,7 +48,7 @@ struct KeyRanks {
       if (const int32_t index = ranks.table_of(rank); index < ranks.layout.table_count) {
         const TableLayout& table = ranks.layout.tables[index];
         const int64_t sorted = ranks.workspace.keys.get(ranks.workspace.row_starts.get(rank));
-        key = key_of(table, map, sorted - table.first_key);
+        key = key_of(table, map, sorted - table.first_sort_key);
       }
       write(keys + rank, unsigned_key(key));
       write(payloads + rank, rank);

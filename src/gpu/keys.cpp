@@ -130,7 +130,7 @@ struct MakeKeys {
         // As is_trained. A 64-bit comparison would take four more registers, and so a block's room.
         const bool trains = takes_part(table, id) && !table.frozen &&
                             static_cast<Key>(id) >= static_cast<Key>(table.frozen_rows);
-        put(at, position, trains ? static_cast<Key>(table.first_key + id) : absent,
+        put(at, position, trains ? static_cast<Key>(table.first_sort_key + id) : absent,
             at.bags + lesser(bag + earlier, last_bag));
       }
       rest.begin = end;

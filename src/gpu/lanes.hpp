@@ -11,9 +11,9 @@
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
+#include "core/lookup-inl.h"
 #include "core/optimizers-inl.h"
 #include "core/rounding-inl.h"
-#include "core/terms-inl.h"
 
 ROWGRAD_DEVICE int lane() { return thread_index() & (wave_size() - 1); }
 ROWGRAD_DEVICE int wave_in_block() {
@@ -111,7 +111,7 @@ class Groups {
   ROWGRAD_DEVICE int count() const { return wave_size() >> shift_; }
   ROWGRAD_DEVICE int columns() const { return 4 * size(); }
   // The stretches of `columns()` in a row.
-  ROWGRAD_DEVICE uint32_t slabs(int32_t width) const { return ((width - 1) >> (shift_ + 2)) + 1; }
+  ROWGRAD_DEVICE uint32_t tiles(int32_t width) const { return ((width - 1) >> (shift_ + 2)) + 1; }
   // The turns that the groups need for so many rows.
   ROWGRAD_DEVICE uint32_t turns(uint32_t rows) const {
     return (rows + count() - 1) >> ((wave_size() == 32 ? 5 : 6) - shift_);

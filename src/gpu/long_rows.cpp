@@ -7,7 +7,7 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A group of lanes owns a run, in one slab of columns, and sums it in registers.
+// A group of lanes owns a run, in one tile of columns, and sums it in registers.
 template <bool Lean>
 struct SumRuns {
   static constexpr const char* name = "sum_runs";
@@ -29,11 +29,11 @@ struct SumRuns {
       const Range runs{workspace.table_starts.constant(table).runs,
                        workspace.table_starts.constant(table + 1).runs};
       const uint32_t turns = groups.turns(runs.size());
-      uint32_t slab = tasks.begin / turns;
-      uint32_t turn = tasks.begin - slab * turns;
+      uint32_t tile = tasks.begin / turns;
+      uint32_t turn = tasks.begin - tile * turns;
       for (uint32_t task = tasks.begin; task < tasks.end; ++task) {
         const uint32_t index = runs.begin + turn * groups.count() + groups.index();
-        const auto column = static_cast<int>(slab * groups.columns() + 4 * groups.seat());
+        const auto column = static_cast<int>(tile * groups.columns() + 4 * groups.seat());
         const Run run = workspace.runs.get(lesser(index, runs.end - 1));
         const Range row = workspace.lookups_of(run.row);
         const uint32_t first = row.begin + run.number * run_length;
@@ -48,7 +48,7 @@ struct SumRuns {
         if (index < runs.end && column < gradients.source.width) {
           workspace.partials.set(workspace.partial(row.begin, run.number, column), sum);
         }
-        if (++turn == turns) turn = 0, ++slab;
+        if (++turn == turns) turn = 0, ++tile;
       }
     });
   }
@@ -125,7 +125,7 @@ struct FinishRuns {
     for (auto column = static_cast<int>(4 * (side * wave_size() + lane())); column < width;
          column += stride) {
       Quad sum = Quad::all(identity());
-      for (uint32_t done = 0; done < row.size(); done += block_length) {
+      for (uint32_t done = 0; done < row.size(); done += run_of_runs_length) {
         sum += add_runs(row, static_cast<int>(done / run_length), column);
       }
       workspace.partials.set(workspace.partial(row.begin, 0, column), sum);
@@ -138,7 +138,7 @@ struct FinishRuns {
     const int column = first_column + 4 * (thread_index() % quads);
     const bool leads = thread_index() < quads && column < width;
     TreeSum<run_length, max_run_levels - 3> totals[4];
-    for (int done = 0; done < runs; done += block_length) {
+    for (int done = 0; done < runs; done += run_of_runs_length) {
       const int first = done + thread_index() / quads * run_length;
       Quad sum = column < width ? add_runs(row, first, column) : Quad{};
       write(sums + thread_index(), sum);
@@ -214,9 +214,9 @@ Reducer make_reducer(const Layout& layout, const Reduction& reduction) {
         gradient.data == nullptr
             ? 0
             : static_cast<int64_t>(address_of(number) - reducer.origin) / size_of(reducer.dtype);
-    reducer.gradients[number] = {start,        batch.winners,
-                                 batch.blocks, static_cast<uint32_t>(gradient.row_stride),
-                                 bags,         batch.batch_size};
+    reducer.gradients[number] = {
+        start, batch.winners,   batch.feature_bags, static_cast<uint32_t>(gradient.row_stride),
+        bags,  batch.batch_size};
     const Shape& shape = plan.shapes[number];
     is_aligned &= start % 4 == 0 &&
                   (shape.flat ? batch.has_aligned_bags : gradient.row_stride % 4 == 0) &&

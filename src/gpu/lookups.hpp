@@ -71,7 +71,7 @@ class Members {
   const int64_t padding_id_;  // see gives_row
 };
 
-// One wave's bags of one feature, in one slab of columns.
+// One wave's bags of one feature, in one tile of columns.
 struct Share {
   int32_t feature;
   Pooling pooling;
@@ -81,7 +81,7 @@ struct Share {
   int first_column;
 };
 
-// Each slab of a feature gets a share for every 2^shift of its bags. The shares go through one slab
+// Each tile of a feature gets a share for every 2^shift of its bags. The shares go through one tile
 // before the next, so a cache holds more of the frequent rows. A feature has room for a few more
 // than it needs, which lets a wave find its own from the layout alone.
 class Shares {
@@ -90,21 +90,21 @@ class Shares {
 
   Shares(const gpu::Device& device, const Layout& layout, const BatchView& batch,
          int64_t output_size) {
-    const int64_t slabs =
-        batch.blocks == nullptr
-            ? batch.batch_size * layout.slabs
-            : lesser(output_size / slab_columns + batch.bag_count,
-                     batch.bag_count * divide_up<int64_t>(layout.max_width, slab_columns));
+    const int64_t tiles =
+        batch.feature_bags == nullptr
+            ? batch.batch_size * layout.tiles
+            : lesser(output_size / tile_columns + batch.bag_count,
+                     batch.bag_count * divide_up<int64_t>(layout.max_width, tile_columns));
     const int64_t side_by_side =
         int64_t{4} * device.wave_size /
-        greater<int64_t>(lesser<int64_t>(layout.max_width, slab_columns), 16);
+        greater<int64_t>(lesser<int64_t>(layout.max_width, tile_columns), 16);
     const int64_t usual = side_by_side * device.tuning.wave_lookups /
                           greater(batch.id_count / greater(batch.bag_count, 1), 1);
     // Many rounds of waves, or the last would leave the device half empty for long.
-    const int64_t busy = slabs / (int64_t{8} * device.processors * device.tuning.busy_waves);
+    const int64_t busy = tiles / (int64_t{8} * device.processors * device.tuning.busy_waves);
     shift_ =
         bits_for(lesser<int64_t>(greater(lesser(usual, busy), side_by_side), device.wave_size));
-    count_ = (slabs >> shift_) + layout.slabs;
+    count_ = (tiles >> shift_) + layout.tiles;
   }
 
   int64_t blocks(const gpu::Device& device) const {
@@ -116,9 +116,10 @@ class Shares {
     const LayoutView& layout = lookups.layout;
     const BatchView& batch = lookups.batch;
     const auto first_of = [&](uint32_t feature) {
-      const int64_t slabs = layout.features[feature].first_slab;
-      if (batch.blocks != nullptr) return (batch.blocks[feature].slabs_before >> shift_) + slabs;
-      return (slabs * batch.batch_size >> shift_) + slabs;
+      const int64_t tiles = layout.features[feature].first_tile;
+      if (batch.feature_bags != nullptr)
+        return (batch.feature_bags[feature].tiles_before >> shift_) + tiles;
+      return (tiles * batch.batch_size >> shift_) + tiles;
     };
     ROWGRAD_NO_UNROLL
     for (int64_t own = wave_in_grid(threads); own < count_; own += waves_in_grid(threads)) {
@@ -127,18 +128,18 @@ class Shares {
       const FeatureLayout found = read_constant(layout.features + feature);
       const auto bag = static_cast<uint32_t>(first_bag(batch, feature));
       const uint32_t bags = static_cast<uint32_t>(first_bag(batch, feature + 1)) - bag;
-      const uint32_t in_slab = (bags + (1 << shift_) - 1) >> shift_;
-      if (in_slab == 0) continue;
+      const uint32_t in_tile = (bags + (1 << shift_) - 1) >> shift_;
+      if (in_tile == 0) continue;
       const uint64_t index = own - first_of(feature);
-      const uint64_t slab = index < in_slab ? 0 : index / in_slab;
-      const auto first = static_cast<uint32_t>(index - slab * in_slab) << shift_;
-      if (slab * slab_columns >= static_cast<uint32_t>(layout.tables[found.table].width)) continue;
+      const uint64_t tile = index < in_tile ? 0 : index / in_tile;
+      const auto first = static_cast<uint32_t>(index - tile * in_tile) << shift_;
+      if (tile * tile_columns >= static_cast<uint32_t>(layout.tables[found.table].width)) continue;
       visit(Share{static_cast<int32_t>(feature),
                   found.pooling,
                   found.table,
                   bag,
                   {first, lesser(first + (1 << shift_), bags)},
-                  static_cast<int>(slab * slab_columns)});
+                  static_cast<int>(tile * tile_columns)});
     }
   }
 

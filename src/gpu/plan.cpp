@@ -90,7 +90,7 @@ struct CountRows {
     Counts* result = nullptr;
     if (wave <= tables) {
       const Key key =
-          wave < tables ? static_cast<Key>(tiles.layout.tables[wave].first_key) : absent;
+          wave < tables ? static_cast<Key>(tiles.layout.tables[wave].first_sort_key) : absent;
       const uint32_t start = search({0, tiles.lookups}, [&](uint32_t index) {
         return workspace.keys.as<Key>().get(index) >= key;
       });

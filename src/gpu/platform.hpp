@@ -44,7 +44,7 @@
 // So may these, which only steer the compiler:
 //
 //   uint32_t opaque(uint32_t)             the same value, which it cannot see through
-//   uintptr_t settled(uintptr_t)          the same address, whose sum it may not rearrange
+//   uintptr_t opaque_address(uintptr_t)          the same address, whose sum it may not rearrange
 //   T* in_global(T*)                      the same pointer, known not to be to shared memory
 //   void either(bool, yes, no)            calls one; all lanes agree, and results start defined
 //

@@ -10,7 +10,7 @@ namespace rowgrad::detail::ROWGRAD_GPU {
 struct GradientView {
   int64_t start;  // in elements from the Reducer's origin
   const int32_t* winners;
-  const Block* blocks;
+  const FeatureBags* feature_bags;
   uint32_t stride;
   uint32_t first_bag;
   int32_t batch_size;
@@ -124,7 +124,7 @@ class Gradients {
 
   static ROWGRAD_DEVICE BatchView sizes_of(const GradientView& view) {
     BatchView batch{};
-    batch.blocks = view.blocks;
+    batch.feature_bags = view.feature_bags;
     batch.batch_size = view.batch_size;
     return batch;
   }
@@ -143,9 +143,9 @@ class Gradients {
   ROWGRAD_DEVICE RowLayout rows_in(const GradientView& view, int32_t feature,
                                    uint32_t stride) const {
     if (reducer_.unpooled) return {0, stride};
-    if (__builtin_expect(view.blocks != nullptr, 0)) {
-      const RowLayout rows = rows_of(reducer_.layout, view.blocks, feature, stride);
-      return {rows.offset - view.blocks[feature].first_bag * rows.stride, rows.stride};
+    if (__builtin_expect(view.feature_bags != nullptr, 0)) {
+      const RowLayout rows = rows_of(reducer_.layout, view.feature_bags, feature, stride);
+      return {rows.offset - view.feature_bags[feature].first_bag * rows.stride, rows.stride};
     }
     const uint64_t earlier = uint64_t{static_cast<uint32_t>(feature * view.batch_size)} * stride;
     return {reducer_.layout.features[feature].column - static_cast<int64_t>(earlier), stride};

@@ -56,8 +56,8 @@ struct GroupLanes {
   template <bool Near>
   static ROWGRAD_DEVICE void find(const Columns& columns, uintptr_t origin, DType dtype,
                                   const Start<Near> (&starts)[slots], Place (&places)[slots]) {
-    const uintptr_t own =
-        settled(origin + uint64_t{element_bytes(dtype)} * static_cast<uint32_t>(columns.first));
+    const uintptr_t own = opaque_address(origin + uint64_t{element_bytes(dtype)} *
+                                                      static_cast<uint32_t>(columns.first));
     unrolled<slots>([&](int s) { places[s] = starts[s].place(own, dtype, columns.rooms[s]); });
   }
 };
@@ -73,7 +73,7 @@ class RowTask {
   const Seating& seating;
 
   ROWGRAD_DEVICE RowTask(const Reducer& reducer, const Gradients<Lean>& gradients,
-                         const Seating& seats, int64_t first_key, Range rows)
+                         const Seating& seats, int64_t first_sort_key, Range rows)
       : seating(seats),
         workspace_(reducer.workspace),
         gradients_(gradients),
@@ -85,7 +85,7 @@ class RowTask {
       const Range lookups = workspace_.lookups_of(rank_);
       first_lookup_ = lookups.begin;
       lookups_ = lookups.size();
-      id_ = workspace_.keys.get(first_lookup_) - first_key;
+      id_ = workspace_.keys.get(first_lookup_) - first_sort_key;
     }
     first_term_ = term(0, gradients.may_have_max() ? 0 : short_lookups());
   }
@@ -311,7 +311,7 @@ struct ReduceRows {
                         workspace.table_starts.constant(index + 1).rows)};
       while (rest.begin < rest.end) {
         const uint32_t end = lesser(rest.end, rest.begin + seating.rows_in_task());
-        Task task(reducer, gradients, seating, table.first_key, {rest.begin, end});
+        Task task(reducer, gradients, seating, table.first_sort_key, {rest.begin, end});
         sink.take(reducer, table, task, shelf);
         rest.begin = end;
       }

@@ -28,7 +28,8 @@ struct DotMembers {
       const Members<false> members(lookups, read_constant(lookups.layout.tables + share.table),
                                    share.pooling, false);
       const Groups groups(members.source.width, 4);
-      const Matrix rows(gradient, rows_of(lookups.layout, batch.blocks, share.feature, stride),
+      const Matrix rows(gradient,
+                        rows_of(lookups.layout, batch.feature_bags, share.feature, stride),
                         members.source.width, dtype);
       const Range samples = share.samples;
       for (uint32_t first = samples.begin; first < samples.end; first += groups.count()) {
@@ -67,8 +68,8 @@ struct DotMembers {
     const Unscale by(scaling);
     float own = 0;
     for (int first = 0; any(term.start.is_present() && groups.seat() >= first); first += 4) {
-      const auto dot_in_slab = [&](int slab_column) {
-        const int column = slab_column + 4 * groups.seat();
+      const auto dot_in_tile = [&](int tile_column) {
+        const int column = tile_column + 4 * groups.seat();
         const int count = has_bag ? source.width - column : 0;
         Quad row[1];
         load<Reuse::likely>(rows.format, {Place::at(rows.address(sample, column), count)}, row);
@@ -87,13 +88,13 @@ struct DotMembers {
       };
       float dot = 0;
       if (source.width <= groups.columns()) {
-        dot = dot_in_slab(0);
+        dot = dot_in_tile(0);
       } else {
-        TreeSum<2, 24> slabs;
+        TreeSum<2, 24> tiles;
         for (int column = 0; column < source.width; column += groups.columns()) {
-          slabs.add(dot_in_slab(column));
+          tiles.add(dot_in_tile(column));
         }
-        dot = slabs.total();
+        dot = tiles.total();
       }
       if (groups.seat() / 4 == first / 4) own = dot;
     }

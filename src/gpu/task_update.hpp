@@ -39,7 +39,7 @@ class TaskUpdate {
 
   template <class Shared>
   ROWGRAD_DEVICE void run(Shared& shelf) {
-    if constexpr (row_slot<Method> >= 0) {
+    if constexpr (row_state_index<Method> >= 0) {
       own_.row_state = as_float(load_if<4>(task_.has_row(), row_state()).words[0]);
     }
     own_.begin(rule_);
@@ -51,7 +51,7 @@ class TaskUpdate {
     do {
       take_step(shelf);
     } while (task_.next_step());
-    if constexpr (row_slot<Method> >= 0) {
+    if constexpr (row_state_index<Method> >= 0) {
       store_if<4>(task_.leads(), row_state(), {{as_bits(own_.row_state)}});
     }
   }
@@ -118,7 +118,7 @@ class TaskUpdate {
   }
 
   ROWGRAD_DEVICE float* row_state() const {
-    return Addresser(table_, buffers_).state(row_slot<Method>)[task_.id()];
+    return Addresser(table_, buffers_).state(row_state_index<Method>)[task_.id()];
   }
 
   ROWGRAD_DEVICE Matrix state(int slot) const {
@@ -146,11 +146,11 @@ class TaskUpdate {
   }
 
   // Calls visit(method, element, s, e) for each of this lane's elements.
-  template <bool HasSettled, class Visit>
+  template <bool HasSums, class Visit>
   ROWGRAD_DEVICE void for_each_element(const Visit& visit) const {
     unrolled<slots>([&](int s) {
       Method method;
-      if constexpr (HasSettled) method = task_.from_steward(own_, s);
+      if constexpr (HasSums) method = task_.from_steward(own_, s);
       unrolled<4>([&](int e) {
         visit(method,
               Element<float>{weight_[s].of[e], gradient_[s].of[e],
@@ -168,7 +168,7 @@ class TaskUpdate {
       const auto measure_elements = [&] {
         for_each_element<Index == 1 && Method::sums0 != 0>(
             [&](const Method& method, const Element<float>& element, int s, int e) {
-              const Terms<float> own = method.measure(Phase<Index>{}, rule_, element);
+              const Measures<float> own = method.measure(Phase<Index>{}, rule_, element);
               terms[0][s].of[e] = own.first;
               terms[1][s].of[e] = own.second;
             });
@@ -181,10 +181,11 @@ class TaskUpdate {
       } else {
         measure_elements();
       }
-      Terms<float> sums{task_.add_across(terms[0], is_gradient, earlier[0]), 0};
+      Measures<float> sums{task_.add_across(terms[0], is_gradient, earlier[0]), 0};
       if constexpr (sums_in<Method, Index> == 2)
         sums.second = task_.add_across(terms[1], false, earlier[1]);
-      if (tile + 1 == task_.tiles() && task_.is_in_step()) own_.settle(Phase<Index>{}, rule_, sums);
+      if (tile + 1 == task_.tiles() && task_.is_in_step())
+        own_.use_sums(Phase<Index>{}, rule_, sums);
     }
   }
 

@@ -31,7 +31,8 @@ struct Source {
   }
 
   ROWGRAD_DEVICE uintptr_t origin_at(int column) const {
-    return settled(origin + uint64_t{element_bytes(format.dtype)} * static_cast<uint32_t>(column));
+    return opaque_address(origin +
+                          uint64_t{element_bytes(format.dtype)} * static_cast<uint32_t>(column));
   }
 };
 

@@ -21,7 +21,7 @@ struct Tuning {
   int wave_lookups;     // what a wave takes otherwise: lookups going forward,
   int wave_runs;        // sets of runs,
   int wave_steps;       // and steps over distinct rows
-  int cache_megabytes;  // that a table's gradient may fill before it is summed in slabs
+  int cache_megabytes;  // that a table's gradient may fill before it is summed in tiles
 };
 
 struct TuningRow {

@@ -22,7 +22,7 @@ inline constexpr uint32_t long_length = run_length / 2;
 // A row with more than so many is warm, or with more than hot_length hot. The sums of its runs
 // are added beforehand too, so that no row keeps a wave of the last launch for long.
 inline constexpr uint32_t warm_length = 8 * run_length;
-inline constexpr uint32_t hot_length = 4 * block_length;
+inline constexpr uint32_t hot_length = 4 * run_of_runs_length;
 
 // The sums that the last launch finds in the workspace for a row with so many lookups.
 ROWGRAD_DEVICE uint32_t summed_runs(uint32_t lookups) {
@@ -66,8 +66,8 @@ struct Workspace {
   static constexpr uint32_t max_flag = 1u << 31;
 
   Header* header;
-  // The sorted lookups. Each has its id plus its table's first_key, and its bag, numbered over all
-  // the batches. Without pooling, its position stands for its bag.
+  // The sorted lookups. Each has its id plus its table's first_sort_key, and its bag, numbered over
+  // all the batches. Without pooling, its position stands for its bag.
   Keys keys;
   Array<uint32_t> bags;
   // Only if the plan scales: the bits of each lookup's scale, or under max pooling its position.
@@ -158,13 +158,13 @@ inline bool scales(const Layout& layout, const PlanData& plan) {
   return found;
 }
 
-// How a table's runs become tasks. A task is a run for each group of lanes, in one slab of columns,
-// and a table's tasks go through one slab before the next.
+// How a table's runs become tasks. A task is a run for each group of lanes, in one tile of columns,
+// and a table's tasks go through one tile before the next.
 class RunTasks {
  public:
   Dealer dealer;
 
-  // A bag's gradient is read for each of its ids. A slab is narrow enough for that to stay in the
+  // A bag's gradient is read for each of its ids. A tile is narrow enough for that to stay in the
   // cache, unless even a cache line of each bag is too much.
   RunTasks(const gpu::Device& device, const Layout& layout, const Capacity& size)
       : dealer(device,
@@ -186,7 +186,7 @@ class RunTasks {
   }
 
   ROWGRAD_DEVICE uint32_t count(int32_t width, uint32_t runs) const {
-    return groups(width).slabs(width) * groups(width).turns(runs);
+    return groups(width).tiles(width) * groups(width).turns(runs);
   }
 
  private:

@@ -208,7 +208,7 @@ ROWGRAD_DEVICE T* in_global(T* pointer) {
       reinterpret_cast<uintptr_t>(pointer));
 }
 
-ROWGRAD_DEVICE uintptr_t settled(uintptr_t address) { return address; }
+ROWGRAD_DEVICE uintptr_t opaque_address(uintptr_t address) { return address; }
 
 ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+v"(value));

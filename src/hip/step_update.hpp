@@ -56,8 +56,8 @@ class StepUpdate {
     fetch(weights_, weights, step.weight);
     if constexpr (has_state1) fetch(state_[0], state[0], step.state1);
     if constexpr (has_state2) fetch(state_[1], state[1], step.state2);
-    if constexpr (row_slot<Method> >= 0) {
-      const Rows& rows = state_[row_slot<Method>];
+    if constexpr (row_state_index<Method> >= 0) {
+      const Rows& rows = state_[row_state_index<Method>];
       step.own.row_state = as_float(rows.window.template load<4>(rows.start(row)).words[0]);
     }
     step.own.begin(rule_);
@@ -73,8 +73,8 @@ class StepUpdate {
           step.state2[s] = element.state2;
         });
 
-    if constexpr (row_slot<Method> >= 0) {
-      const Rows& rows = state_[row_slot<Method>];
+    if constexpr (row_state_index<Method> >= 0) {
+      const Rows& rows = state_[row_state_index<Method>];
       rows.window.template store<4>({{as_bits(step.own.row_state)}},
                                     used.leads() ? rows.start(row) : Window::nowhere);
     }
@@ -112,10 +112,10 @@ class StepUpdate {
     Tile state1{};
     Tile state2{};
 
-    template <bool HasSettled, class Visit>
+    template <bool HasSums, class Visit>
     ROWGRAD_DEVICE void for_each_element(const Visit& visit) const {
       used.for_each([&](int s) {
-        visit(HasSettled ? used.of_slot(own, s) : Method{},
+        visit(HasSums ? used.of_slot(own, s) : Method{},
               Element<Packed>{weight[s], gradient[s], state1[s], state2[s]}, s);
       });
     }
@@ -187,13 +187,13 @@ class StepUpdate {
       });
       step.template for_each_element<Index == 1 && Method::sums0 != 0>(
           [&](const Method& method, const Element<Packed>& element, int s) {
-            const Terms<Packed> terms = method.measure(Phase<Index>{}, rule_, element);
+            const Measures<Packed> terms = method.measure(Phase<Index>{}, rule_, element);
             sums[0][s] = bit_cast<Quad>(terms.first).add_pairs();
             sums[1][s] = bit_cast<Quad>(terms.second).add_pairs();
           });
-      Terms<float> totals{step.used.add_across(sums[0]), 0};
+      Measures<float> totals{step.used.add_across(sums[0]), 0};
       if constexpr (sums_in<Method, Index> == 2) totals.second = step.used.add_across(sums[1]);
-      step.own.settle(Phase<Index>{}, rule_, totals);
+      step.own.use_sums(Phase<Index>{}, rule_, totals);
     }
   }
 

@@ -62,7 +62,7 @@ struct TunedRows {
     const Workspace& workspace = reducer.workspace;
     const Range lookups = workspace.lookups_of(lesser(rows.begin + lane(), rows.end - 1));
     const Lookup first = reader.request(lookups.begin, true);
-    const auto id = static_cast<uint32_t>(workspace.keys.get(lookups.begin) - table.first_key);
+    const auto id = static_cast<uint32_t>(workspace.keys.get(lookups.begin) - table.first_sort_key);
 
     // Ids ascend, so windows that start at the first row hold the task. It ends where they do, and
     // a table may be larger than a window.

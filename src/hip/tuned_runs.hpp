@@ -13,10 +13,10 @@
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// The runs of one table, in one slab of columns.
-class RunSlab {
+// The runs of one table, in one tile of columns.
+class RunTile {
  public:
-  ROWGRAD_DEVICE RunSlab(const Workspace& workspace, const LookupReader& reader, Range runs,
+  ROWGRAD_DEVICE RunTile(const Workspace& workspace, const LookupReader& reader, Range runs,
                          int first_column, int columns)
       : workspace_(workspace),
         reader_(reader),
@@ -159,12 +159,12 @@ struct TunedRuns {
                        workspace.table_starts.constant(index + 1).runs};
       const uint32_t turns = groups.turns(runs.size());
       ROWGRAD_NO_UNROLL
-      for (uint32_t slab = tasks.begin / turns; slab * turns < tasks.end; ++slab) {
+      for (uint32_t tile = tasks.begin / turns; tile * turns < tasks.end; ++tile) {
         const auto runs_before = [&](uint32_t task) {
-          return lesser((greater(task, slab * turns) - slab * turns) * groups.count(), runs.size());
+          return lesser((greater(task, tile * turns) - tile * turns) * groups.count(), runs.size());
         };
-        const auto column = static_cast<int>(slab * groups.columns());
-        RunSlab(workspace, reader, runs, column, lesser(table.width - column, groups.columns()))
+        const auto column = static_cast<int>(tile * groups.columns());
+        RunTile(workspace, reader, runs, column, lesser(table.width - column, groups.columns()))
             .sum({runs_before(tasks.begin), runs_before(tasks.end)});
       }
     });

@@ -60,7 +60,8 @@ float term(const Layout& layout, const Reduction& reduction, const Lookup& looku
   const BatchView& batch = reduction.plan.batches[lookup.batch];
   const Input& gradient = reduction.gradients[lookup.batch];
   const auto at = [&](int64_t stride) {
-    return start_of(rows_of(layout.view, batch.blocks, lookup.feature, stride), lookup.source) +
+    return start_of(rows_of(layout.view, batch.feature_bags, lookup.feature, stride),
+                    lookup.source) +
            column;
   };
   if (layout.features[lookup.feature].pooling == Pooling::max &&
@@ -107,7 +108,7 @@ class RowUpdate {
       : rows_(row.table, buffers), row_(row), rule_(rule) {}
 
   void run() {
-    constexpr int slot = scalar::row_slot<Method>;
+    constexpr int slot = scalar::row_state_index<Method>;
     if constexpr (slot >= 0) method_.row_state = *state(slot);
     method_.begin(rule_);
     measure<0>();
@@ -133,11 +134,12 @@ class RowUpdate {
       PairSum first;
       PairSum second;
       for (int32_t column = 0; column < row_.table.width; ++column) {
-        const scalar::Terms<float> terms = method_.measure(Phase<Index>{}, rule_, element(column));
+        const scalar::Measures<float> terms =
+            method_.measure(Phase<Index>{}, rule_, element(column));
         first.add(terms.first);
         second.add(terms.second);
       }
-      method_.settle(Phase<Index>{}, rule_, {first.total(), second.total()});
+      method_.use_sums(Phase<Index>{}, rule_, {first.total(), second.total()});
     }
   }
 

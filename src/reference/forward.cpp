@@ -72,7 +72,7 @@ void Reference::forward(const Call& call, const void* weights, const BatchView& 
   for_each_bag(layout, batch, [&](const Bag& bag) {
     if (bag.pooling == Pooling::none) return copy_rows(call, weights, batch, bag, output);
     const auto start = [&](int64_t stride) {
-      return start_of(rows_of(layout, batch.blocks, bag.feature, stride), bag.sample);
+      return start_of(rows_of(layout, batch.feature_bags, bag.feature, stride), bag.sample);
     };
     for (int64_t column = 0; column < bag.table.width; ++column) {
       const float value = bag.pooling == Pooling::max
@@ -95,7 +95,7 @@ void Reference::sample_weight_gradient(const Call& call, const void* weights,
   for_each_bag(layout, batch, [&](const Bag& bag) {
     if (bag.pooling == Pooling::max) return;
     const int64_t start =
-        start_of(rows_of(layout, batch.blocks, bag.feature, gradient.row_stride), bag.sample);
+        start_of(rows_of(layout, batch.feature_bags, bag.feature, gradient.row_stride), bag.sample);
     const float scale = bag_scale(bag.table, bag.pooling, batch, bag.begin, bag.end);
     for (int64_t position = bag.begin; position < bag.end; ++position) {
       const int64_t id = id_at(batch, position);

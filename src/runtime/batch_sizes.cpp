@@ -39,12 +39,12 @@ BatchSizes::BatchSizes(const Context& context, const Tables& tables,
                        const std::vector<int64_t>& sizes, const std::vector<int64_t>& output_starts)
     : BatchSizes(detail::make_batch_sizes(context, tables, sizes, output_starts, nullptr)) {}
 
-int64_t BatchSizes::output_size() const { return blocks_->output_size; }
+int64_t BatchSizes::output_size() const { return layout_->output_size; }
 
 int64_t BatchSizes::output_start(int64_t feature) const {
-  detail::require_range(feature, 0, detail::count_of(blocks_->output_starts) - 1,
+  detail::require_range(feature, 0, detail::count_of(layout_->output_starts) - 1,
                         "output_start: the feature");
-  return blocks_->output_starts[feature];
+  return layout_->output_starts[feature];
 }
 
 BatchSizes detail::make_batch_sizes(const Context& context, const Tables& tables,
@@ -61,41 +61,41 @@ BatchSizes detail::make_batch_sizes(const Context& context, const Tables& tables
     require_range(sizes[feature], 0, limits::bags, "BatchSizes: the size of feature ", feature);
   }
 
-  auto blocks = std::make_shared<Blocks>();
+  auto laid = std::make_shared<SizesLayout>();
   const bool has_matrix = layout.has_sequences && output_starts.empty();
-  if (has_matrix) blocks->output_size = pooled_rows(layout, sizes) * layout.output_width;
-  std::vector<Block> list;
+  if (has_matrix) laid->output_size = pooled_rows(layout, sizes) * layout.output_width;
+  std::vector<FeatureBags> list;
   std::vector<std::pair<int64_t, int64_t>> extents;
-  int64_t slabs = 0;
+  int64_t tiles = 0;
   for (size_t feature = 0; feature < features; ++feature) {
     const FeatureLayout& found = layout.features[feature];
     const int32_t width = layout.tables[found.table].width;
     const bool is_in_matrix = has_matrix && is_pooled(found.pooling);
-    const int64_t usual_start = is_in_matrix ? found.column : blocks->output_size;
+    const int64_t usual_start = is_in_matrix ? found.column : laid->output_size;
     const int64_t start = output_starts.empty() ? usual_start : output_starts[feature];
     require_range(start, 0, limits::elements, "BatchSizes: the output start of feature ", feature);
     const int64_t stride = is_in_matrix ? layout.output_width : width;
-    list.push_back({blocks->bags, start, stride, slabs});
-    blocks->output_starts.push_back(start);
-    slabs += sizes[feature] * divide_up(width, slab_columns);
-    blocks->bags += sizes[feature];
-    require_range(blocks->bags, 0, limits::bags, "BatchSizes: the number of bags");
+    list.push_back({laid->bags, start, stride, tiles});
+    laid->output_starts.push_back(start);
+    tiles += sizes[feature] * divide_up(width, tile_columns);
+    laid->bags += sizes[feature];
+    require_range(laid->bags, 0, limits::bags, "BatchSizes: the number of bags");
     if (sizes[feature] == 0) continue;
-    blocks->are_aligned &= start % 4 == 0 && (!is_in_matrix || stride % 4 == 0);
+    laid->are_aligned &= start % 4 == 0 && (!is_in_matrix || stride % 4 == 0);
     if (is_in_matrix) continue;
     extents.emplace_back(start, start + sizes[feature] * width);
-    blocks->output_size = std::max(blocks->output_size, extents.back().second);
+    laid->output_size = std::max(laid->output_size, extents.back().second);
   }
-  list.push_back({blocks->bags, blocks->output_size, 0, slabs});
+  list.push_back({laid->bags, laid->output_size, 0, tiles});
   require_disjoint(std::move(extents));
 
-  const int64_t bytes = count_of(list) * int64_t{sizeof(Block)};
-  blocks->fingerprint = layout.fingerprint;
-  blocks->uploaded = Allocation(backend_for(context).memory(), context, upload ? 0 : bytes);
-  blocks->uploaded.write(0, list.data(), blocks->uploaded.bytes());
-  blocks->list =
-      static_cast<const Block*>(upload ? upload(list.data(), bytes) : blocks->uploaded.data());
-  return BatchSizes(std::move(blocks));
+  const int64_t bytes = count_of(list) * int64_t{sizeof(FeatureBags)};
+  laid->fingerprint = layout.fingerprint;
+  laid->uploaded = Allocation(backend_for(context).memory(), context, upload ? 0 : bytes);
+  laid->uploaded.write(0, list.data(), laid->uploaded.bytes());
+  laid->list =
+      static_cast<const FeatureBags*>(upload ? upload(list.data(), bytes) : laid->uploaded.data());
+  return BatchSizes(std::move(laid));
 }
 
 }  // namespace rowgrad

@@ -222,7 +222,7 @@ void grow(const Context& context, const Tables& tables, const Storage& storage,
     const Addresser after(to.layout().tables[table.index], target);
     detail::copy_rows(from, before.weight_bytes(), after.weight_bytes(), table.rows,
                       table.width * size_of(table.dtype));
-    for (int slot = 0; slot < detail::state_slots && !table.frozen; ++slot) {
+    for (int slot = 0; slot < detail::max_states && !table.frozen; ++slot) {
       const StateShape shape = state_shape(from.layout().optimizer, slot);
       if (shape == StateShape::none) continue;
       const auto bytes = [slot](const Addresser& rows) {

@@ -56,7 +56,7 @@ MapLayout lay_out_map(int64_t capacity, Eviction eviction, bool counts, int64_t&
   return map;
 }
 
-using HomeBuffers = std::array<BufferMap, 1 + state_slots>;
+using HomeBuffers = std::array<BufferMap, 1 + max_states>;
 
 void lay_out_home(MappingLayout& laid, Home& home, const std::string& owner, HomeBuffers& buffers) {
   TableLayout& whole = laid.home;
@@ -64,7 +64,7 @@ void lay_out_home(MappingLayout& laid, Home& home, const std::string& owner, Hom
   whole.padding_id = home.padding_id.value_or(-1);
   whole.weights = buffers[0].place(
       {owner, home.rows, whole.width, size_of(whole.dtype), !whole.frozen}, home.weights);
-  for (int slot = 0; slot < state_slots; ++slot) {
+  for (int slot = 0; slot < max_states; ++slot) {
     if (laid.state_widths[slot] == 0) continue;
     whole.state[slot] = buffers[slot + 1].place(
         {owner, home.rows, laid.state_widths[slot], 4, true}, home.state[slot]);
@@ -84,7 +84,7 @@ void lay_out_mappings(Layout& layout) {
     laid.first_feature = layout.first_feature[table.index];
     laid.end_feature = layout.first_feature[table.index + 1];
     laid.admit_after = 1;
-    for (int slot = 0; slot < state_slots && !table.frozen; ++slot) {
+    for (int slot = 0; slot < max_states && !table.frozen; ++slot) {
       const StateShape shape = state_shape(layout.optimizer, slot);
       laid.state_widths[slot] =
           shape == StateShape::element ? table.width : shape == StateShape::row;

@@ -28,7 +28,7 @@ float to_float(BFloat16 value) { return detail::scalar::load(&value, DType::bf16
 
 StateShape state_shape(OptimizerKind kind, int slot) {
   detail::require_named(kind, "state_shape: the optimizer");
-  detail::require_range(slot, 0, detail::state_slots - 1, "state_shape: the slot");
+  detail::require_range(slot, 0, detail::max_states - 1, "state_shape: the slot");
   StateShape shape{};
   detail::scalar::Optimizers::at(kind, [&](auto tag) {
     using Method = typename decltype(tag)::Type;

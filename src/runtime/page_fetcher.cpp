@@ -158,7 +158,7 @@ struct PageFetcher::State {
     is_home ? dispatch.home(storage) : dispatch.weights(storage.weights, "weights");
     const auto& bytes = is_home ? layout.home_bytes : layout.end_bytes;
 
-    for (int buffer = 0; buffer <= detail::state_slots; ++buffer) {
+    for (int buffer = 0; buffer <= detail::max_states; ++buffer) {
       const void* data = storage.weights.data;
       if (buffer > 0) {
         const Span<float>& state = detail::state_in(storage, buffer - 1);

@@ -51,7 +51,7 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_wid
     TableLayout laid{};
     laid.rows = table.rows;
     laid.padding_id = table.padding_id.value_or(-1);
-    laid.first_key = layout.trained_rows;
+    laid.first_sort_key = layout.trained_rows;
     laid.width = static_cast<int32_t>(table.width);
     laid.dtype = table.dtype;
     laid.frozen = table.frozen;
@@ -64,7 +64,7 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_wid
     laid.weights = buffers[0].place(
         {owner, table.rows, table.width, size_of(table.dtype), !table.frozen}, table.weights);
     laid.is_lean = is_lean(laid, laid.weights);
-    for (int slot = 0; slot < state_slots; ++slot) {
+    for (int slot = 0; slot < max_states; ++slot) {
       const StateShape shape = state_shape(optimizer.kind, slot);
       if (table.frozen || shape == StateShape::none) continue;
       laid.state[slot] = buffers[slot + 1].place(
@@ -106,8 +106,8 @@ void lay_out_features(Layout& layout) {
         feature.pooling == Pooling::none && !layout.unpooled ? Pooling::sequence : feature.pooling;
     TableLayout& table = layout.tables[feature.table];
     layout.features.push_back(
-        {layout.output_width, static_cast<int32_t>(feature.table), pooling, layout.slabs});
-    layout.slabs += divide_up(table.width, slab_columns);
+        {layout.output_width, static_cast<int32_t>(feature.table), pooling, layout.tiles});
+    layout.tiles += divide_up(table.width, tile_columns);
     if (is_pooled(pooling)) {
       table.is_lean &= pooling != Pooling::max && layout.output_width % 4 == 0;
       layout.output_width += table.width;
@@ -219,12 +219,12 @@ int64_t Tables::weight_size() const {
 }
 
 int64_t Tables::state_size(int slot) const {
-  detail::require_range(slot, 0, detail::state_slots - 1, "state_size: the slot");
+  detail::require_range(slot, 0, detail::max_states - 1, "state_size: the slot");
   return layout_->end_bytes[slot + 1] / 4;
 }
 
 int64_t Tables::home_state_size(int slot) const {
-  detail::require_range(slot, 0, detail::state_slots - 1, "home_state_size: the slot");
+  detail::require_range(slot, 0, detail::max_states - 1, "home_state_size: the slot");
   return layout_->home_bytes[slot + 1] / 4;
 }
 

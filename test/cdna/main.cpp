@@ -86,7 +86,7 @@ Cost measure(Machine& machine, const char* kernel, const Case& of, const Problem
            static_cast<double>(of.rows() * (of.path.is_long() ? of.path.lookups : 1));
   };
   int64_t bytes = of.width * size_of(of.dtype) * (of.path.is_long() ? 1 : 1 + of.path.lookups);
-  for (int slot = 0; slot < detail::state_slots && !of.path.is_long(); ++slot) {
+  for (int slot = 0; slot < detail::max_states && !of.path.is_long(); ++slot) {
     bytes += 4 * state_width(problem, problem.tables[0], slot);
   }
   const Counts& counts = launch.counts;

@@ -19,7 +19,7 @@ namespace rowgrad::simulator {
 inline constexpr int64_t max_argument_bytes = 4096;
 inline constexpr int64_t max_shared_bytes = int64_t{48} << 10;
 
-// So few waves that each takes several tasks, and so small a cache that gradients go in slabs.
+// So few waves that each takes several tasks, and so small a cache that gradients go in tiles.
 inline constexpr detail::gpu::Tuning small_tuning{0, 0, 0, 0, false, 2, 2, 64, 2, 3, 0};
 
 // A capturing stream: give its address as Context::stream. As on a GPU, the work is recorded with

@@ -28,7 +28,7 @@ class Needs {
         const int64_t start = layout.unpooled ? position * layout.output_width : pooled;
         add(Role::output, fixture.output.data(), start, table.width);
         add(Role::gradient, fixture.gradient.data(), start, table.width);
-        const int64_t seen = ++lookups_[table.first_key + ids[position]];
+        const int64_t seen = ++lookups_[table.first_sort_key + ids[position]];
         most_lookups = std::max(most_lookups, seen);
         if (seen == 1) add_row(fixture, table, ids[position]);
       }
@@ -51,7 +51,7 @@ class Needs {
   void add_row(const bench::Fixture& fixture, const detail::TableLayout& table, int64_t id) {
     add(Role::table, fixture.weights.data(), table.weights.offset + id * table.weights.stride,
         table.width, table.dtype);
-    for (int slot = 0; slot < detail::state_slots; ++slot) {
+    for (int slot = 0; slot < detail::max_states; ++slot) {
       const StateShape shape = state_shape(table.optimizer.kind, slot);
       if (shape == StateShape::none) continue;
       add(Role::state, fixture.state[slot].data(),

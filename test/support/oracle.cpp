@@ -161,7 +161,7 @@ Oracle::Oracle(const selftest::Problem& problem) : problem_(problem), steps_(pro
   for (size_t index = 0; index < problem.tables.size(); ++index) {
     const Table& table = problem.tables[index];
     weights.emplace_back(problem.weights[index].begin(), problem.weights[index].end());
-    for (int slot = 0; slot < detail::state_slots; ++slot) {
+    for (int slot = 0; slot < detail::max_states; ++slot) {
       Doubles& values = state[slot].emplace_back(table.rows * state_width(problem, table, slot));
       if (problem.state[slot].empty()) continue;
       values.assign(problem.state[slot][index].begin(), problem.state[slot][index].end());

@@ -28,7 +28,7 @@ class Oracle {
 
   // For each table.
   std::vector<Doubles> weights;
-  std::array<std::vector<Doubles>, detail::state_slots> state;
+  std::array<std::vector<Doubles>, detail::max_states> state;
   // For each batch, all ones where it has none.
   std::vector<Doubles> sample_weights;
 

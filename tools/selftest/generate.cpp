@@ -125,10 +125,10 @@ class Generator {
 
   void place_tables() {
     if (random_.one_in(2)) return;
-    std::array<int64_t, detail::state_slots + 1> ends{};
+    std::array<int64_t, detail::max_states + 1> ends{};
     for (Table& table : problem_.tables) {
       table.weights = with_gaps(table.rows, table.width, size_of(table.dtype), ends.back());
-      for (int slot = 0; slot < detail::state_slots; ++slot) {
+      for (int slot = 0; slot < detail::max_states; ++slot) {
         const int64_t columns = state_width(problem_, table, slot);
         if (columns == 0) continue;
         detail::state_placement(table, slot) = with_gaps(table.rows, columns, 4, ends[slot]);
@@ -186,7 +186,7 @@ class Generator {
       Floats& weights = problem_.weights.emplace_back(values(table.rows * table.width));
       // LAMB and LARS treat a row of zeros apart.
       if (table.rows > 0 && random_.one_in(4)) std::fill_n(weights.begin(), table.width, 0.0f);
-      for (int slot = 0; resumed && slot < detail::state_slots; ++slot) {
+      for (int slot = 0; resumed && slot < detail::max_states; ++slot) {
         Floats state = random_.reals(table.rows * state_width(problem_, table, slot));
         for (float& value : state) value = slot == 2 ? steps_of_a_row() : value * value;
         problem_.state[slot].push_back(std::move(state));

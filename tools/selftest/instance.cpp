@@ -35,7 +35,7 @@ Instance::Instance(const Context& given, const Problem& problem)
       output_(problem.output),
       weights_(like_weights(problem.weights)) {
   storage.weights = weights_.as_weights();
-  for (int slot = 0; slot < detail::state_slots; ++slot) load_state(problem, slot);
+  for (int slot = 0; slot < detail::max_states; ++slot) load_state(problem, slot);
   if (tables.map_bytes() > 0) {
     map_ = Guarded(context, tables.map_bytes());
     map_.write(std::vector<std::byte>(map_.size()));

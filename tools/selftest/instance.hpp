@@ -94,7 +94,7 @@ class Instance {
 
   Format output_;
   Arrays weights_;
-  std::array<Arrays, detail::state_slots> state_;
+  std::array<Arrays, detail::max_states> state_;
   std::deque<LoadedBatch> loaded_;  // Batch points into these, so they must not move
   Guarded map_;
   Guarded workspace_;

@@ -13,7 +13,7 @@
 namespace rowgrad::selftest {
 
 // The weights are part 0, and the states follow.
-inline constexpr int row_parts = 1 + detail::state_slots;
+inline constexpr int row_parts = 1 + detail::max_states;
 
 // The problem's values are the whole of a cached table. Of a keyed one they are its first rows, or
 // with none row 0 is zeros. All other slots start as poison. The tables may also all be plain.

@@ -49,7 +49,7 @@ struct Problem {
   std::vector<Feature> features{};  // never empty
   Optimizer optimizer{};
   TableValues weights{};  // rounded to nearest where a table has 16 bits
-  std::array<TableValues, detail::state_slots> state{};  // empty means zeros
+  std::array<TableValues, detail::max_states> state{};  // empty means zeros
   std::vector<HostBatch> batches{};
   Format output{};
   Format gradient{};

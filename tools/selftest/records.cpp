@@ -132,7 +132,7 @@ std::string difference(const std::vector<T>& actual, const std::vector<T>& expec
 Records snapshot(const Instance& instance) {
   Records records;
   add_tables(records, "weights", instance.weights(), instance.tables);
-  for (int slot = 0; slot < detail::state_slots; ++slot) {
+  for (int slot = 0; slot < detail::max_states; ++slot) {
     add_tables(records, detail::state_names[slot], instance.state(slot), instance.tables);
   }
   records.push_back({"step count", {}, {instance.count()}});

@@ -20,13 +20,13 @@ struct BatchView {
   const void* offsets;
   const float* sample_weights;
   int32_t* winners;
-  const Block* blocks;  // null if every feature has batch_size bags
+  const FeatureBags* feature_bags;  // null if every feature has batch_size bags
   int32_t id_count;
   int32_t bag_count;
   int32_t batch_size;
   bool ids_are_int64;
   bool offsets_are_int64;
-  bool has_aligned_bags = false;  // there are no blocks, or each starts at a multiple of 4
+  bool has_aligned_bags = false;  // each feature's output starts at a multiple of 4
 };
 
 // The size of a batch's output, or of its gradient.
@@ -46,7 +46,8 @@ inline Shape output_shape(const Layout& layout, int64_t ids, int64_t samples, in
 struct PlanData {
   std::array<BatchView, limits::batches> batches;
   std::array<Shape, limits::batches> shapes;
-  std::array<std::shared_ptr<const Blocks>, limits::batches> blocks;  // kept alive for `batches`
+  std::array<std::shared_ptr<const SizesLayout>, limits::batches>
+      sizes;  // kept alive for `batches`
   Capacity size;
   Span<std::byte> workspace;
   const char* backend = nullptr;  // the back end that can read the workspace

@@ -19,14 +19,14 @@ struct RowLayout {
 
 struct TableLayout {
   int64_t rows;
-  int64_t padding_id;  // -1 for none
-  int64_t first_key;   // the trained rows in earlier tables
+  int64_t padding_id;      // -1 for none
+  int64_t first_sort_key;  // the trained rows in earlier tables
   RowLayout weights;
   int32_t width;
   DType dtype;
   bool frozen;
   uint16_t index;  // among the tables
-  RowLayout state[state_slots];
+  RowLayout state[max_states];
   uint32_t id;
   uint32_t first_column;
   int64_t first_row;
@@ -60,21 +60,21 @@ struct MappingLayout {
   uint64_t seed;
   float initial_bound;
   uint32_t admit_after;
-  int32_t state_widths[state_slots];
+  int32_t state_widths[max_states];
   int32_t first_feature;  // in Layout::features_by_table
   int32_t end_feature;
   bool is_mapped;
   bool is_cached;
 };
 
-// Going forward, a GPU sums a feature's columns in slabs of this many.
-inline constexpr int slab_columns = 128;
+// Going forward, a GPU sums a feature's columns in tiles of this many.
+inline constexpr int tile_columns = 128;
 
 struct FeatureLayout {
   int64_t column;  // in a pooled output row
   int32_t table;
   Pooling pooling;     // `none` only if the layout is unpooled
-  int64_t first_slab;  // those of earlier features
+  int64_t first_tile;  // those of earlier features
 };
 
 // What kernels have found since the last `check`. Zeros mean nothing.
@@ -111,13 +111,13 @@ struct Layout {
   std::optional<DType> common_dtype;
   int64_t element_bytes = 2;  // of the widest dtype
   // The first byte and the end of what the tables use in the weights, and in each state.
-  std::array<int64_t, 1 + state_slots> begin_bytes{};
-  std::array<int64_t, 1 + state_slots> end_bytes{};
+  std::array<int64_t, 1 + max_states> begin_bytes{};
+  std::array<int64_t, 1 + max_states> end_bytes{};
   int64_t trained_rows = 0;
   int64_t max_width = 0;
   int64_t max_trained_width = 0;
   int64_t output_width = 0;
-  int64_t slabs = 0;  // of all features
+  int64_t tiles = 0;  // of all features
   bool unpooled = false;
   bool has_sequences = false;
   bool takes_sample_weights = false;
@@ -129,7 +129,7 @@ struct Layout {
 
   std::vector<MappingLayout> mappings;  // one for each table, if any is keyed or cached
   int64_t map_bytes = 0;
-  std::array<int64_t, 1 + state_slots> home_bytes{};
+  std::array<int64_t, 1 + max_states> home_bytes{};
   bool has_cached = false;
   bool counts_lookups = false;
 
@@ -141,21 +141,21 @@ struct Layout {
 };
 
 // One feature's part of a batch with a size for each feature. A last entry ends the list.
-struct Block {
+struct FeatureBags {
   int64_t first_bag;
   int64_t output_start;
   int64_t row_stride;
-  int64_t slabs_before;  // in all the bags of earlier features
+  int64_t tiles_before;  // in all the bags of earlier features
 };
 
-struct Blocks {
+struct SizesLayout {
   int64_t bags = 0;
   int64_t output_size = 0;
   std::vector<int64_t> output_starts;
   uint64_t fingerprint = 0;
   bool are_aligned = true;  // each starts at a multiple of 4
   Allocation uploaded;      // empty if the caller keeps the list
-  const Block* list = nullptr;
+  const FeatureBags* list = nullptr;
 };
 
 // 0 unless some table is keyed or cached.

@@ -114,10 +114,10 @@ class Dispatch {
   Shape shape(const Batch& given) const {
     return output_shape(layout(), given.ids.size,
                         (given.offsets.size - 1) / layout().view.feature_count,
-                        given.sizes != nullptr ? blocks_of(*given.sizes)->output_size : -1);
+                        given.sizes != nullptr ? layout_of(*given.sizes)->output_size : -1);
   }
 
-  const Block* bags(const BatchSizes* sizes, int64_t count) const {
+  const FeatureBags* bags(const BatchSizes* sizes, int64_t count) const {
     if (sizes == nullptr) {
       require(!layout().has_sequences,
               "these tables have a sequence, so they need a batch size for each feature: a "
@@ -127,12 +127,12 @@ class Dispatch {
               " features");
       return nullptr;
     }
-    const Blocks& blocks = *blocks_of(*sizes);
-    require(blocks.fingerprint == layout().fingerprint, "BatchSizes was built for other tables");
-    same_memory(blocks.uploaded, "BatchSizes");
-    require(count == blocks.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
-            blocks.bags + 1);
-    return blocks.list;
+    const SizesLayout& laid = *layout_of(*sizes);
+    require(laid.fingerprint == layout().fingerprint, "BatchSizes was built for other tables");
+    same_memory(laid.uploaded, "BatchSizes");
+    require(count == laid.bags, "offsets has ", count + 1, " elements, but the batch sizes need ",
+            laid.bags + 1);
+    return laid.list;
   }
 
   // Only its ids and bags.
@@ -140,18 +140,18 @@ class Dispatch {
     const Capacity size = capacity(given);
     indices(given.ids, "ids");
     indices(given.offsets, "offsets");
-    const Block* blocks = bags(given.sizes, size.bags);
+    const FeatureBags* feature_bags = bags(given.sizes, size.bags);
     return {given.ids.data,
             given.offsets.data,
             nullptr,
             nullptr,
-            blocks,
+            feature_bags,
             static_cast<int32_t>(size.ids),
             static_cast<int32_t>(size.bags),
             static_cast<int32_t>(size.bags / layout().view.feature_count),
             given.ids.is_int64,
             given.offsets.is_int64,
-            blocks == nullptr || blocks_of(*given.sizes)->are_aligned};
+            feature_bags == nullptr || layout_of(*given.sizes)->are_aligned};
   }
 
   BatchView batch(const Batch& given) const {
@@ -275,7 +275,7 @@ class Dispatch {
       return begin == end || other.begin == other.end || end <= other.begin || other.end <= begin;
     }
   };
-  using Extents = std::array<Extent, 2 + state_slots>;
+  using Extents = std::array<Extent, 2 + max_states>;
 
   static Extents extents_of(const Layout& laid, const Storage& buffers) {
     const auto extent = [&](size_t index, const char* name, const void* base) {
