@@ -36,7 +36,7 @@ def is_tried(version: str) -> bool:
 
 
 # Every other kernel of ours must load rows 16 bytes at a time.
-MOVES_NO_ROWS = {"AddCounts", "AddRuns", "CountRows", "FinishRuns", "ListRows", "MakeKeys"}
+MOVES_NO_ROWS = {"AddCounts", "AddRuns", "CountRows", "FinishRuns", "ListRows", "MakeSortKeys"}
 MOVES_NO_ROWS |= {"ChooseSlots", "FindKeys", "KeyRanks", "TableRanks"}
 
 

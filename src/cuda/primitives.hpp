@@ -50,10 +50,10 @@ ROWGRAD_DEVICE int uniform(int value) { return __shfl_sync(whole_wave, value, 0)
 
 ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
 
-ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t term) { return atomicAdd(sum, term); }
+ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t value) { return atomicAdd(sum, value); }
 
-ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t term) {
-  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), term);
+ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
 }
 
 ROWGRAD_DEVICE uint32_t atomic_exchange(uint32_t* place, uint32_t value) {
@@ -98,9 +98,9 @@ ROWGRAD_DEVICE const T& read_constant(const T* place) {
   }
 
 template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
-ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
-  gpu::Chunk<Bytes> chunk{};
-  uint32_t* const w = chunk.words;
+ROWGRAD_DEVICE gpu::Words<Bytes> load_if(bool active, const void* place) {
+  gpu::Words<Bytes> data{};
+  uint32_t* const w = data.words;
   const uint32_t flag = active;
   if constexpr (Bytes == 16) {
     ROWGRAD_ACCESS("%4", "ld", ".v4.u32 {%0, %1, %2, %3}, [%5]",
@@ -115,13 +115,13 @@ ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
   } else {
     ROWGRAD_ACCESS("%1", "ld", ".u16 %0, [%2]", : "+r"(w[0]) : "r"(flag), "l"(place))
   }
-  return chunk;
+  return data;
 }
 
 template <int Bytes>
-ROWGRAD_DEVICE gpu::Chunk<Bytes> load_always(const void* place) {
-  gpu::Chunk<Bytes> chunk;
-  uint32_t* const w = chunk.words;
+ROWGRAD_DEVICE gpu::Words<Bytes> load_always(const void* place) {
+  gpu::Words<Bytes> data;
+  uint32_t* const w = data.words;
   if constexpr (Bytes == 16) {
     asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
@@ -129,12 +129,12 @@ ROWGRAD_DEVICE gpu::Chunk<Bytes> load_always(const void* place) {
   } else {
     asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(place));
   }
-  return chunk;
+  return data;
 }
 
 template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
-ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& chunk) {
-  const uint32_t* const w = chunk.words;
+ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Words<Bytes>& data) {
+  const uint32_t* const w = data.words;
   const uint32_t flag = active;
   if constexpr (Bytes == 16) {
     ROWGRAD_ACCESS("%0", "st", ".v4.u32 [%1], {%2, %3, %4, %5}",

@@ -7,7 +7,7 @@ namespace rowgrad::detail::cuda {
 namespace {
 
 // CUB reports the thread's last error, which may be an old one of the caller's.
-void forget_old_errors() { static_cast<void>(cudaGetLastError()); }
+void clear_old_errors() { static_cast<void>(cudaGetLastError()); }
 
 // CUB takes 8 bits a pass, in tiles of some 8,000 keys. A ninth bit saves a pass over 25 to 27
 // bits, and smaller tiles spread a small batch over the device. The way to ask for either changes
@@ -35,12 +35,12 @@ struct NineBits {
 };
 #endif
 
-template <class Key>
-cudaError_t dispatch(const gpu::SortJob<Key>& job, cub::DoubleBuffer<Key>& keys,
+template <class SortKey>
+cudaError_t dispatch(const gpu::SortJob<SortKey>& job, cub::DoubleBuffer<SortKey>& keys,
                      cub::DoubleBuffer<uint32_t>& payloads, void* scratch, size_t& bytes,
                      cudaStream_t stream) {
 #ifdef ROWGRAD_TUNES_SORT
-  if constexpr (sizeof(Key) == 4) {
+  if constexpr (sizeof(SortKey) == 4) {
     const auto by = [&](auto sort) {
       return sort(scratch, bytes, keys, payloads, job.count, 0, job.bits, true, stream, {});
     };
@@ -52,10 +52,10 @@ cudaError_t dispatch(const gpu::SortJob<Key>& job, cub::DoubleBuffer<Key>& keys,
                                          stream);
 }
 
-template <class Key>
-Reply sort_pairs(gpu::SortJob<Key>& job, void* scratch, size_t& bytes, void* stream) {
-  forget_old_errors();
-  cub::DoubleBuffer<Key> keys(job.keys[0], job.keys[1]);
+template <class SortKey>
+Reply sort_pairs(gpu::SortJob<SortKey>& job, void* scratch, size_t& bytes, void* stream) {
+  clear_old_errors();
+  cub::DoubleBuffer<SortKey> keys(job.sort_keys[0], job.sort_keys[1]);
   cub::DoubleBuffer<uint32_t> payloads(job.payloads[0], job.payloads[1]);
   const cudaError_t error = dispatch(job, keys, payloads, scratch, bytes, as_stream(stream));
   job.result = keys.selector;

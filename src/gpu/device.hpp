@@ -21,7 +21,7 @@ inline constexpr int64_t max_blocks = int64_t{1} << 22;
 
 // What one load or store moves. Two bytes sit in the low half of a word, under zeros.
 template <int Bytes>
-struct Chunk {
+struct Words {
   static_assert(Bytes == 2 || Bytes == 4 || Bytes == 8 || Bytes == 16);
   uint32_t words[(Bytes + 3) / 4];
 };
@@ -31,9 +31,9 @@ enum class Reuse : uint8_t { likely, unlikely };
 
 // A stable sort by the low `bits` bits of the keys, which are uint32_t or uint64_t. It starts from
 // the first arrays, and may overwrite all four.
-template <class Key>
+template <class SortKey>
 struct SortJob {
-  Key* keys[2];
+  SortKey* sort_keys[2];
   uint32_t* payloads[2];
   int32_t count;   // at least 1
   int bits;        // at least 1

@@ -1,6 +1,6 @@
-// The lookup, with pooling and without. terms.hpp explains stewards.
+// The lookup, with pooling and without. lookups.hpp explains leaders.
 #include "gpu/backend.hpp"
-#include "gpu/lookups.hpp"
+#include "gpu/bags.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
@@ -13,11 +13,12 @@ struct OutputView {
   bool fits_cache;  // then it is left there, for whatever reads it next
 };
 
-// Lane k is the steward of row `rows.begin + k`. The groups copy four rows each at a time, and
-// write zeros where there is no term or its row has ended.
+// Lane k is the leader of row `rows.begin + k`. The groups copy four rows each at a time, and
+// write zeros where there is no lookup or its row has ended.
 template <bool Lean>
-ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const Term<Lean>& term,
-                               const Matrix& output, Range rows, int column, int32_t width) {
+ROWGRAD_DEVICE void copy_rows(const Source& source, const Groups& groups,
+                              const Lookup<Lean>& lookup, const Matrix& output, Range rows,
+                              int column, int32_t width) {
   const Room room = Room::of(source.width - column);
   const auto count = static_cast<int>(rows.size());
   const uint64_t pitch = uint64_t{output.stride} * element_bytes(output.format.dtype);
@@ -26,11 +27,11 @@ ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const
     const int first = done + 4 * groups.index();
     Place places[4];
     Quad values[4];
-    load_terms(source, term, first, source.origin_at(column), room, places, values);
+    load_lookups(source, lookup, first, source.origin_at(column), room, places, values);
     const uintptr_t address = output.address(rows.begin + first, column);
-    unrolled<4>([&](int s) {
-      values[s].keep(!places[s].is_active ? 0 : (Lean ? 4 : room.count), 0);
-      places[s] = Place::at(address + s * pitch, first + s < count ? width - column : 0);
+    unrolled<4>([&](int q) {
+      values[q].keep(!places[q].is_active ? 0 : (Lean ? 4 : room.count), 0);
+      places[q] = Place::at(address + q * pitch, first + q < count ? width - column : 0);
     });
     store<Reuse::unlikely>(output.format, places, values);
   }
@@ -41,86 +42,85 @@ ROWGRAD_DEVICE void copy_terms(const Source& source, const Groups& groups, const
 template <bool Lean>
 struct PoolBags {
   static constexpr const char* name = "pool_bags";
-  static constexpr int threads = Shares::threads;
+  static constexpr int threads = BagChunks::threads;
   [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   static constexpr int depth = compiled_tuning.rows_in_flight;
   using Shared = gpu::Nothing;
 
-  Lookups lookups;
+  LookupCall call;
   OutputView output;
   Forms forms;
-  Shares shares;
+  BagChunks chunks;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    shares.visit_own(lookups, [&](const Share& share) { take(share); });
-    lookups.check_empty_batch();
+    chunks.visit_own(call, [&](const BagChunk& chunk) { take(chunk); });
+    call.check_empty_batch();
   }
 
-  ROWGRAD_DEVICE void take(const Share& share) const {
-    const BatchView& batch = lookups.batch;
-    const TableLayout& table = read_constant(lookups.layout.tables + share.table);
+  ROWGRAD_DEVICE void take(const BagChunk& chunk) const {
+    const BatchView& batch = call.batch;
+    const TableLayout& table = read_constant(call.layout.tables + chunk.table);
     if (forms.is_lean(table) != Lean) return;
-    const bool is_max = !Lean && share.pooling == Pooling::max;
-    const Members<Lean> members(lookups, table, share.pooling,
-                                batch.sample_weights != nullptr && !is_max);
-    const int32_t width = members.source.width;
+    const bool is_max = !Lean && chunk.pooling == Pooling::max;
+    const BatchLookups<Lean> lookups(call, table, chunk.pooling,
+                                     batch.sample_weights != nullptr && !is_max);
+    const int32_t width = lookups.source.width;
     // The last tile of a row may be narrower, and then has smaller groups.
     const Groups groups =
-        Groups(lesser(width - share.first_column, int{tile_columns}), depth).pinned();
-    const int column = share.first_column + 4 * groups.seat();
+        Groups(lesser(width - chunk.first_column, int{tile_columns}), depth).pinned();
+    const int column = chunk.first_column + 4 * groups.lane_in_group();
     const auto rows_in = [&](const void* base, int64_t stride, DType dtype, bool is_whole) {
-      return Matrix(base, rows_of(lookups.layout, batch.feature_bags, share.feature, stride), width,
+      return Matrix(base, rows_of(call.layout, batch.feature_bags, chunk.feature, stride), width,
                     dtype, is_whole);
     };
     const Matrix to = rows_in(output.data, output.stride, output.dtype, Lean);
-    const Range samples = share.samples;
+    const Range samples = chunk.samples;
     const uint32_t sample = samples.begin + lane();
     Findings of_offsets;
     const Range own =
-        sample < samples.end ? of_offsets.bag(batch, share.first_bag + sample) : Range{};
-    of_offsets.look_at(own, share.pooling);
-    lookups.report(of_offsets, nullptr);
+        sample < samples.end ? of_offsets.bag(batch, chunk.first_bag + sample) : Range{};
+    of_offsets.look_at(own, chunk.pooling);
+    call.report(of_offsets, nullptr);
     uint32_t bad_ids = 0;
     if (!is_max && !any(own.size() > 1)) {
-      const Term<Lean> term = members.term_at(own.begin, own.size() == 1, bad_ids);
-      copy_terms(members.source, groups, term, to, samples, column, width);
+      const Lookup<Lean> lookup = lookups.lookup_at(own.begin, own.size() == 1, bad_ids);
+      copy_rows(lookups.source, groups, lookup, to, samples, column, width);
     } else {
       prefetch_ids(batch,
                    {shuffle(own.begin, 0), shuffle(own.end, static_cast<int>(samples.size() - 1))});
       for (uint32_t done = 0; done < samples.size(); done += groups.count()) {
-        const uint32_t steward = done + groups.index();
-        const Range bag = from_lane(own, static_cast<int>(steward));
+        const uint32_t leader = done + groups.index();
+        const Range bag = from_lane(own, static_cast<int>(leader));
         const auto place_in = [&](const Matrix& rows) {
-          return Place::at(rows.address(samples.begin + steward, column),
-                           steward < samples.size() ? width - column : 0);
+          return Place::at(rows.address(samples.begin + leader, column),
+                           leader < samples.size() ? width - column : 0);
         };
         Quad result[1];
         if (is_max) {
           Bits winners[1];
-          result[0] = pool_max(members, groups, bag, column, winners[0], bad_ids);
+          result[0] = pool_max(lookups, groups, bag, column, winners[0], bad_ids);
           const Matrix list = rows_in(batch.winners, output.width, DType::fp32, false);
           store<Reuse::unlikely>(list.format, {place_in(list)}, winners);
         } else {
-          result[0] = pool_sum(members, groups, bag, column, share.pooling, bad_ids);
+          result[0] = pool_sum(lookups, groups, bag, column, chunk.pooling, bad_ids);
         }
         output.fits_cache ? store<Reuse::likely>(to.format, {place_in(to)}, result)
                           : store<Reuse::unlikely>(to.format, {place_in(to)}, result);
       }
     }
-    if (share.first_column == 0)
-      lookups.report({bad_ids}, &lookups.layout.status->skipped_by_forward);
+    if (chunk.first_column == 0) call.report({bad_ids}, &call.layout.status->skipped_by_forward);
   }
 
-  static ROWGRAD_DEVICE Quad pool_sum(const Members<Lean>& members, const Groups& groups, Range bag,
-                                      int column, Pooling pooling, uint32_t& bad_ids) {
+  static ROWGRAD_DEVICE Quad pool_sum(const BatchLookups<Lean>& lookups, const Groups& groups,
+                                      Range bag, int column, Pooling pooling, uint32_t& bad_ids) {
     int32_t count = 0;
     const auto sum_run = [&](Range run) {
-      return sum_terms<depth>(members.source, groups, run, column,
-                              [&](uint32_t at, bool is_inside) {
-                                const Term<Lean> term = members.term_at(at, is_inside, bad_ids);
-                                count += groups.count_votes(term.start.is_present());
-                                return term;
-                              });
+      return sum_lookups<depth>(
+          lookups.source, groups, run, column, [&](uint32_t at, bool is_inside) {
+            const Lookup<Lean> lookup = lookups.lookup_at(at, is_inside, bad_ids);
+            count += groups.count_votes(lookup.start.is_present());
+            return lookup;
+          });
     };
     const auto for_each_run = [&](const auto& visit) {
       for (Range rest = bag; any(rest.size() > 0);) {
@@ -154,18 +154,18 @@ struct PoolBags {
     return count > 0 ? sum : Quad::all(0);
   }
 
-  static ROWGRAD_DEVICE Quad pool_max(const Members<Lean>& members, const Groups& groups, Range bag,
-                                      int column, Bits& winners, uint32_t& bad_ids) {
+  static ROWGRAD_DEVICE Quad pool_max(const BatchLookups<Lean>& lookups, const Groups& groups,
+                                      Range bag, int column, Bits& winners, uint32_t& bad_ids) {
     constexpr uint32_t none = ~0u;
     Quad best = Quad::all(0);
     winners = {{none, none, none, none}};
-    for_each_term<4>(
-        members.source, groups, bag, column,
-        [&](uint32_t at, bool is_inside) { return members.term_at(at, is_inside, bad_ids); },
-        [&](uint32_t at, const Quad& term) {
+    for_each_lookup<4>(
+        lookups.source, groups, bag, column,
+        [&](uint32_t at, bool is_inside) { return lookups.lookup_at(at, is_inside, bad_ids); },
+        [&](uint32_t at, const Quad& row) {
           unrolled<4>([&](int e) {
-            if (winners.words[e] != none && !beats(term.of[e], best.of[e])) return;
-            best.of[e] = term.of[e];
+            if (winners.words[e] != none && !beats(row.of[e], best.of[e])) return;
+            best.of[e] = row.of[e];
             winners.words[e] = at;
           });
         });
@@ -173,7 +173,7 @@ struct PoolBags {
   }
 };
 
-// Without pooling. A wave owns `span` consecutive ids, and validates some of the offsets.
+// Without pooling. A wave owns `chunk_size` consecutive ids, and validates some of the offsets.
 template <bool Lean>
 struct GatherRows {
   static constexpr const char* name = "gather_rows";
@@ -181,81 +181,82 @@ struct GatherRows {
   [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   using Shared = gpu::Nothing;
 
-  Lookups lookups;
+  LookupCall call;
   OutputView output;
   Forms forms;
-  uint32_t span;
+  uint32_t chunk_size;
   bool clears_unused_rows;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    const BatchView& batch = lookups.batch;
+    const BatchView& batch = call.batch;
     Findings findings;
     findings.look_at(batch);
     for (int64_t bag = int64_t{block_index()} * threads + thread_index(); bag < batch.bag_count;
          bag += int64_t{block_count()} * threads) {
       findings.bag(batch, bag);
     }
-    const auto features = static_cast<uint32_t>(lookups.layout.feature_count);
+    const auto features = static_cast<uint32_t>(call.layout.feature_count);
     const auto start = [&](uint32_t feature) {
       return position_of(batch, first_bag(batch, feature));
     };
     const Range used{start(0), start(features)};
     const Range all = clears_unused_rows ? Range{0, static_cast<uint32_t>(batch.id_count)} : used;
     const auto first = static_cast<uint32_t>(
-        lesser<uint64_t>(uint64_t{wave_in_grid(threads)} * span, batch.id_count));
-    Range rest{greater(first, all.begin), lesser(first + span, all.end)};
+        lesser<uint64_t>(uint64_t{wave_in_grid(threads)} * chunk_size, batch.id_count));
+    Range rest{greater(first, all.begin), lesser(first + chunk_size, all.end)};
     while (rest.begin < rest.end) {
       const uint32_t feature =
           search({0, features - 1}, [&](uint32_t index) { return start(index + 1) > rest.begin; });
       const uint32_t end = feature + 1 < features ? lesser(rest.end, start(feature + 1)) : rest.end;
-      copy(read_constant(lookups.layout.features + feature).table, {rest.begin, end}, used,
-           findings);
+      copy(read_constant(call.layout.features + feature).table, {rest.begin, end}, used, findings);
       rest.begin = end;
     }
-    lookups.report(findings, &lookups.layout.status->skipped_by_forward);
+    call.report(findings, &call.layout.status->skipped_by_forward);
   }
 
   ROWGRAD_DEVICE void copy(int32_t index, Range positions, Range used, Findings& findings) const {
-    const TableLayout& table = read_constant(lookups.layout.tables + index);
+    const TableLayout& table = read_constant(call.layout.tables + index);
     if (forms.is_lean(table) != Lean) return;
-    const Members<Lean> members(lookups, table, Pooling::none, false);
+    const BatchLookups<Lean> lookups(call, table, Pooling::none, false);
     const auto width = static_cast<int32_t>(output.width);
     const Groups groups(width, 4);
     const Matrix to(output.data, {0, output.stride}, width, output.dtype, Lean);
     for (uint32_t first = positions.begin; first < positions.end; first += wave_size()) {
       const Range held{first, lesser(first + wave_size(), positions.end)};
       const uint32_t own = first + lane();
-      const Term<Lean> term = members.term_at(
+      const Lookup<Lean> lookup = lookups.lookup_at(
           own, own >= used.begin && own < lesser(held.end, used.end), findings.bad_ids);
       for (int column = 0; column < width; column += groups.columns()) {
-        copy_terms(members.source, groups, term, to, held, column + 4 * groups.seat(), width);
+        copy_rows(lookups.source, groups, lookup, to, held, column + 4 * groups.lane_in_group(),
+                  width);
       }
     }
   }
 };
 
 template <bool Lean>
-void gather(Stream& stream, const Lookups& lookups, const OutputView& output, Forms forms,
+void gather(Stream& stream, const LookupCall& call, const OutputView& output, Forms forms,
             bool clears) {
   const gpu::Device& device = stream.device();
-  const int64_t ids = lookups.batch.id_count;
+  const int64_t ids = call.batch.id_count;
   const int64_t turn = int64_t{4} * device.wave_size;
   const int64_t waves = GatherRows<Lean>::threads / device.wave_size;
   const int64_t usual = turn * device.tuning.wave_lookups / 4 / greater<int64_t>(output.width, 16);
   const int64_t busy = ids / (int64_t{device.processors} * device.tuning.busy_waves);
-  const int64_t span = int64_t{1} << bits_for(greater(greater<int64_t>(lesser(usual, busy), 4),
-                                                      divide_up(ids, waves * gpu::max_blocks)));
-  const int64_t blocks = greater(grid_for(ids, span * waves),
-                                 grid_for(lookups.batch.bag_count, 16 * GatherRows<Lean>::threads));
+  const int64_t chunk_size = int64_t{1}
+                             << bits_for(greater(greater<int64_t>(lesser(usual, busy), 4),
+                                                 divide_up(ids, waves * gpu::max_blocks)));
+  const int64_t blocks = greater(grid_for(ids, chunk_size * waves),
+                                 grid_for(call.batch.bag_count, 16 * GatherRows<Lean>::threads));
   stream.launch(blocks,
-                GatherRows<Lean>{lookups, output, forms, static_cast<uint32_t>(span), clears});
+                GatherRows<Lean>{call, output, forms, static_cast<uint32_t>(chunk_size), clears});
 }
 
 }  // namespace
 
 void GpuBackend::forward(const Call& call, const void* weights, const BatchView& batch,
                          const Output& output) const {
-  const Lookups lookups(call, weights, batch);
+  const LookupCall lookup_call(call, weights, batch);
   Stream stream = open(call);
   const OutputView view{
       output.data, output.dtype, output.row_stride, call.layout.output_width,
@@ -270,9 +271,10 @@ void GpuBackend::forward(const Call& call, const void* weights, const BatchView&
       [&](auto form) {
         constexpr bool lean = decltype(form)::value;
         if (layout.unpooled)
-          return gather<lean>(stream, lookups, view, forms, call.clears_unused_rows);
-        const Shares shares(stream.device(), layout, batch, output.size);
-        stream.launch(shares.blocks(stream.device()), PoolBags<lean>{lookups, view, forms, shares});
+          return gather<lean>(stream, lookup_call, view, forms, call.clears_unused_rows);
+        const BagChunks chunks(stream.device(), layout, batch, output.size);
+        stream.launch(chunks.blocks(stream.device()),
+                      PoolBags<lean>{lookup_call, view, forms, chunks});
       });
 }
 

@@ -19,36 +19,36 @@ struct WriteRows {
   int64_t stride;
   int32_t max_width;
 
-  template <class Task, class Shared>
-  ROWGRAD_DEVICE void take(const Reducer&, const TableLayout& table, Task& task, Shared&) const {
-    if (task.leads()) ids[task.rank()] = task.id();
+  template <class Chunk, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer&, const TableLayout& table, Chunk& chunk, Shared&) const {
+    if (chunk.is_first_leader()) ids[chunk.rank()] = chunk.id();
     if (values == nullptr) return;
     const SparseRows rows(table, value_starts, stride, max_width);
     const Matrix to(values, rows.rows, table.width, dtype);
     ROWGRAD_NO_UNROLL
     do {
-      task.for_each_tile([&](int) {
-        Quad sums[slots];
-        task.gradient(sums);
-        Bits bits[slots];
+      chunk.for_each_tile([&](int) {
+        Quad sums[lane_quads];
+        chunk.gradient(sums);
+        Bits bits[lane_quads];
         narrow(dtype, sums, bits);
-        Start<false> starts[slots];
-        task.share(task.template start_in<false>(to, task.rank()), starts);
-        task.store_rows(to, starts, bits);
+        Start<false> starts[lane_quads];
+        chunk.from_leaders(chunk.template start_in<false>(to, chunk.rank()), starts);
+        chunk.store_rows(to, starts, bits);
       });
-      if (rows.width > table.width) pad(task, to, rows.width);
-    } while (task.next_step());
+      if (rows.width > table.width) pad(chunk, to, rows.width);
+    } while (chunk.next_turn());
   }
 
   // Writes zeros from the end of the step's rows up to `width`.
-  template <class Task>
-  static ROWGRAD_DEVICE void pad(const Task& task, const Matrix& to, int32_t width) {
-    const Groups& groups = task.seating.groups;
+  template <class Chunk>
+  static ROWGRAD_DEVICE void pad(const Chunk& chunk, const Matrix& to, int32_t width) {
+    const Groups& groups = chunk.wave_layout.groups;
     ROWGRAD_NO_UNROLL
-    for (int slot = 0; slot < slots; ++slot) {
-      const uint32_t rank = task.from_steward(task.leads() ? task.rank() : ~0u, slot);
-      for (int column = task.seating.width + 4 * groups.seat(); rank != ~0u && column < width;
-           column += groups.columns()) {
+    for (int quad = 0; quad < lane_quads; ++quad) {
+      const uint32_t rank = chunk.from_leader(chunk.is_first_leader() ? chunk.rank() : ~0u, quad);
+      for (int column = chunk.wave_layout.width + 4 * groups.lane_in_group();
+           rank != ~0u && column < width; column += groups.columns()) {
         store<Reuse::likely>({to.format.dtype, to.format.is_whole && width % 4 == 0},
                              {Place::at(to.address(rank, column), width - column)}, {Bits{}});
       }
@@ -62,22 +62,22 @@ struct SquareRows {
 
   Array<float> squares;
 
-  template <class Task, class Shared>
-  ROWGRAD_DEVICE void take(const Reducer&, const TableLayout&, Task& task, Shared&) const {
+  template <class Chunk, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer&, const TableLayout&, Chunk& chunk, Shared&) const {
     float own = 0;
     ROWGRAD_NO_UNROLL
     do {
       TileSum earlier;
-      task.for_each_tile([&](int) {
-        Quad terms[slots];
-        task.gradient(terms);
-        unrolled<slots>(
-            [&](int s) { unrolled<4>([&](int e) { terms[s].of[e] *= terms[s].of[e]; }); });
-        const float sum = task.add_across(terms, true, earlier);
-        if (task.is_in_step()) own = sum;
+      chunk.for_each_tile([&](int) {
+        Quad values[lane_quads];
+        chunk.gradient(values);
+        unrolled<lane_quads>(
+            [&](int q) { unrolled<4>([&](int e) { values[q].of[e] *= values[q].of[e]; }); });
+        const float sum = chunk.add_across(values, true, earlier);
+        if (chunk.is_in_turn()) own = sum;
       });
-    } while (task.next_step());
-    if (task.leads()) squares.set(task.rank(), own);
+    } while (chunk.next_turn());
+    if (chunk.is_first_leader()) squares.set(chunk.rank(), own);
   }
 };
 
@@ -88,9 +88,9 @@ struct AddRuns {
   using Shared = gpu::Nothing;
 
   Reducer reducer;
-  Array<float> terms;
+  Array<float> values;
   Array<float> sums;
-  int64_t rows_per_term;
+  int64_t rows_per_value;
   bool is_last;
   Norm norm;
 
@@ -98,11 +98,11 @@ struct AddRuns {
     if (!reducer.is_current()) return;
     const int64_t rows = reducer.workspace.table_starts.constant(reducer.layout.table_count).rows;
     const int64_t run = int64_t{block_index()} * threads + thread_index();
-    const int64_t left = divide_up(rows, rows_per_term) - run * run_length;
+    const int64_t left = divide_up(rows, rows_per_value) - run * run_length;
     if (left <= 0 && run > 0) return;
     float sum = identity();
     add_in_order<8>(sum, static_cast<int>(lesser<int64_t>(left, run_length)),
-                    [&](int k) { return terms.get(run * run_length + k); });
+                    [&](int k) { return values.get(run * run_length + k); });
     is_last ? write_norm(norm, sum) : sums.set(run, sum);
   }
 };
@@ -129,17 +129,17 @@ void GpuBackend::gradient_norm(const Call& call, const Reduction& reduction,
       reducer,         {reinterpret_cast<float*>(workspace.bag_at.data), workspace.bag_at.size},
       workspace.spare, 1,
       false,           result};
-  stream.forget(bytes_of(level.terms));
-  reduce_rows(stream, call, reduction.plan, reducer, SquareRows{level.terms});
+  stream.mark_unwritten(bytes_of(level.values));
+  reduce_rows(stream, call, reduction.plan, reducer, SquareRows{level.values});
   if (call.layout.map_bytes > 0) {
-    level.terms = order_by_key(stream, call, reduction.plan, level.terms, result.map.data);
+    level.values = order_by_key(stream, call, reduction.plan, level.values, result.map.data);
   }
-  for (; !level.is_last; level.rows_per_term *= run_length) {
-    const int64_t runs = divide_up(reduction.plan.max_rows, level.rows_per_term * run_length);
+  for (; !level.is_last; level.rows_per_value *= run_length) {
+    const int64_t runs = divide_up(reduction.plan.max_rows, level.rows_per_value * run_length);
     level.is_last = runs <= 1;
-    stream.forget(bytes_of(level.sums));
+    stream.mark_unwritten(bytes_of(level.sums));
     stream.launch(grid_for(runs, AddRuns::threads), level);
-    std::swap(level.terms, level.sums);
+    std::swap(level.values, level.sums);
   }
 }
 

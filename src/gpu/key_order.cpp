@@ -47,7 +47,7 @@ struct KeyRanks {
       int64_t key = 0;
       if (const int32_t index = ranks.table_of(rank); index < ranks.layout.table_count) {
         const TableLayout& table = ranks.layout.tables[index];
-        const int64_t sorted = ranks.workspace.keys.get(ranks.workspace.row_starts.get(rank));
+        const int64_t sorted = ranks.workspace.sort_keys.get(ranks.workspace.row_starts.get(rank));
         key = key_of(table, map, sorted - table.first_sort_key);
       }
       write(keys + rank, unsigned_key(key));
@@ -92,15 +92,16 @@ Array<float> order_by_key(Stream& stream, const Call& call, const PlanData& plan
                                 {arena.take<uint32_t>(count), arena.take<uint32_t>(count)},
                                 count,
                                 64};
-  stream.launch(blocks, KeyRanks{ranks, map, by_key.keys[0], by_key.payloads[0]});
+  stream.launch(blocks, KeyRanks{ranks, map, by_key.sort_keys[0], by_key.payloads[0]});
   stream.sort(by_key, bytes_of(workspace.spare));
 
   gpu::SortJob<uint32_t> by_table{
-      {reinterpret_cast<uint32_t*>(by_key.keys[0]), reinterpret_cast<uint32_t*>(by_key.keys[1])},
+      {reinterpret_cast<uint32_t*>(by_key.sort_keys[0]),
+       reinterpret_cast<uint32_t*>(by_key.sort_keys[1])},
       {by_key.payloads[by_key.result], by_key.payloads[1 - by_key.result]},
       count,
       bits_for(int64_t{call.layout.view.table_count} + 1)};
-  stream.launch(blocks, TableRanks{ranks, squares, by_table.keys[0], by_table.payloads[0]});
+  stream.launch(blocks, TableRanks{ranks, squares, by_table.sort_keys[0], by_table.payloads[0]});
   stream.sort(by_table, bytes_of(workspace.spare));
   return {reinterpret_cast<float*>(by_table.payloads[by_table.result]), count};
 }

@@ -119,8 +119,8 @@ class Groups {
 
   // Of this lane.
   ROWGRAD_DEVICE int index() const { return lane() >> shift_; }
-  ROWGRAD_DEVICE int seat() const { return lane() & (size() - 1); }
-  ROWGRAD_DEVICE int first_lane() const { return lane() - seat(); }
+  ROWGRAD_DEVICE int lane_in_group() const { return lane() & (size() - 1); }
+  ROWGRAD_DEVICE int first_lane() const { return lane() - lane_in_group(); }
 
   ROWGRAD_DEVICE int count_votes(bool vote) const {
     const LaneMask own = ~LaneMask{0} >> (8 * sizeof(LaneMask) - size()) << first_lane();
@@ -150,15 +150,15 @@ class Groups {
   int shift_;
 };
 
-// Adds term(0) to term(count - 1) in order, with `Depth` loads in flight.
-template <int Depth, class Sum, class Term>
-ROWGRAD_DEVICE void add_in_order(Sum& sum, int count, const Term& term) {
+// Adds load(0) to load(count - 1) in order, with `Depth` loads in flight.
+template <int Depth, class Sum, class Load>
+ROWGRAD_DEVICE void add_in_order(Sum& sum, int count, const Load& load) {
   ROWGRAD_NO_UNROLL
   for (int first = 0; first < count; first += Depth) {
-    Sum terms[Depth];
-    unrolled<Depth>([&](int k) { terms[k] = term(lesser(first + k, count - 1)); });
+    Sum values[Depth];
+    unrolled<Depth>([&](int k) { values[k] = load(lesser(first + k, count - 1)); });
     unrolled<Depth>([&](int k) {
-      if (first + k < count) sum += terms[k];
+      if (first + k < count) sum += values[k];
     });
   }
 }

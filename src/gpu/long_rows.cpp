@@ -2,7 +2,7 @@
 // workspace, and add up those of the warm and hot rows.
 #include "gpu/reduce.hpp"
 #include "gpu/scan.hpp"
-#include "gpu/seating.hpp"
+#include "gpu/wave_layout.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
@@ -11,29 +11,29 @@ namespace {
 template <bool Lean>
 struct SumRuns {
   static constexpr const char* name = "sum_runs";
-  static constexpr int threads = Dealer::threads;
+  static constexpr int threads = Schedule::threads;
   [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   using Shared = gpu::Nothing;
 
   Reducer reducer;
-  RunTasks run_tasks;
+  RunTurns run_turns;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     const Workspace& workspace = reducer.workspace;
     if (!reducer.is_current()) return;
-    Dealer::take(workspace.run_deal, [&](uint32_t table, Range tasks) {
+    Schedule::take(workspace.run_schedule, [&](uint32_t table, Range chunk) {
       const TableLayout& laid = read_constant(reducer.layout.tables + table);
       if (reducer.forms.is_lean(laid) != Lean) return;
       const Gradients<Lean> gradients(reducer, laid);
-      const Groups groups = run_tasks.groups(gradients.source.width).pinned();
+      const Groups groups = run_turns.groups(gradients.source.width).pinned();
       const Range runs{workspace.table_starts.constant(table).runs,
                        workspace.table_starts.constant(table + 1).runs};
       const uint32_t turns = groups.turns(runs.size());
-      uint32_t tile = tasks.begin / turns;
-      uint32_t turn = tasks.begin - tile * turns;
-      for (uint32_t task = tasks.begin; task < tasks.end; ++task) {
+      uint32_t tile = chunk.begin / turns;
+      uint32_t turn = chunk.begin - tile * turns;
+      for (uint32_t done = chunk.begin; done < chunk.end; ++done) {
         const uint32_t index = runs.begin + turn * groups.count() + groups.index();
-        const auto column = static_cast<int>(tile * groups.columns() + 4 * groups.seat());
+        const auto column = static_cast<int>(tile * groups.columns() + 4 * groups.lane_in_group());
         const Run run = workspace.runs.get(lesser(index, runs.end - 1));
         const Range row = workspace.lookups_of(run.row);
         const uint32_t first = row.begin + run.number * run_length;
@@ -41,9 +41,9 @@ struct SumRuns {
         const Quad sum =
             gradients.may_have_max()
                 ? gradients.sum_winners(own, column)
-                : sum_terms<compiled_tuning.rows_in_flight>(
+                : sum_lookups<compiled_tuning.rows_in_flight>(
                       gradients.source, groups, own, column, [&](uint32_t lookup, bool is_inside) {
-                        return gradients.term_at(lookup, is_inside);
+                        return gradients.lookup_at(lookup, is_inside);
                       });
         if (index < runs.end && column < gradients.source.width) {
           workspace.partials.set(workspace.partial(row.begin, run.number, column), sum);
@@ -63,13 +63,13 @@ struct FinishRuns {
   static constexpr int threads = 256;
   static constexpr int quads = threads / run_length;
   struct Shared {
-    Scan<uint32_t, threads> steps;
+    Scan<uint32_t, threads> turns;
     Quad sums[threads];
   };
 
   Reducer reducer;
   Preparation preparation;
-  Dealer dealer;        // of the next launch
+  Schedule schedule;    // of the next launch
   uint32_t sides;       // the blocks that share a hot row
   uint32_t warm_sides;  // and the waves that share a warm one
 
@@ -78,24 +78,24 @@ struct FinishRuns {
     if (!reducer.is_current()) {
       if (block_index() == 0 && thread_index() == 0) reducer.layout.status->is_stale = 1;
     } else if (block_index() == 0) {
-      ready_tables(shared.steps);
+      ready_tables(shared.turns);
     } else if (read_constant(&workspace.header->failed) == 0) {
-      const uint32_t hot_tasks = read_constant(&workspace.header->hot_rows) * sides;
-      for (uint32_t task = block_index() - 1; task < hot_tasks; task += block_count() - 1) {
-        const uint32_t row = workspace.hot_rows.constant(task / sides);
+      const uint32_t hot_parts = read_constant(&workspace.header->hot_rows) * sides;
+      for (uint32_t part = block_index() - 1; part < hot_parts; part += block_count() - 1) {
+        const uint32_t row = workspace.hot_rows.constant(part / sides);
         const int32_t width = width_of(row);
-        for (uint32_t column = task % sides * 4 * quads; column < static_cast<uint32_t>(width);
+        for (uint32_t column = part % sides * 4 * quads; column < static_cast<uint32_t>(width);
              column += sides * 4 * quads) {
           add_hot(workspace.lookups_of(row), static_cast<int>(column), width, shared.sums);
         }
       }
       // From the other end of the grid, which has less to do.
       const uint32_t waves = waves_in_grid(threads) - threads / wave_size();
-      const uint32_t warm_tasks = read_constant(&workspace.header->warm_rows) * warm_sides;
-      for (uint32_t task = waves_in_grid(threads) - 1 - wave_in_grid(threads); task < warm_tasks;
-           task += waves) {
-        const uint32_t row = workspace.warm_rows.constant(task / warm_sides);
-        add_warm(workspace.lookups_of(row), task % warm_sides, width_of(row));
+      const uint32_t warm_parts = read_constant(&workspace.header->warm_rows) * warm_sides;
+      for (uint32_t part = waves_in_grid(threads) - 1 - wave_in_grid(threads); part < warm_parts;
+           part += waves) {
+        const uint32_t row = workspace.warm_rows.constant(part / warm_sides);
+        add_warm(workspace.lookups_of(row), part % warm_sides, width_of(row));
       }
     }
   }
@@ -172,9 +172,9 @@ struct FinishRuns {
       if (step.optimizer == nullptr) settings = laid.optimizer;
       workspace.rules.set(table, make_rule(settings, laid, step));
     }
-    dealer.write_deal(scan, workspace.step_deal, [&](int32_t table) {
+    schedule.publish(scan, workspace.row_schedule, [&](int32_t table) {
       const uint32_t rows = starts.get(table + 1).rows - starts.get(table).rows;
-      return applies ? Seating(reducer.layout.tables[table].width).steps(rows) : 0;
+      return applies ? WaveLayout(reducer.layout.tables[table].width).turns(rows) : 0;
     });
     // After the scan's barrier, since the rules read it.
     if (thread_index() == 0 && applies && step.count.address != nullptr) ++*step.count.address;
@@ -227,18 +227,19 @@ Reducer make_reducer(const Layout& layout, const Reduction& reduction) {
   return reducer;
 }
 
-Dealer step_dealer(const gpu::Device& device, const Layout& layout, const PlanData& plan) {
-  const int seats_shift =
-      bits_for(greater<int64_t>(divide_up<int64_t>(layout.max_trained_width, 4), slots));
-  const int64_t least_rows = greater<int64_t>(int64_t{slots} * device.wave_size >> seats_shift, 1);
-  return {device, plan.max_rows / least_rows + layout.view.table_count, device.tuning.wave_steps};
+Schedule schedule_of_rows(const gpu::Device& device, const Layout& layout, const PlanData& plan) {
+  const int group_shift =
+      bits_for(greater<int64_t>(divide_up<int64_t>(layout.max_trained_width, 4), lane_quads));
+  const int64_t least_rows =
+      greater<int64_t>(int64_t{lane_quads} * device.wave_size >> group_shift, 1);
+  return {device, plan.max_rows / least_rows + layout.view.table_count, device.tuning.wave_turns};
 }
 
 void finish_runs(Stream& stream, const Call& call, const PlanData& plan, const Reducer& reducer,
                  const Preparation& preparation) {
   const Workspace& workspace = reducer.workspace;
   const gpu::Device& device = stream.device();
-  stream.forget(bytes_of(workspace.step_deal));
+  stream.mark_unwritten(bytes_of(workspace.row_schedule));
   const int64_t sides = grid_for(call.layout.max_trained_width, int64_t{4} * FinishRuns::quads, 16);
   const int64_t warm_sides =
       grid_for(call.layout.max_trained_width, int64_t{4} * device.wave_size, 8);
@@ -246,7 +247,7 @@ void finish_runs(Stream& stream, const Call& call, const PlanData& plan, const R
       workspace.hot_rows.size * sides + divide_up<int64_t>(workspace.warm_rows.size * warm_sides,
                                                            FinishRuns::threads / device.wave_size);
   stream.launch(1 + lesser(blocks, int64_t{8} * device.processors),
-                FinishRuns{reducer, preparation, step_dealer(device, call.layout, plan),
+                FinishRuns{reducer, preparation, schedule_of_rows(device, call.layout, plan),
                            static_cast<uint32_t>(sides), static_cast<uint32_t>(warm_sides)});
 }
 
@@ -254,13 +255,14 @@ Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
                 const Preparation& preparation) {
   const Reducer reducer = make_reducer(call.layout, reduction);
   const Capacity& size = reduction.plan.size;
-  stream.forget(bytes_of(reducer.workspace.partials));
+  stream.mark_unwritten(bytes_of(reducer.workspace.partials));
   if (size.ids >= long_length) {
-    const RunTasks tasks(stream.device(), call.layout, size);
+    const RunTurns run_turns(stream.device(), call.layout, size);
     for_each_form(
         call.layout, [&](const TableLayout& table) { return reducer.forms.is_lean(table); },
         [&](auto form) {
-          stream.launch(tasks.dealer.blocks(), SumRuns<decltype(form)::value>{reducer, tasks});
+          stream.launch(run_turns.schedule.blocks(),
+                        SumRuns<decltype(form)::value>{reducer, run_turns});
         });
   }
   finish_runs(stream, call, reduction.plan, reducer, preparation);

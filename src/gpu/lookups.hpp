@@ -1,151 +1,134 @@
-// For the kernels that read the tables straight from a batch: which wave takes which bags, and the
-// terms of their ids.
+// The loop at the heart of every sum: of a bag's rows, or of a row's gradients.
+//
+// One lane, the lookup's leader, reads a lookup, checks it and works out where its row lies. So
+// that work costs one instruction for a whole wave of lookups. The group then takes the lookups
+// from their leaders in order, several at a time, and each lane loads its own quad of each.
 #pragma once
 
-#include "gpu/faults.hpp"
-#include "gpu/terms.hpp"
+#include "gpu/quads.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-struct Lookups {
-  LayoutView layout;
-  BatchView batch;
-  const void* weights;
-  BadIds policy;
-  bool* faulted;
-
-  Lookups(const Call& call, const void* all_weights, const BatchView& view)
-      : layout(call.layout.view),
-        batch(view),
-        weights(all_weights),
-        policy(call.context.bad_ids),
-        faulted(call.faulted) {}
-
-  // A batch without bags has one offset, which no share reads.
-  ROWGRAD_DEVICE void check_empty_batch() const {
-    if (batch.bag_count > 0) return;
-    Findings findings;
-    findings.look_at(batch);
-    report(findings, nullptr);
-  }
-
-  ROWGRAD_DEVICE void report(const Findings& findings, uint64_t* skipped) const {
-    const bool has_fault = findings.report(layout, &batch, 1, policy, skipped);
-    if (has_fault && faulted != nullptr) *faulted = true;
-  }
-};
-
-// One table's rows, as the terms of a batch's ids.
 template <bool Lean>
-class Members {
- public:
-  const Source source;
-
-  ROWGRAD_DEVICE Members(const Lookups& lookups, const TableLayout& table, Pooling pooling,
-                         bool weighted)
-      : Members(lookups.batch, table, pooling,
-                Matrix(lookups.weights, table.weights, table.width, table.dtype, Lean), weighted) {}
-
-  ROWGRAD_DEVICE Term<Lean> term_at(uint32_t position, bool is_inside, uint32_t& bad_ids) const {
-    if (!is_inside) return {};
-    const int64_t id = id_at(batch_, position);
-    const float scale = source.scales ? batch_.sample_weights[position] : 1;
-    const bool in_table = static_cast<uint64_t>(id) < static_cast<uint64_t>(rows_);
-    bad_ids += in_table ? 0 : 1;
-    if (!in_table || id == padding_id_) return {};
-    return {Start<Lean>((Lean ? int64_t{static_cast<uint32_t>(id)} : id) * stride_), scale};
-  }
-
- private:
-  ROWGRAD_DEVICE Members(const BatchView& batch, const TableLayout& table, Pooling pooling,
-                         const Matrix& rows, bool weighted)
-      : source{rows.origin, rows.format, table.width, weighted, {}},
-        batch_(batch),
-        stride_(rows.stride),
-        rows_(table.rows),
-        padding_id_(is_pooled(pooling) ? table.padding_id : -1) {}
-
-  const BatchView& batch_;
-  const uint32_t stride_;
-  const int64_t rows_;
-  const int64_t padding_id_;  // see gives_row
+struct Lookup {
+  Start<Lean> start{};  // nowhere, if it takes no part
+  float scale = 1;
 };
 
-// One wave's bags of one feature, in one tile of columns.
-struct Share {
-  int32_t feature;
-  Pooling pooling;
-  int32_t table;
-  uint32_t first_bag;  // of the feature
-  Range samples;       // at most one a lane
-  int first_column;
+// Where lookups lie, and what is done to them as they are loaded.
+struct Source {
+  uintptr_t origin;
+  Format format;  // whole if the origin and the width allow it
+  int32_t width;
+  bool scales;  // if not, every lookup's scale is 1
+  Unscale unscale;
+  bool changes_values = any(scales || !unscale.changes_nothing());
+
+  // The whole wave calls this with its lookups.
+  template <bool Lean>
+  ROWGRAD_DEVICE Format format_of(const Lookup<Lean>& own) const {
+    return {format.dtype, Lean || (format.is_whole && !any(own.start.is_odd()))};
+  }
+
+  ROWGRAD_DEVICE uintptr_t origin_at(int column) const {
+    return opaque_address(origin +
+                          uint64_t{element_bytes(format.dtype)} * static_cast<uint32_t>(column));
+  }
 };
 
-// Each tile of a feature gets a share for every 2^shift of its bags. The shares go through one tile
-// before the next, so a cache holds more of the frequent rows. A feature has room for a few more
-// than it needs, which lets a wave find its own from the layout alone.
-class Shares {
- public:
-  static constexpr int threads = 128;
+template <int S>
+ROWGRAD_DEVICE void unscale(const Unscale& by, Quad (&values)[S]) {
+  if (by.changes_nothing()) return;
+  if (!by.clamps()) return unrolled<S>([&](int q) { values[q] *= by.factor; });
+  unrolled<S>(
+      [&](int q) { unrolled<4>([&](int e) { values[q].of[e] = unscaled(values[q].of[e], by); }); });
+}
 
-  Shares(const gpu::Device& device, const Layout& layout, const BatchView& batch,
-         int64_t output_size) {
-    const int64_t tiles =
-        batch.feature_bags == nullptr
-            ? batch.batch_size * layout.tiles
-            : lesser(output_size / tile_columns + batch.bag_count,
-                     batch.bag_count * divide_up<int64_t>(layout.max_width, tile_columns));
-    const int64_t side_by_side =
-        int64_t{4} * device.wave_size /
-        greater<int64_t>(lesser<int64_t>(layout.max_width, tile_columns), 16);
-    const int64_t usual = side_by_side * device.tuning.wave_lookups /
-                          greater(batch.id_count / greater(batch.bag_count, 1), 1);
-    // Many rounds of waves, or the last would leave the device half empty for long.
-    const int64_t busy = tiles / (int64_t{8} * device.processors * device.tuning.busy_waves);
-    shift_ =
-        bits_for(lesser<int64_t>(greater(lesser(usual, busy), side_by_side), device.wave_size));
-    count_ = (tiles >> shift_) + layout.tiles;
-  }
+// What is done to lookups that have been loaded. The whole wave calls scale_of(quad).
+template <int S, class ScaleOf>
+ROWGRAD_DEVICE void adjust(const Source& source, Quad (&values)[S], const ScaleOf& scale_of) {
+  if (!source.changes_values) return;
+  unscale(source.unscale, values);
+  if (source.scales) unrolled<S>([&](int q) { values[q] *= scale_of(q); });
+}
 
-  int64_t blocks(const gpu::Device& device) const {
-    return grid_for(count_, threads / device.wave_size);
-  }
+// Each lane brings the lookup that it is leader of, and loads those of the lanes from `leader` on,
+// each from the lane's own origin. Says where each came from.
+template <bool Lean, int S>
+ROWGRAD_DEVICE void load_lookups(const Source& source, const Lookup<Lean>& own, int leader,
+                                 uintptr_t origin, const Room& room, Place (&places)[S],
+                                 Quad (&values)[S]) {
+  unrolled<S>([&](int q) {
+    places[q] = from_lane(own.start, leader + q).place(origin, source.format.dtype, room);
+  });
+  load<Reuse::likely>(source.format_of(own), places, values);
+  adjust(source, values, [&](int q) { return from_lane(own.scale, leader + q); });
+}
 
-  template <class Visit>
-  ROWGRAD_DEVICE void visit_own(const Lookups& lookups, const Visit& visit) const {
-    const LayoutView& layout = lookups.layout;
-    const BatchView& batch = lookups.batch;
-    const auto first_of = [&](uint32_t feature) {
-      const int64_t tiles = layout.features[feature].first_tile;
-      if (batch.feature_bags != nullptr)
-        return (batch.feature_bags[feature].tiles_before >> shift_) + tiles;
-      return (tiles * batch.batch_size >> shift_) + tiles;
+// Each group walks a range of lookups, which may be empty, for the quad at `column`. The whole wave
+// calls lookup_at(position, is_inside), and each lane visit(position, quad) for the lookups that
+// take part, in order. A group has at least `Depth` lanes.
+template <int Depth, class LookupAt, class Visit>
+ROWGRAD_DEVICE void for_each_lookup(const Source& source, const Groups& groups, Range range,
+                                    int column, const LookupAt& lookup_at, const Visit& visit) {
+  constexpr bool lean = std::is_same_v<decltype(lookup_at(0u, false)), Lookup<true>>;
+  // Lanes past the end of a lean row repeat its last quad.
+  const uintptr_t origin = source.origin_at(lean ? lesser(column, source.width - 4) : column);
+  const Room room = lean ? Room::whole() : Room::of(source.width - column);
+  uint32_t first = range.begin;
+  int left = static_cast<int>(range.size());
+  ROWGRAD_NO_UNROLL
+  do {
+    const bool is_inside = groups.lane_in_group() < left;
+    const auto own = lookup_at(first + groups.lane_in_group(), is_inside);
+    const int end = groups.first_lane() + lesser(left, groups.size());
+    int leader = groups.first_lane();
+    const auto position = [&](int k) { return first + (leader - groups.first_lane()) + k; };
+
+    // While every group has lookups left that need no arithmetic, no load needs a test.
+    const auto walk_plainly = [&](auto constant) {
+      constexpr DType dtype = decltype(constant)::value;
+      constexpr int bytes = dtype == DType::fp32 ? 16 : 8;
+      ROWGRAD_NO_UNROLL
+      for (; !any(leader + Depth > end); leader += Depth) {
+        Bits bits[Depth];
+        unrolled<Depth>([&](int k) {
+          const uintptr_t address = from_lane(own.start, leader + k).address(origin, dtype);
+          bits[k] = pad_bits(load_always<bytes>(reinterpret_cast<const void*>(address)));
+        });
+        Quad values[Depth];
+        widen(dtype, bits, values);
+        unrolled<Depth>([&](int k) { visit(position(k), values[k]); });
+      }
     };
-    ROWGRAD_NO_UNROLL
-    for (int64_t own = wave_in_grid(threads); own < count_; own += waves_in_grid(threads)) {
-      const uint32_t feature = search({0, static_cast<uint32_t>(layout.feature_count - 1)},
-                                      [&](uint32_t index) { return first_of(index + 1) > own; });
-      const FeatureLayout found = read_constant(layout.features + feature);
-      const auto bag = static_cast<uint32_t>(first_bag(batch, feature));
-      const uint32_t bags = static_cast<uint32_t>(first_bag(batch, feature + 1)) - bag;
-      const uint32_t in_tile = (bags + (1 << shift_) - 1) >> shift_;
-      if (in_tile == 0) continue;
-      const uint64_t index = own - first_of(feature);
-      const uint64_t tile = index < in_tile ? 0 : index / in_tile;
-      const auto first = static_cast<uint32_t>(index - tile * in_tile) << shift_;
-      if (tile * tile_columns >= static_cast<uint32_t>(layout.tables[found.table].width)) continue;
-      visit(Share{static_cast<int32_t>(feature),
-                  found.pooling,
-                  found.table,
-                  bag,
-                  {first, lesser(first + (1 << shift_), bags)},
-                  static_cast<int>(tile * tile_columns)});
+    if constexpr (lean) {
+      if (!any(source.changes_values || (is_inside && !own.start.is_present()))) {
+        with_dtype(source.format.dtype, walk_plainly);
+      }
     }
-  }
 
- private:
-  int shift_;
-  int64_t count_;
-};
+    ROWGRAD_NO_UNROLL
+    for (; any(leader < end); leader += 4) {
+      Place places[4];
+      Quad values[4];
+      load_lookups(source, own, leader, origin, room, places, values);
+      unrolled<4>([&](int k) {
+        if (places[k].is_active) visit(position(k), values[k]);
+      });
+    }
+    first += groups.size();
+    left -= groups.size();
+  } while (any(left > 0));
+}
+
+// For a range of at most one run.
+template <int Depth, class LookupAt>
+ROWGRAD_DEVICE Quad sum_lookups(const Source& source, const Groups& groups, Range range, int column,
+                                const LookupAt& lookup_at) {
+  Quad sum = Quad::all(identity());
+  for_each_lookup<Depth>(source, groups, range, column, lookup_at,
+                         [&](uint32_t, const Quad& values) { sum += values; });
+  return sum;
+}
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

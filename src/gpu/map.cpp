@@ -12,13 +12,13 @@ ROWGRAD_DEVICE int team_rank() { return thread_index(); }
 ROWGRAD_DEVICE void sync_team() { sync_block(); }
 
 template <int Bytes>
-ROWGRAD_DEVICE void swap_chunks(std::byte* place, std::byte* keep, const std::byte* fetch,
-                                int64_t bytes) {
+ROWGRAD_DEVICE void swap_words(std::byte* place, std::byte* keep, const std::byte* fetch,
+                               int64_t bytes) {
   const auto within = [](auto* row, int64_t at) { return row == nullptr ? row : row + at; };
   ROWGRAD_NO_UNROLL
   for (int64_t at = int64_t{lane()} * Bytes; at < bytes; at += int64_t{wave_size()} * Bytes) {
-    const gpu::Chunk<Bytes> fetched = load_if<Bytes>(fetch != nullptr, within(fetch, at));
-    const gpu::Chunk<Bytes> kept = load_if<Bytes>(keep != nullptr, place + at);
+    const gpu::Words<Bytes> fetched = load_if<Bytes>(fetch != nullptr, within(fetch, at));
+    const gpu::Words<Bytes> kept = load_if<Bytes>(keep != nullptr, place + at);
     store_if<Bytes>(keep != nullptr, within(keep, at), kept);
     store_if<Bytes>(fetch != nullptr, place + at, fetched);
   }
@@ -29,9 +29,9 @@ ROWGRAD_DEVICE void swap_in(std::byte* place, std::byte* keep, const std::byte* 
   const uintptr_t low_bits = reinterpret_cast<uintptr_t>(place) |
                              reinterpret_cast<uintptr_t>(keep) |
                              reinterpret_cast<uintptr_t>(fetch) | static_cast<uintptr_t>(bytes);
-  if (low_bits % 16 == 0) return swap_chunks<16>(place, keep, fetch, bytes);
-  if (low_bits % 4 == 0) return swap_chunks<4>(place, keep, fetch, bytes);
-  swap_chunks<2>(place, keep, fetch, bytes);
+  if (low_bits % 16 == 0) return swap_words<16>(place, keep, fetch, bytes);
+  if (low_bits % 4 == 0) return swap_words<4>(place, keep, fetch, bytes);
+  swap_words<2>(place, keep, fetch, bytes);
 }
 
 // clang-format off
@@ -42,17 +42,17 @@ ROWGRAD_DEVICE void swap_in(std::byte* place, std::byte* keep, const std::byte* 
 #include "core/map_rows-inl.h"
 // clang-format on
 
-// The batch's positions, cut into a span for each wave.
-struct Spans {
+// The batch's positions, cut into a chunk_size for each wave.
+struct PositionChunks {
   static constexpr int threads = 128;
 
   MapJob job;
-  uint32_t span;
+  uint32_t chunk_size;
 
-  // Calls visit(feature, begin, end) as for_each_feature_in does, for this wave's span.
+  // Calls visit(feature, begin, end) as for_each_feature_in does, for this wave's chunk_size.
   template <class Visit>
   ROWGRAD_DEVICE void for_each_feature(const Visit& visit) const {
-    const uint64_t first = uint64_t{wave_in_grid(threads)} * span;
+    const uint64_t first = uint64_t{wave_in_grid(threads)} * chunk_size;
     if (first >= static_cast<uint64_t>(job.batch.id_count)) return;
     const auto begin = static_cast<uint32_t>(first);
     const uint32_t feature =
@@ -60,27 +60,27 @@ struct Spans {
           return job.first_position(static_cast<int32_t>(index) + 1) > begin;
         });
     for_each_feature_in(job, static_cast<int32_t>(feature), begin,
-                        lesser<uint32_t>(begin + span, job.batch.id_count), visit);
+                        lesser<uint32_t>(begin + chunk_size, job.batch.id_count), visit);
   }
 };
 
-// A wave owns a span of positions, a lane one at a time, and validates an equal part of the
+// A wave owns a chunk_size of positions, a lane one at a time, and validates an equal part of the
 // offsets. Bad data is only noted: `forward` and `plan` meet it again, and report it.
 struct FindKeys {
   static constexpr const char* name = "find_keys";
-  static constexpr int threads = Spans::threads;
+  static constexpr int threads = PositionChunks::threads;
   using Shared = gpu::Nothing;
 
-  Spans spans;
+  PositionChunks chunks;
   bool has_sequences;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    const MapJob& job = spans.job;
+    const MapJob& job = chunks.job;
     const uint64_t clock = read(job.clock()) + 1;
     const int64_t thread = int64_t{block_index()} * threads + thread_index();
     if (thread == 0) write(&job.workspace.header->clock, clock);
     bool is_bad = false;
-    spans.for_each_feature([&](int32_t feature, uint32_t begin, uint32_t end) {
+    chunks.for_each_feature([&](int32_t feature, uint32_t begin, uint32_t end) {
       is_bad |= find(feature, clock, begin, end);
     });
     for (int64_t index = thread; job.changes_map && index <= job.batch.bag_count;
@@ -93,7 +93,7 @@ struct FindKeys {
 
   // Returns whether this lane met an id that fails the call.
   ROWGRAD_DEVICE bool find(int32_t feature, uint64_t clock, uint32_t begin, uint32_t end) const {
-    const MapJob& job = spans.job;
+    const MapJob& job = chunks.job;
     if (feature < 0) {
       for (uint32_t position = begin + lane(); position < end; position += wave_size()) {
         write(job.mapped_ids + position, int64_t{0});
@@ -137,22 +137,22 @@ struct ChooseSlots {
   }
 };
 
-// A wave owns a span of positions again. A lane commits the arrival that its position leads, and
-// the whole wave then fills each of their rows in turn. The last waves also close the tables.
+// A wave owns a chunk_size of positions again. A lane commits the arrival that its position leads,
+// and the whole wave then fills each of their rows in turn. The last waves also close the tables.
 struct CommitKeys {
   static constexpr const char* name = "commit_keys";
-  static constexpr int threads = Spans::threads;
+  static constexpr int threads = PositionChunks::threads;
   using Shared = gpu::Nothing;
 
-  Spans spans;
+  PositionChunks chunks;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    const MapJob& job = spans.job;
+    const MapJob& job = chunks.job;
     const MapHeader* const header = job.workspace.header;
     const uint64_t clock = read(&header->clock);
     const bool is_full = read(&header->is_full) != 0;
     const bool has_failed = is_full || read(&header->has_bad_data) != 0;
-    spans.for_each_feature([&](int32_t feature, uint32_t begin, uint32_t end) {
+    chunks.for_each_feature([&](int32_t feature, uint32_t begin, uint32_t end) {
       if (feature < 0) return;
       const TableLookups lookups(job, job.layout.features[feature].table, clock);
       if (has_failed) {
@@ -177,7 +177,7 @@ struct CommitKeys {
   // A lane takes several positions together, so that their loads overlap.
   ROWGRAD_DEVICE void count_hits(const TableLookups& lookups, uint32_t begin, uint32_t end) const {
     constexpr int together = 4;
-    const MapJob& job = spans.job;
+    const MapJob& job = chunks.job;
     ROWGRAD_NO_UNROLL
     for (uint32_t first = begin + lane(); first < end; first += together * wave_size()) {
       uint32_t slots[together], counts[together];
@@ -202,7 +202,7 @@ struct CommitKeys {
   }
 
   ROWGRAD_DEVICE void commit(const TableLookups& lookups, uint32_t begin, uint32_t end) const {
-    const MapJob& job = spans.job;
+    const MapJob& job = chunks.job;
     ROWGRAD_NO_UNROLL
     for (uint32_t first = begin; first < end; first += wave_size()) {
       const uint32_t position = first + lane();
@@ -220,10 +220,10 @@ struct CommitKeys {
   }
 
   ROWGRAD_DEVICE void report() const {
-    const LayoutView& layout = spans.job.layout;
+    const LayoutView& layout = chunks.job.layout;
     if (layout.alarm != nullptr) *layout.alarm = 1;
     if (!claim(layout.status)) return;
-    report_overflow(spans.job, [&](ErrorKind kind, const Fault& fault) {
+    report_overflow(chunks.job, [&](ErrorKind kind, const Fault& fault) {
       layout.status->fault = fault;
       layout.status->kind = kind;
     });
@@ -261,18 +261,18 @@ void GpuBackend::map_keys(const Call& call, const MapRequest& request) const {
   const gpu::Device& device = stream.device();
   const MapJob job(call, request);
   const int64_t ids = request.batch.id_count;
-  // Short spans spread a small batch over the device, and long ones share the cost of starting.
+  // Short chunks spread a small batch over the device, and long ones share the cost of starting.
   const int64_t turns = lesser<int64_t>(ids / (busy_waves(device) * device.wave_size) + 1, 16);
-  const Spans spans{job, static_cast<uint32_t>(turns * device.wave_size)};
-  const int64_t waves = divide_up<int64_t>(ids, spans.span);
-  const int64_t in_block = Spans::threads / device.wave_size;
+  const PositionChunks chunks{job, static_cast<uint32_t>(turns * device.wave_size)};
+  const int64_t waves = divide_up<int64_t>(ids, chunks.chunk_size);
+  const int64_t in_block = PositionChunks::threads / device.wave_size;
 
-  stream.forget({request.workspace, job.workspace.bytes});
+  stream.mark_unwritten({request.workspace, job.workspace.bytes});
   stream.zero(job.workspace.header, job.workspace.zeroed_bytes);
-  stream.launch(grid_for(waves, in_block), FindKeys{spans, call.layout.has_sequences});
+  stream.launch(grid_for(waves, in_block), FindKeys{chunks, call.layout.has_sequences});
   if (!job.changes_map) return;
   stream.launch(job.layout.table_count, ChooseSlots{job});
-  stream.launch(grid_for(waves + job.layout.table_count, in_block), CommitKeys{spans});
+  stream.launch(grid_for(waves + job.layout.table_count, in_block), CommitKeys{chunks});
 }
 
 void GpuBackend::flush(const Call& call, const Storage& storage, const Storage& home) const {

@@ -1,42 +1,43 @@
 // The second half of a plan: from sorted lookups to the lists of distinct rows and of runs. The
-// lookups are cut into tiles, which are counted; a running sum then says where each writes its
+// lookups are cut into chunks, which are counted; a running sum then says where each writes its
 // part.
 #include "gpu/backend.hpp"
 #include "gpu/key_order.hpp"
-#include "gpu/keys.hpp"
 #include "gpu/scan.hpp"
+#include "gpu/sort_keys.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
 // The lookups that take no part come last, and are listed as one more row, which nothing reads.
-struct Tiles {
+struct SortedChunks {
   static constexpr int depth = 4;  // loads of a lane in flight
 
   LayoutView layout;
   Workspace workspace;
   uint32_t lookups;
-  uint32_t span;  // a multiple of depth waves
+  uint32_t chunk_size;  // a multiple of depth waves
 
-  ROWGRAD_INLINE uint32_t count() const { return divide_up(lookups, span); }
-  ROWGRAD_DEVICE Range tile(uint32_t index) const {
-    return {index * span, lesser(index * span + span, lookups)};
+  ROWGRAD_INLINE uint32_t count() const { return divide_up(lookups, chunk_size); }
+  ROWGRAD_DEVICE Range chunk(uint32_t index) const {
+    return {index * chunk_size, lesser(index * chunk_size + chunk_size, lookups)};
   }
 
-  // The whole wave walks a part of a tile, counting on from `at`. One lane calls on_row(row, start)
-  // for each row that starts there, and on_run(index, Run) for each run that is listed there.
-  template <class Key, class OnRow, class OnRun>
+  // The whole wave walks a part of a chunk, counting on from `at`. One lane calls on_row(row,
+  // start) for each row that starts there, and on_run(index, Run) for each run that is listed
+  // there.
+  template <class SortKey, class OnRow, class OnRun>
   ROWGRAD_DEVICE Counts walk(Range range, Counts at, const OnRow& on_row,
                              const OnRun& on_run) const {
-    const Array<Key> keys = workspace.keys.as<Key>();
-    uint32_t row_start = range.begin > 0 ? start_of_row(keys, range.begin - 1) : 0;
+    const Array<SortKey> sort_keys = workspace.sort_keys.as<SortKey>();
+    uint32_t row_start = range.begin > 0 ? start_of_row(sort_keys, range.begin - 1) : 0;
     for (uint32_t first = range.begin; first < range.end; first += depth * wave_size()) {
       bool starts_row[depth];
       unrolled<depth>([&](int k) {
         const uint32_t own = first + k * wave_size() + lane();
         const uint32_t safe = lesser(own, range.end - 1);
-        starts_row[k] =
-            (keys.get(safe) != keys.get(greater(safe, 1u) - 1) || own == 0) && own == safe;
+        starts_row[k] = (sort_keys.get(safe) != sort_keys.get(greater(safe, 1u) - 1) || own == 0) &&
+                        own == safe;
       });
       unrolled<depth>([&](int k) {
         const uint32_t begin = first + k * wave_size();
@@ -62,48 +63,48 @@ struct Tiles {
     return at;
   }
 
-  template <class Key>
-  static ROWGRAD_DEVICE uint32_t start_of_row(const Array<Key>& keys, uint32_t lookup) {
-    const Key key = keys.get(lookup);
+  template <class SortKey>
+  static ROWGRAD_DEVICE uint32_t start_of_row(const Array<SortKey>& sort_keys, uint32_t lookup) {
+    const SortKey sort_key = sort_keys.get(lookup);
     const uint32_t near = greater<uint32_t>(lookup, wave_size() - 1) - (wave_size() - 1);
-    return search({keys.get(near) == key ? 0 : near, lookup},
-                  [&](uint32_t index) { return keys.get(index) == key; });
+    return search({sort_keys.get(near) == sort_key ? 0 : near, lookup},
+                  [&](uint32_t index) { return sort_keys.get(index) == sort_key; });
   }
 };
 
-// A wave owns a tile. After those, one for each table finds where the table starts, and counts that
-// tile up to there.
-template <class Key>
+// A wave owns a chunk. After those, one for each table finds where the table starts, and counts
+// that chunk up to there.
+template <class SortKey>
 struct CountRows {
   static constexpr const char* name = "count_rows";
   static constexpr int threads = 128;
   using Shared = gpu::Nothing;
 
-  Tiles tiles;
-  Key absent;
+  SortedChunks chunks;
+  SortKey absent;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    const Workspace& workspace = tiles.workspace;
+    const Workspace& workspace = chunks.workspace;
     const uint32_t wave = wave_in_grid(threads);
-    const auto tables = static_cast<uint32_t>(tiles.layout.table_count);
+    const auto tables = static_cast<uint32_t>(chunks.layout.table_count);
     Range range;
     Counts* result = nullptr;
     if (wave <= tables) {
-      const Key key =
-          wave < tables ? static_cast<Key>(tiles.layout.tables[wave].first_sort_key) : absent;
-      const uint32_t start = search({0, tiles.lookups}, [&](uint32_t index) {
-        return workspace.keys.as<Key>().get(index) >= key;
+      const SortKey sort_key =
+          wave < tables ? static_cast<SortKey>(chunks.layout.tables[wave].first_sort_key) : absent;
+      const uint32_t start = search({0, chunks.lookups}, [&](uint32_t index) {
+        return workspace.sort_keys.as<SortKey>().get(index) >= sort_key;
       });
       if (lane() == 0) workspace.table_positions.set(wave, start);
-      range = {start - start % tiles.span, start};
+      range = {start - start % chunks.chunk_size, start};
       result = workspace.table_starts.at(wave);
-    } else if (const uint32_t tile = wave - tables - 1; tile < tiles.count()) {
-      range = tiles.tile(tile);
-      result = workspace.tile_starts.at(tile);
+    } else if (const uint32_t chunk = wave - tables - 1; chunk < chunks.count()) {
+      range = chunks.chunk(chunk);
+      result = workspace.chunk_starts.at(chunk);
     } else {
       return;
     }
-    const Counts counts = tiles.walk<Key>(
+    const Counts counts = chunks.walk<SortKey>(
         range, {}, [](uint32_t, uint32_t) {}, [](uint32_t, Run) {});
     if (lane() == 0) write(result, counts);
   }
@@ -114,23 +115,23 @@ struct AddCounts {
   static constexpr const char* name = "add_counts";
   static constexpr int threads = 512;
   struct Shared {
-    Scan<Counts, threads> tiles;
-    Scan<uint32_t, threads> tasks;
+    Scan<Counts, threads> chunks;
+    Scan<uint32_t, threads> turns;
   };
 
-  Tiles tiles;
-  RunTasks run_tasks;
+  SortedChunks chunks;
+  RunTurns run_turns;
   uint64_t serial;
 
   ROWGRAD_DEVICE void operator()(Shared& shared) const {
-    const Workspace& workspace = tiles.workspace;
-    const int32_t tables = tiles.layout.table_count;
+    const Workspace& workspace = chunks.workspace;
+    const int32_t tables = chunks.layout.table_count;
     const bool failed = read(&workspace.header->failed) != 0;
-    shared.tiles.run(workspace.tile_starts, static_cast<int32_t>(tiles.count()),
-                     [&](int32_t tile) { return workspace.tile_starts.get(tile); });
+    shared.chunks.run(workspace.chunk_starts, static_cast<int32_t>(chunks.count()),
+                      [&](int32_t chunk) { return workspace.chunk_starts.get(chunk); });
     for (int32_t table = thread_index(); table <= tables; table += threads) {
       const uint32_t position = workspace.table_positions.get(table);
-      Counts start = workspace.tile_starts.get(position / tiles.span);
+      Counts start = workspace.chunk_starts.get(position / chunks.chunk_size);
       start += workspace.table_starts.get(table);
       workspace.table_starts.set(table, failed ? Counts{} : start);
       if (table < tables) continue;
@@ -138,34 +139,34 @@ struct AddCounts {
       write(&workspace.header->serial, serial);
     }
     sync_block();
-    run_tasks.dealer.write_deal(shared.tasks, workspace.run_deal, [&](int32_t table) {
+    run_turns.schedule.publish(shared.turns, workspace.run_schedule, [&](int32_t table) {
       const Array<Counts>& starts = workspace.table_starts;
-      return run_tasks.count(tiles.layout.tables[table].width,
+      return run_turns.count(chunks.layout.tables[table].width,
                              starts.get(table + 1).runs - starts.get(table).runs);
     });
   }
 };
 
-// A wave owns a tile. It lists the rows and runs, and gives each lookup its factor.
-template <class Key>
+// A wave owns a chunk. It lists the rows and runs, and gives each lookup its factor.
+template <class SortKey>
 struct ListRows {
   static constexpr const char* name = "list_rows";
   static constexpr int threads = 128;
   using Shared = gpu::Nothing;
 
-  Tiles tiles;
+  SortedChunks chunks;
   Batches batches;
   bool scales;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    const Workspace& workspace = tiles.workspace;
-    const uint32_t tile = wave_in_grid(threads);
-    if (tile >= tiles.count()) return;
-    Range range = tiles.tile(tile);
-    range.end = lesser(range.end, workspace.table_positions.constant(tiles.layout.table_count));
+    const Workspace& workspace = chunks.workspace;
+    const uint32_t chunk = wave_in_grid(threads);
+    if (chunk >= chunks.count()) return;
+    Range range = chunks.chunk(chunk);
+    range.end = lesser(range.end, workspace.table_positions.constant(chunks.layout.table_count));
     if (range.begin >= range.end) return;
-    tiles.walk<Key>(
-        range, workspace.tile_starts.constant(tile),
+    chunks.walk<SortKey>(
+        range, workspace.chunk_starts.constant(chunk),
         [&](uint32_t row, uint32_t start) { workspace.row_starts.set(row, start); },
         [&](uint32_t index, Run run) {
           workspace.runs.set(index, run);
@@ -183,7 +184,7 @@ struct ListRows {
 
   // Where the sort carried positions, it also puts the bag in their place.
   ROWGRAD_DEVICE void set_factor(uint32_t lookup) const {
-    const Workspace& workspace = tiles.workspace;
+    const Workspace& workspace = chunks.workspace;
     uint32_t position = workspace.bags.get(lookup);
     const uint32_t bag = batches.by_position ? workspace.bag_at.get(position) : position;
     float weight = 1;
@@ -200,22 +201,23 @@ struct ListRows {
   }
 };
 
-template <class Key>
+template <class SortKey>
 void list_rows(Stream& stream, const Layout& layout, const Batches& batches, const PlanData& plan) {
   const gpu::Device& device = stream.device();
-  // More tiles would only lengthen the running sum.
-  const int64_t most_tiles =
-      lesser(int64_t{device.processors} * device.tuning.busy_waves, Workspace::most_tiles);
-  const int64_t span = round_up<int64_t>(plan.size.ids / most_tiles + 1,
-                                         int64_t{2} * Tiles::depth * device.wave_size);
-  const Tiles tiles{layout.view, Workspace(layout, plan), static_cast<uint32_t>(plan.size.ids),
-                    static_cast<uint32_t>(span)};
-  const int64_t waves = CountRows<Key>::threads / device.wave_size;
-  stream.launch(grid_for(int64_t{tiles.count()} + layout.view.table_count + 1, waves),
-                CountRows<Key>{tiles, static_cast<Key>(layout.trained_rows)});
-  stream.launch(1, AddCounts{tiles, RunTasks(device, layout, plan.size), plan.serial});
-  stream.launch(grid_for(tiles.count(), waves),
-                ListRows<Key>{tiles, batches, scales(layout, plan)});
+  // More chunks would only lengthen the running sum.
+  const int64_t most_chunks =
+      lesser(int64_t{device.processors} * device.tuning.busy_waves, Workspace::most_chunks);
+  const int64_t chunk_size = round_up<int64_t>(plan.size.ids / most_chunks + 1,
+                                               int64_t{2} * SortedChunks::depth * device.wave_size);
+  const SortedChunks chunks{layout.view, Workspace(layout, plan),
+                            static_cast<uint32_t>(plan.size.ids),
+                            static_cast<uint32_t>(chunk_size)};
+  const int64_t waves = CountRows<SortKey>::threads / device.wave_size;
+  stream.launch(grid_for(int64_t{chunks.count()} + layout.view.table_count + 1, waves),
+                CountRows<SortKey>{chunks, static_cast<SortKey>(layout.trained_rows)});
+  stream.launch(1, AddCounts{chunks, RunTurns(device, layout, plan.size), plan.serial});
+  stream.launch(grid_for(chunks.count(), waves),
+                ListRows<SortKey>{chunks, batches, scales(layout, plan)});
 }
 
 }  // namespace
@@ -229,8 +231,9 @@ void GpuBackend::plan(const Call& call, PlanData& plan) const {
   const Batches batches(call.layout, plan);
   Stream stream = open(call);
   sort_lookups(stream, call, batches, plan);
-  Workspace(call.layout, plan).keys.wide ? list_rows<uint64_t>(stream, call.layout, batches, plan)
-                                         : list_rows<uint32_t>(stream, call.layout, batches, plan);
+  Workspace(call.layout, plan).sort_keys.wide
+      ? list_rows<uint64_t>(stream, call.layout, batches, plan)
+      : list_rows<uint32_t>(stream, call.layout, batches, plan);
 }
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

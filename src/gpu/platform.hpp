@@ -32,9 +32,9 @@
 //   T read(const T*), void write(T*, const T&)    scratch or shared memory
 //   T read_constant(const T*)             global memory that this launch does not write, at an
 //                                         address that all active lanes agree on; or a const T&
-//   Chunk<Bytes> load_if<Bytes, Reuse>(bool, const void*)    part of a row in global memory,
-//   void store_if<Bytes, Reuse>(bool, void*, const Chunk&)   aligned to Bytes; an idle lane loads 0
-//   Chunk<Bytes> load_always<Bytes>(const void*)             8 or 16 bytes
+//   Words<Bytes> load_if<Bytes, Reuse>(bool, const void*)    part of a row in global memory,
+//   void store_if<Bytes, Reuse>(bool, void*, const Words&)   aligned to Bytes; an idle lane loads 0
+//   Words<Bytes> load_always<Bytes>(const void*)             8 or 16 bytes
 //   void prefetch(const void*)
 //   float half_to_float(uint32_t pair, bool is_high)
 //   uint32_t floats_to_halves(float low, float high)         to nearest even
@@ -56,8 +56,9 @@
 //     const gpu::Device& device() const;
 //     void launch(int64_t blocks, const Kernel&);    from 1 to max_blocks
 //     void zero(void*, int64_t bytes);
-//     void sort(gpu::SortJob<Key>&, Span<std::byte> scratch);
-//     void forget(Span<std::byte>);       tells the simulator that this scratch is unwritten
+//     void sort(gpu::SortJob<SortKey>&, Span<std::byte> scratch);
+//     void mark_unwritten(Span<std::byte>);       tells the simulator that this scratch is
+//     unwritten
 //   };
 //
 // None of these allocates, copies to the host or waits. A Kernel is a struct

@@ -27,12 +27,12 @@ struct alignas(16) Quad {
 };
 
 // A quad as it lies in memory. One of 16-bit elements takes the first two words.
-using Bits = gpu::Chunk<16>;
+using Bits = gpu::Words<16>;
 
 template <int Bytes>
-ROWGRAD_DEVICE Bits pad_bits(const gpu::Chunk<Bytes>& chunk) {
+ROWGRAD_DEVICE Bits pad_bits(const gpu::Words<Bytes>& data) {
   Bits bits{};
-  unrolled<Bytes / 4>([&](int word) { bits.words[word] = chunk.words[word]; });
+  unrolled<Bytes / 4>([&](int word) { bits.words[word] = data.words[word]; });
   return bits;
 }
 
@@ -160,7 +160,7 @@ struct Matrix {
 template <Reuse Hint, int S>
 ROWGRAD_DEVICE void request(Format format, const Place (&places)[S], Bits (&bits)[S]) {
   const auto each = [&](const auto& load) {
-    return [&] { unrolled<S>([&](int s) { bits[s] = load(places[s]); }); };
+    return [&] { unrolled<S>([&](int q) { bits[q] = load(places[q]); }); };
   };
   const auto floats = [](const Place& place) {
     return load_if<16, Hint>(place.is_active, place.address<4>());
@@ -176,7 +176,7 @@ ROWGRAD_DEVICE void request(Format format, const Place (&places)[S], Bits (&bits
     const auto half = [&](int e) { return load_if<2>(place.has(e), place.address<2>(e)).words[0]; };
     return Bits{{half(0) | half(1) << 16, half(2) | half(3) << 16, 0, 0}};
   };
-  unrolled<S>([&](int s) { bits[s] = {}; });
+  unrolled<S>([&](int q) { bits[q] = {}; });
   const bool is_fp32 = format.dtype == DType::fp32;
   either(
       format.is_whole, [&] { either(is_fp32, each(floats), each(halves)); },
@@ -185,12 +185,12 @@ ROWGRAD_DEVICE void request(Format format, const Place (&places)[S], Bits (&bits
 
 template <int S>
 ROWGRAD_DEVICE void widen(DType dtype, const Bits (&bits)[S], Quad (&values)[S]) {
-  unrolled<S>([&](int s) { values[s] = bit_cast<Quad>(bits[s]); });
+  unrolled<S>([&](int q) { values[q] = bit_cast<Quad>(bits[q]); });
   if (dtype == DType::fp32) return;
   const auto each = [&](const auto& convert) {
-    unrolled<S>([&](int s) {
-      const auto pairs = bit_cast<Bits>(values[s]);
-      unrolled<4>([&](int e) { values[s].of[e] = convert(pairs.words[e / 2], e % 2 == 1); });
+    unrolled<S>([&](int q) {
+      const auto pairs = bit_cast<Bits>(values[q]);
+      unrolled<4>([&](int e) { values[q].of[e] = convert(pairs.words[e / 2], e % 2 == 1); });
     });
   };
   either(
@@ -210,11 +210,11 @@ ROWGRAD_DEVICE void load(Format format, const Place (&places)[S], Quad (&values)
   widen(format.dtype, bits, values);
 }
 
-// Packs what round(slot, element) gives.
+// Packs what round(quad, element) gives.
 template <int S, class Round>
 ROWGRAD_DEVICE void pack_halves(Bits (&bits)[S], const Round& round) {
-  unrolled<S>([&](int s) {
-    bits[s] = {{round(s, 0) | round(s, 1) << 16, round(s, 2) | round(s, 3) << 16, 0, 0}};
+  unrolled<S>([&](int q) {
+    bits[q] = {{round(q, 0) | round(q, 1) << 16, round(q, 2) | round(q, 3) << 16, 0, 0}};
   });
 }
 
@@ -222,26 +222,26 @@ ROWGRAD_DEVICE void pack_halves(Bits (&bits)[S], const Round& round) {
 template <int S>
 ROWGRAD_DEVICE void narrow(DType dtype, const Quad (&values)[S], Bits (&bits)[S]) {
   if (dtype == DType::fp32) {
-    unrolled<S>([&](int s) { bits[s] = bit_cast<Bits>(values[s]); });
+    unrolled<S>([&](int q) { bits[q] = bit_cast<Bits>(values[q]); });
   } else if (dtype == DType::fp16) {
-    unrolled<S>([&](int s) {
-      const float* const of = values[s].of;
-      bits[s] = {{floats_to_halves(of[0], of[1]), floats_to_halves(of[2], of[3]), 0, 0}};
+    unrolled<S>([&](int q) {
+      const float* const of = values[q].of;
+      bits[q] = {{floats_to_halves(of[0], of[1]), floats_to_halves(of[2], of[3]), 0, 0}};
     });
   } else {
     pack_halves(bits,
-                [&](int s, int e) { return round_nearest(Tag<BFloat16>{}, values[s].of[e]); });
+                [&](int q, int e) { return round_nearest(Tag<BFloat16>{}, values[q].of[e]); });
   }
 }
 
 template <Reuse Hint, int S>
 ROWGRAD_DEVICE void store(Format format, const Place (&places)[S], const Bits (&bits)[S]) {
   const auto each = [&](const auto& put) {
-    unrolled<S>([&](int s) { put(places[s], bits[s].words); });
+    unrolled<S>([&](int q) { put(places[q], bits[q].words); });
   };
   if (format.is_whole && format.dtype == DType::fp32) {
-    unrolled<S>([&](int s) {
-      store_if<16, Hint>(places[s].is_active, places[s].template address<4>(), bits[s]);
+    unrolled<S>([&](int q) {
+      store_if<16, Hint>(places[q].is_active, places[q].template address<4>(), bits[q]);
     });
   } else if (format.is_whole) {
     each([](const Place& place, const uint32_t* words) {

@@ -1,7 +1,7 @@
 // What every kernel that sums gradients is given, and how its waves find their work.
 #pragma once
 
-#include "gpu/terms.hpp"
+#include "gpu/lookups.hpp"
 #include "gpu/workspace.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
@@ -37,7 +37,7 @@ struct Reducer {
   }
 };
 
-// The gradient's terms for one table's sorted lookups.
+// The gradient's lookups for one table's sorted lookups.
 template <bool Lean>
 class Gradients {
  public:
@@ -65,17 +65,18 @@ class Gradients {
   ROWGRAD_DEVICE bool may_have_max() const { return !Lean && reducer_.has_max; }
 
   // Not under max pooling. `column` is added to its start.
-  ROWGRAD_DEVICE Term<Lean> term_at(uint32_t lookup, bool is_inside, int column = 0) const {
+  ROWGRAD_DEVICE Lookup<Lean> lookup_at(uint32_t index, bool is_inside, int column = 0) const {
     if (!is_inside) return {};
     const Workspace& workspace = reducer_.workspace;
-    const uint32_t bag = workspace.bags.get(lookup);
-    Term<Lean> term{Start<Lean>(origin_ + column + static_cast<int64_t>(uint64_t{bag} * stride_))};
-    if (is_simple_) return term;
-    if (reducer_.scales) term.scale = as_float(workspace.factors.get(lookup));
-    if (stride_ != 0) return term;
+    const uint32_t bag = workspace.bags.get(index);
+    Lookup<Lean> lookup{
+        Start<Lean>(origin_ + column + static_cast<int64_t>(uint64_t{bag} * stride_))};
+    if (is_simple_) return lookup;
+    if (reducer_.scales) lookup.scale = as_float(workspace.factors.get(index));
+    if (stride_ != 0) return lookup;
     const Bag found = find(bag);
-    term.start = Start<Lean>(found.view.start + first_element(found, found.view.stride) + column);
-    return term;
+    lookup.start = Start<Lean>(found.view.start + first_element(found, found.view.stride) + column);
+    return lookup;
   }
 
   // From the origin to the gradient of a bag of this table, in the lean form.
@@ -85,31 +86,31 @@ class Gradients {
     return static_cast<uint32_t>((found.view.start + first_element(found, found.view.stride)) >> 2);
   }
 
-  // Where some feature takes the maximum, each lane goes its own way, a term at a time.
+  // Where some feature takes the maximum, each lane goes its own way, a lookup at a time.
   ROWGRAD_DEVICE Quad sum_winners(Range lookups, int column) const {
     Quad sum = Quad::all(identity());
     const int count = source.width - column;
     const DType dtype = source.format.dtype;
     ROWGRAD_NO_UNROLL
-    for (uint32_t lookup = lookups.begin; lookup < lookups.end; ++lookup) {
-      const uint32_t bag = reducer_.workspace.bags.get(lookup);
-      const uint32_t factor = reducer_.workspace.factors.get(lookup);
+    for (uint32_t index = lookups.begin; index < lookups.end; ++index) {
+      const uint32_t bag = reducer_.workspace.bags.get(index);
+      const uint32_t factor = reducer_.workspace.factors.get(index);
       const bool is_max = (bag & Workspace::max_flag) != 0;
       const Bag found = find(bag & ~Workspace::max_flag);
       const Start<false> winner(first_element(found, reducer_.output_width) + column);
       const Start<false> start(found.view.start + first_element(found, found.view.stride) + column);
       Bits winners[1];
-      Quad term[1];
+      Quad gradient[1];
       request<Reuse::likely>({DType::fp32, false},
                              {winner.place(reinterpret_cast<uintptr_t>(found.view.winners),
                                            DType::fp32, Room::of(is_max ? count : 0))},
                              winners);
       load<Reuse::likely>({dtype, false}, {start.place(source.origin, dtype, Room::of(count))},
-                          term);
-      unscale(source.unscale, term);
-      if (!is_max) term[0] *= as_float(factor);
+                          gradient);
+      unscale(source.unscale, gradient);
+      if (!is_max) gradient[0] *= as_float(factor);
       unrolled<4>([&](int e) {
-        if (!is_max || winners[0].words[e] == factor) sum.of[e] += term[0].of[e];
+        if (!is_max || winners[0].words[e] == factor) sum.of[e] += gradient[0].of[e];
       });
     }
     return sum;
@@ -165,8 +166,8 @@ class Gradients {
 // Its `forms` cover the gradients.
 Reducer make_reducer(const Layout& layout, const Reduction& reduction);
 
-// Of the last launch, whose tasks are steps: see seating.hpp.
-Dealer step_dealer(const gpu::Device& device, const Layout& layout, const PlanData& plan);
+// Of the last launch, whose tasks are steps: see wave_layout.hpp.
+Schedule schedule_of_rows(const gpu::Device& device, const Layout& layout, const PlanData& plan);
 
 // What the last kernel of a reduction needs done beforehand.
 struct Preparation {

@@ -1,19 +1,19 @@
 // The gradient of the sample weights.
 #include "gpu/backend.hpp"
-#include "gpu/lookups.hpp"
+#include "gpu/bags.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A group of lanes owns a bag. It takes the dot product of the bag's gradient with four members at
-// a time, and each sum ends in the lane that is the member's steward.
-struct DotMembers {
-  static constexpr const char* name = "dot_members";
-  static constexpr int threads = Shares::threads;
+// A group of lanes owns a bag. It takes the dot product of the bag's gradient with four lookups at
+// a time, and each sum ends in the lane that is the member's leader.
+struct DotLookups {
+  static constexpr const char* name = "dot_lookups";
+  static constexpr int threads = BagChunks::threads;
   using Shared = gpu::Nothing;
 
-  Lookups lookups;
-  Shares shares;
+  LookupCall call;
+  BagChunks chunks;
   const void* gradient;
   DType dtype;
   int64_t stride;
@@ -21,68 +21,68 @@ struct DotMembers {
   float* result;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
-    shares.visit_own(lookups, [&](const Share& share) {
-      if (share.first_column > 0) return;
+    chunks.visit_own(call, [&](const BagChunk& chunk) {
+      if (chunk.first_column > 0) return;
       Findings findings;
-      const BatchView& batch = lookups.batch;
-      const Members<false> members(lookups, read_constant(lookups.layout.tables + share.table),
-                                   share.pooling, false);
-      const Groups groups(members.source.width, 4);
-      const Matrix rows(gradient,
-                        rows_of(lookups.layout, batch.feature_bags, share.feature, stride),
-                        members.source.width, dtype);
-      const Range samples = share.samples;
+      const BatchView& batch = call.batch;
+      const BatchLookups<false> lookups(call, read_constant(call.layout.tables + chunk.table),
+                                        chunk.pooling, false);
+      const Groups groups(lookups.source.width, 4);
+      const Matrix rows(gradient, rows_of(call.layout, batch.feature_bags, chunk.feature, stride),
+                        lookups.source.width, dtype);
+      const Range samples = chunk.samples;
       for (uint32_t first = samples.begin; first < samples.end; first += groups.count()) {
         const uint32_t sample = first + groups.index();
         const Range bag =
-            sample < samples.end ? findings.bag(batch, share.first_bag + sample) : Range{};
-        findings.look_at(bag, share.pooling);
-        const float scale = share.pooling == Pooling::mean ? scale_of(members, groups, bag) : 1;
+            sample < samples.end ? findings.bag(batch, chunk.first_bag + sample) : Range{};
+        findings.look_at(bag, chunk.pooling);
+        const float scale = chunk.pooling == Pooling::mean ? scale_of(lookups, groups, bag) : 1;
         for (uint32_t done = 0; any(done < bag.size()); done += groups.size()) {
-          const uint32_t position = bag.begin + done + groups.seat();
-          const Term<false> term =
-              members.term_at(position, done + groups.seat() < bag.size(), findings.bad_ids);
-          const float dot = dots(members.source, groups, term, rows, sample, bag.size() > 0);
-          if (term.start.is_present() && share.pooling != Pooling::max)
+          const uint32_t position = bag.begin + done + groups.lane_in_group();
+          const Lookup<false> lookup = lookups.lookup_at(
+              position, done + groups.lane_in_group() < bag.size(), findings.bad_ids);
+          const float dot = dots(lookups.source, groups, lookup, rows, sample, bag.size() > 0);
+          if (lookup.start.is_present() && chunk.pooling != Pooling::max)
             result[position] = dot * scale;
         }
       }
-      lookups.report(findings, nullptr);
+      call.report(findings, nullptr);
     });
-    lookups.check_empty_batch();
+    call.check_empty_batch();
   }
 
-  static ROWGRAD_DEVICE float scale_of(const Members<false>& members, const Groups& groups,
+  static ROWGRAD_DEVICE float scale_of(const BatchLookups<false>& lookups, const Groups& groups,
                                        Range bag) {
     int32_t count = 0;
     uint32_t counted_later = 0;
-    for (uint32_t own = groups.seat(); any(own < bag.size()); own += groups.size()) {
+    for (uint32_t own = groups.lane_in_group(); any(own < bag.size()); own += groups.size()) {
       count += groups.count_votes(
-          members.term_at(bag.begin + own, own < bag.size(), counted_later).start.is_present());
+          lookups.lookup_at(bag.begin + own, own < bag.size(), counted_later).start.is_present());
     }
     return mean_scale(count);
   }
 
-  ROWGRAD_DEVICE float dots(const Source& source, const Groups& groups, const Term<false>& term,
+  ROWGRAD_DEVICE float dots(const Source& source, const Groups& groups, const Lookup<false>& lookup,
                             const Matrix& rows, uint32_t sample, bool has_bag) const {
     const Unscale by(scaling);
     float own = 0;
-    for (int first = 0; any(term.start.is_present() && groups.seat() >= first); first += 4) {
+    for (int first = 0; any(lookup.start.is_present() && groups.lane_in_group() >= first);
+         first += 4) {
       const auto dot_in_tile = [&](int tile_column) {
-        const int column = tile_column + 4 * groups.seat();
+        const int column = tile_column + 4 * groups.lane_in_group();
         const int count = has_bag ? source.width - column : 0;
         Quad row[1];
         load<Reuse::likely>(rows.format, {Place::at(rows.address(sample, column), count)}, row);
         Place places[4];
         Quad products[4];
-        load_terms(source, term, groups.first_lane() + first, source.origin_at(column),
-                   Room::of(count), places, products);
+        load_lookups(source, lookup, groups.first_lane() + first, source.origin_at(column),
+                     Room::of(count), places, products);
         unscale(by, row);
         float sums[4];
-        unrolled<4>([&](int s) {
-          unrolled<4>([&](int e) { products[s].of[e] *= row[0].of[e]; });
-          products[s].keep(count, identity());
-          sums[s] = products[s].add_pairs();
+        unrolled<4>([&](int q) {
+          unrolled<4>([&](int e) { products[q].of[e] *= row[0].of[e]; });
+          products[q].keep(count, identity());
+          sums[q] = products[q].add_pairs();
         });
         return groups.add_across(sums);
       };
@@ -96,7 +96,7 @@ struct DotMembers {
         }
         dot = tiles.total();
       }
-      if (groups.seat() / 4 == first / 4) own = dot;
+      if (groups.lane_in_group() / 4 == first / 4) own = dot;
     }
     return own;
   }
@@ -109,9 +109,9 @@ void GpuBackend::sample_weight_gradient(const Call& call, const void* weights,
                                         const Scaling& scaling, float* result) const {
   Stream stream = open(call);
   if (batch.id_count > 0) stream.zero(result, batch.id_count * int64_t{sizeof(float)});
-  const Shares shares(stream.device(), call.layout, batch, gradient.size);
-  stream.launch(shares.blocks(stream.device()),
-                DotMembers{Lookups(call, weights, batch), shares, gradient.data, gradient.dtype,
+  const BagChunks chunks(stream.device(), call.layout, batch, gradient.size);
+  stream.launch(chunks.blocks(stream.device()),
+                DotLookups{LookupCall(call, weights, batch), chunks, gradient.data, gradient.dtype,
                            gradient.row_stride, scaling, result});
 }
 

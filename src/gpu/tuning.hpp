@@ -20,7 +20,7 @@ struct Tuning {
   int most_blocks;      // for each multiprocessor; with too much work for them, waves take more
   int wave_lookups;     // what a wave takes otherwise: lookups going forward,
   int wave_runs;        // sets of runs,
-  int wave_steps;       // and steps over distinct rows
+  int wave_turns;       // and steps over distinct rows
   int cache_megabytes;  // that a table's gradient may fill before it is summed in tiles
 };
 

@@ -1,6 +1,6 @@
 // The sinks that change rows in place: the optimizers, and the dense gradient.
 #include "gpu/backend.hpp"
-#include "gpu/task_update.hpp"
+#include "gpu/chunk_update.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {

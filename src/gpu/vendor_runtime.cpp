@@ -50,22 +50,22 @@ VendorRuntime::Survey VendorRuntime::take_survey() const {
   Survey survey;
   for (int number = 0; number < count; ++number) survey.devices.push_back(examine(number));
   if (std::none_of(survey.devices.begin(), survey.devices.end(),
-                   [](const Entry& entry) { return entry.problem.empty(); })) {
+                   [](const FoundDevice& found) { return found.problem.empty(); })) {
     survey.problem = survey.devices.front().problem;
   }
   return survey;
 }
 
 // Missing code is found here, by name, since some HIP runtimes abort when they find it themselves.
-VendorRuntime::Entry VendorRuntime::examine(int number) const {
-  Entry entry{};
-  const Reply reply = vendor_.describe(number, entry.device);
+VendorRuntime::FoundDevice VendorRuntime::examine(int number) const {
+  FoundDevice found{};
+  const Reply reply = vendor_.describe(number, found.device);
   if (failed(reply)) {
-    entry.problem = join(name(), " device ", number, " does not answer (", reply.error, ")");
-  } else if (!has_code_for(vendor_, entry.device.architecture)) {
-    entry.problem = lacks_code(number, entry.device);
+    found.problem = join(name(), " device ", number, " does not answer (", reply.error, ")");
+  } else if (!has_code_for(vendor_, found.device.architecture)) {
+    found.problem = lacks_code(number, found.device);
   }
-  return entry;
+  return found;
 }
 
 std::string VendorRuntime::lacks_code(int number, const Device& device) const {
@@ -75,16 +75,16 @@ std::string VendorRuntime::lacks_code(int number, const Device& device) const {
 }
 
 const Device& VendorRuntime::usable_device(int number) const {
-  const std::vector<Entry>& devices = survey().devices;
+  const std::vector<FoundDevice>& devices = survey().devices;
   if (devices.empty()) throw Error(ErrorKind::unavailable, survey().problem);
   if (number < 0 || number >= count_of(devices)) {
     throw Error(ErrorKind::unavailable,
                 join("there is no ", name(), " device ", number,
                      ": Context::device must be from 0 to ", devices.size() - 1));
   }
-  const Entry& entry = devices[number];
-  if (!entry.problem.empty()) throw Error(ErrorKind::unavailable, entry.problem);
-  return entry.device;
+  const FoundDevice& found = devices[number];
+  if (!found.problem.empty()) throw Error(ErrorKind::unavailable, found.problem);
+  return found.device;
 }
 
 template <class... Parts>
@@ -201,8 +201,8 @@ void VendorStream::launch(const char* name, const void* entry, int64_t blocks, i
 }
 
 // Asks first, because some of the vendors' routines overrun a small scratch without a word.
-template <class Key>
-void VendorStream::sort_pairs(SortJob<Key>& job, Span<std::byte> scratch) const {
+template <class SortKey>
+void VendorStream::sort_pairs(SortJob<SortKey>& job, Span<std::byte> scratch) const {
   size_t bytes = 0;
   check(vendor_.sort(job, nullptr, bytes, queue_.stream), "sort");
   if (scratch.data == nullptr || static_cast<int64_t>(bytes) > scratch.size) {

@@ -48,12 +48,12 @@ class VendorRuntime final : public Memory {
     const VendorRuntime& runtime_;
   };
 
-  struct Entry {
+  struct FoundDevice {
     Device device;
     std::string problem;
   };
   struct Survey {
-    std::vector<Entry> devices;
+    std::vector<FoundDevice> devices;
     std::string problem;
   };
 
@@ -64,7 +64,7 @@ class VendorRuntime final : public Memory {
   void wait(Queue queue) const;
   const Survey& survey() const;
   Survey take_survey() const;
-  Entry examine(int number) const;
+  FoundDevice examine(int number) const;
   const Device& usable_device(int number) const;
   std::string lacks_code(int number, const Device& device) const;
 
@@ -85,7 +85,7 @@ class VendorStream {
   void zero(void* data, int64_t bytes) const;
   void sort(SortJob<uint32_t>& job, Span<std::byte> scratch) const;
   void sort(SortJob<uint64_t>& job, Span<std::byte> scratch) const;
-  void forget(Span<std::byte>) const {}
+  void mark_unwritten(Span<std::byte>) const {}
 
   // `entry` is the __global__ function that takes a Kernel.
   template <class Kernel>
@@ -100,8 +100,8 @@ class VendorStream {
 
   void launch(const char* name, const void* entry, int64_t blocks, int threads,
               const void* kernel) const;
-  template <class Key>
-  void sort_pairs(SortJob<Key>& job, Span<std::byte> scratch) const;
+  template <class SortKey>
+  void sort_pairs(SortJob<SortKey>& job, Span<std::byte> scratch) const;
   template <class... Parts>
   void check(Reply reply, const Parts&... what) const;
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/arena.hpp"
-#include "gpu/dealer.hpp"
 #include "gpu/quads.hpp"
+#include "gpu/schedule.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
@@ -46,14 +46,14 @@ struct alignas(8) Counts {
   }
 };
 
-// Sort keys, of 32 bits where the tables' rows allow.
-struct Keys {
+// Sort sort_keys, of 32 bits where the tables' rows allow.
+struct SortKeys {
   Array<uint32_t> words;
   bool wide;
 
-  template <class Key>
-  ROWGRAD_DEVICE Array<Key> as() const {
-    return {reinterpret_cast<Key*>(words.data), words.size * 4 / int64_t{sizeof(Key)}};
+  template <class SortKey>
+  ROWGRAD_DEVICE Array<SortKey> as() const {
+    return {reinterpret_cast<SortKey*>(words.data), words.size * 4 / int64_t{sizeof(SortKey)}};
   }
   ROWGRAD_DEVICE int64_t get(int64_t index) const {
     return static_cast<int64_t>(wide ? as<uint64_t>().get(index) : words.get(index));
@@ -61,20 +61,20 @@ struct Keys {
 };
 
 struct Workspace {
-  static constexpr int64_t most_tiles = 8192;
+  static constexpr int64_t most_chunks = 8192;
   // Set in a lookup's bag if its feature takes the maximum.
   static constexpr uint32_t max_flag = 1u << 31;
 
   Header* header;
   // The sorted lookups. Each has its id plus its table's first_sort_key, and its bag, numbered over
   // all the batches. Without pooling, its position stands for its bag.
-  Keys keys;
+  SortKeys sort_keys;
   Array<uint32_t> bags;
   // Only if the plan scales: the bits of each lookup's scale, or under max pooling its position.
   Array<uint32_t> factors;
   Array<uint32_t> row_starts;  // in the lookups; this list and the next have a closing entry
   Array<Counts> table_starts;
-  Array<uint32_t> run_deal;
+  Array<uint32_t> run_schedule;
   Array<Run> runs;
   Array<uint32_t> warm_rows;  // the hot ones too
   Array<uint32_t> hot_rows;
@@ -83,13 +83,13 @@ struct Workspace {
   // arrays becomes `factors` and `row_starts`.
   Array<uint32_t> bag_at;   // for each position, where the sort carries those
   Array<float> bag_scales;  // 0 under max pooling
-  Array<Counts> tile_starts;
+  Array<Counts> chunk_starts;
   Array<uint32_t> table_positions;  // of each table's first sorted lookup
   Array<float> spare;               // for the sort
 
   // Only while reducing.
   Array<Rule> rules;
-  Array<uint32_t> step_deal;
+  Array<uint32_t> row_schedule;
   Array<Quad> partials;  // a sum for each run; a warm row's total replaces its first
   uint32_t partial_quads;
 
@@ -103,28 +103,28 @@ struct Workspace {
     };
     const int64_t tables = layout.view.table_count;
     header = arena.take<Header>(1);
-    // The greatest key marks the lookups that take no part.
-    keys.wide = layout.trained_rows > UINT32_MAX;
-    take(in_second_pair ? factors : keys.words, size.ids * (keys.wide ? 2 : 1));
+    // The greatest sort_key marks the lookups that take no part.
+    sort_keys.wide = layout.trained_rows > UINT32_MAX;
+    take(in_second_pair ? factors : sort_keys.words, size.ids * (sort_keys.wide ? 2 : 1));
     take(in_second_pair ? row_starts : bags, size.ids + 1);
-    take(in_second_pair ? keys.words : factors, size.ids * (keys.wide ? 2 : 1));
+    take(in_second_pair ? sort_keys.words : factors, size.ids * (sort_keys.wide ? 2 : 1));
     take(in_second_pair ? bags : row_starts, size.ids + 1);
     take(table_starts, tables + 1);
-    take(run_deal, Dealer::size_of_deal(tables));
+    take(run_schedule, Schedule::published_size(tables));
     take(runs, size.ids / long_length);
     take(warm_rows, size.ids / (warm_length + 1));
     take(hot_rows, size.ids / (hot_length + 1));
 
     take(bag_at, size.ids);
     take(bag_scales, layout.has_mean || layout.has_max ? size.bags : 0);
-    take(tile_starts, lesser(size.ids / 32 + 1, most_tiles) + 1);
+    take(chunk_starts, lesser(size.ids / 32 + 1, most_chunks) + 1);
     take(table_positions, tables + 1);
     // The vendors' sorts need up to a byte an id, for what their blocks tell one another. This is
     // two.
     take(spare, size.ids / 2 + (64 << 10));
 
     take(rules, tables);
-    take(step_deal, Dealer::size_of_deal(tables));
+    take(row_schedule, Schedule::published_size(tables));
     partial_quads = static_cast<uint32_t>(divide_up<int64_t>(layout.max_trained_width, 4));
     take(partials, runs.size * partial_quads);
     bytes = arena.bytes();
@@ -158,19 +158,19 @@ inline bool scales(const Layout& layout, const PlanData& plan) {
   return found;
 }
 
-// How a table's runs become tasks. A task is a run for each group of lanes, in one tile of columns,
-// and a table's tasks go through one tile before the next.
-class RunTasks {
+// How a table's runs become turns. A turn is a run for each group of lanes, in one tile of columns,
+// and a table's turns go through one tile before the next.
+class RunTurns {
  public:
-  Dealer dealer;
+  Schedule schedule;
 
   // A bag's gradient is read for each of its ids. A tile is narrow enough for that to stay in the
   // cache, unless even a cache line of each bag is too much.
-  RunTasks(const gpu::Device& device, const Layout& layout, const Capacity& size)
-      : dealer(device,
-               divide_up<int64_t>(size.ids, run_length) *
-                   divide_up<int64_t>(layout.max_trained_width, int64_t{4} * device.wave_size),
-               device.tuning.wave_runs),
+  RunTurns(const gpu::Device& device, const Layout& layout, const Capacity& size)
+      : schedule(device,
+                 divide_up<int64_t>(size.ids, run_length) *
+                     divide_up<int64_t>(layout.max_trained_width, int64_t{4} * device.wave_size),
+                 device.tuning.wave_runs),
         columns_(4 * device.wave_size) {
     if (layout.unpooled || size.ids < 2 * size.bags) return;
     const int64_t column_bytes = 4 * size.bags / layout.view.feature_count;

@@ -64,24 +64,24 @@ inline constexpr int cache_policy = Hint == gpu::Reuse::unlikely ? 2 : 0;
 // All lanes give the same descriptor and `skip`, which is added to the address. Where a lane's
 // `offset` is out of range, a load gives zeros and a store is dropped (9.1.5.1).
 template <int Bytes, gpu::Reuse Hint>
-ROWGRAD_DEVICE gpu::Chunk<Bytes> buffer_load(const gpu::Chunk<16>& descriptor, uint32_t offset,
+ROWGRAD_DEVICE gpu::Words<Bytes> buffer_load(const gpu::Words<16>& descriptor, uint32_t offset,
                                              int skip) {
   const auto resource = bit_cast<Words4>(descriptor);
   if constexpr (Bytes == 4) {
     return {{load_1(resource, offset, skip, cache_policy<Hint>)}};
   } else if constexpr (Bytes == 8) {
-    return bit_cast<gpu::Chunk<8>>(load_2(resource, offset, skip, cache_policy<Hint>));
+    return bit_cast<gpu::Words<8>>(load_2(resource, offset, skip, cache_policy<Hint>));
   } else {
-    return bit_cast<gpu::Chunk<16>>(load_4(resource, offset, skip, cache_policy<Hint>));
+    return bit_cast<gpu::Words<16>>(load_4(resource, offset, skip, cache_policy<Hint>));
   }
 }
 
 template <int Bytes, gpu::Reuse Hint>
-ROWGRAD_DEVICE void buffer_store(const gpu::Chunk<16>& descriptor, uint32_t offset, int skip,
-                                 const gpu::Chunk<Bytes>& chunk) {
-  using Words =
+ROWGRAD_DEVICE void buffer_store(const gpu::Words<16>& descriptor, uint32_t offset, int skip,
+                                 const gpu::Words<Bytes>& data) {
+  using Vector =
       std::conditional_t<Bytes == 4, uint32_t, std::conditional_t<Bytes == 8, Words2, Words4>>;
-  store_words(bit_cast<Words>(chunk), bit_cast<Words4>(descriptor), offset, skip,
+  store_words(bit_cast<Vector>(data), bit_cast<Words4>(descriptor), offset, skip,
               cache_policy<Hint>);
 }
 

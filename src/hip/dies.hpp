@@ -1,14 +1,14 @@
-// An order of tasks for a GPU of several dies, each with its own L2 cache. The hardware gives
-// blocks to the dies in turn. If tasks followed the blocks, every cache would load every table's
-// gradient. Here each die gets a few long stretches of tasks; more than one, since tables differ in
-// cost. With 2 dies and 3 blocks in a stretch:
+// An order of turns for a GPU of several dies, each with its own L2 cache. The hardware gives
+// blocks to the dies in turn. If turns followed the blocks, every cache would load every table's
+// gradient. Here each die gets a few long chunks of turns; more than one, since tables differ in
+// cost. With 2 dies and 3 blocks in a chunk:
 //
 //   block    0  1  2  3  4  5  6  7  8
 //   die      0  1  0  1  0  1  0  1  0
-//   tasks    0  3  1  4  2  5  6  9  7
+//   turns    0  3  1  4  2  5  6  9  7
 #pragma once
 
-#include "gpu/dealer.hpp"
+#include "gpu/schedule.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
@@ -21,28 +21,28 @@ class DieOrder {
     reciprocal_ = (1u << 31) / dies_ + 1;
   }
 
-  int64_t blocks(const Dealer& dealer) const {
-    return round_up<int64_t>(dealer.blocks(), int64_t{dies_} * stretches);
+  int64_t blocks(const Schedule& schedule) const {
+    return round_up<int64_t>(schedule.blocks(), int64_t{dies_} * chunks);
   }
 
-  // As Dealer::take.
+  // As Schedule::take.
   template <class Visit>
-  ROWGRAD_DEVICE void take(const Array<uint32_t>& deal, const Visit& visit) const {
-    constexpr uint32_t waves = Dealer::threads / 64;
-    const uint32_t rounds = divide_up(Dealer::waves_with_tasks(deal), waves * stretches);
-    const uint32_t length = per_die(rounds + dies_ - 1);  // of a stretch, in blocks
+  ROWGRAD_DEVICE void take(const Array<uint32_t>& published, const Visit& visit) const {
+    constexpr uint32_t waves = Schedule::threads / 64;
+    const uint32_t rounds = divide_up(Schedule::waves_with_work(published), waves * chunks);
+    const uint32_t length = per_die(rounds + dies_ - 1);  // of a chunk, in blocks
     const uint32_t turn = per_die(block_index());
-    if (turn >= length * stretches) return;
+    if (turn >= length * chunks) return;
     uint32_t block = (block_index() - turn * dies_) * length + turn;
-    // Each of this die's earlier stretches has those of the other dies after it.
-    for (uint32_t done = 1; done < stretches; ++done) {
+    // Each of this die's earlier chunks has those of the other dies after it.
+    for (uint32_t done = 1; done < chunks; ++done) {
       block += turn >= done * length ? (dies_ - 1) * length : 0;
     }
-    Dealer::take(deal, block * waves + wave_in_block(), visit);
+    Schedule::take(published, block * waves + wave_in_block(), visit);
   }
 
  private:
-  static constexpr uint32_t stretches = 4;  // of each die
+  static constexpr uint32_t chunks = 4;  // of each die
 
   // A division would go through the vector unit. This is exact for any count of blocks.
   ROWGRAD_DEVICE uint32_t per_die(uint32_t blocks) const {

@@ -1,20 +1,20 @@
-// From a sorted lookup to its term of the gradient, in two halves. So a kernel can ask for the next
-// lookup while it loads the term of this one.
+// From a sorted lookup to its lookup of the gradient, in two halves. So a kernel can ask for the
+// next lookup while it loads the lookup of this one.
 #pragma once
 
 #include "gpu/reduce.hpp"
-#include "hip/window.hpp"
+#include "hip/buffer_view.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-struct Lookup {
+struct SortedLookup {
   uint32_t bag;
   float scale;
 };
 
 class LookupReader {
  public:
-  const Window gradient;
+  const BufferView gradient;
 
   ROWGRAD_DEVICE LookupReader(const Reducer& reducer, const TableLayout& table)
       : gradient{reducer.origin, reducer.dtype},
@@ -26,37 +26,38 @@ class LookupReader {
                        (unscales ? only_unscaled : 0));
   }
 
-  ROWGRAD_DEVICE Lookup request(uint32_t position, bool is_inside) const {
-    const uint32_t offset = is_inside ? 4 * position : Window::nowhere;
-    Lookup lookup{word_of(reducer_.workspace.bags, offset), 1};
+  ROWGRAD_DEVICE SortedLookup request(uint32_t position, bool is_inside) const {
+    const uint32_t offset = is_inside ? 4 * position : BufferView::nowhere;
+    SortedLookup lookup{word_of(reducer_.workspace.bags, offset), 1};
     if (are(scaled)) lookup.scale = as_float(word_of(reducer_.workspace.factors, offset));
     return lookup;
   }
 
   // In `gradient`.
-  ROWGRAD_DEVICE uint32_t offset_of(const Lookup& lookup, bool is_inside) const {
-    return is_inside ? gradients_.quads_before(lookup.bag) << gradient.shift() : Window::nowhere;
+  ROWGRAD_DEVICE uint32_t offset_of(const SortedLookup& lookup, bool is_inside) const {
+    return is_inside ? gradients_.quads_before(lookup.bag) << gradient.shift()
+                     : BufferView::nowhere;
   }
 
-  // Turns what was requested from `gradient` into terms. The whole wave calls scale_of(slot).
-  template <class Slots, int Count, class ScaleOf>
-  ROWGRAD_DEVICE void finish(const Slots& used, Packed (&values)[Count],
+  // Turns what was requested from `gradient` into lookups. The whole wave calls scale_of(quad).
+  template <class Quads, int Count, class ScaleOf>
+  ROWGRAD_DEVICE void finish(const Quads& used, Packed (&values)[Count],
                              const ScaleOf& scale_of) const {
     widen(used, gradient.dtype, values);
     if (!are(clamped | only_unscaled | scaled)) return;
     if (are(clamped)) {
-      used.for_each([&](int s) {
-        unrolled<4>([&](int e) { values[s].of[e] = unscaled(values[s].of[e], unscale_); });
+      used.for_each([&](int q) {
+        unrolled<4>([&](int e) { values[q].of[e] = unscaled(values[q].of[e], unscale_); });
       });
     }
     if (are(only_unscaled)) {
-      used.for_each([&](int s) { values[s] = values[s] * Packed(unscale_.factor); });
+      used.for_each([&](int q) { values[q] = values[q] * Packed(unscale_.factor); });
     }
-    if (are(scaled)) used.for_each([&](int s) { values[s] = values[s] * Packed(scale_of(s)); });
+    if (are(scaled)) used.for_each([&](int q) { values[q] = values[q] * Packed(scale_of(q)); });
   }
 
  private:
-  // What is done to the terms, as bits of one scalar register.
+  // What is done to the lookups, as bits of one scalar register.
   static constexpr int clamped = 1;
   static constexpr int only_unscaled = 2;
   static constexpr int scaled = 4;
@@ -68,7 +69,7 @@ class LookupReader {
   }
 
   static ROWGRAD_DEVICE uint32_t word_of(const Array<uint32_t>& array, uint32_t offset) {
-    return Window{reinterpret_cast<uintptr_t>(array.data)}.load<4>(offset).words[0];
+    return BufferView{reinterpret_cast<uintptr_t>(array.data)}.load<4>(offset).words[0];
   }
 
   const Reducer& reducer_;

@@ -78,10 +78,10 @@ ROWGRAD_DEVICE LaneMask ballot(bool vote) { return static_cast<LaneMask>(__ballo
 ROWGRAD_DEVICE bool any(bool vote) { return ballot(vote) != 0; }
 ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
 
-ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t term) { return atomicAdd(sum, term); }
+ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t value) { return atomicAdd(sum, value); }
 
-ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t term) {
-  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), term);
+ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
 }
 
 ROWGRAD_DEVICE uint32_t atomic_exchange(uint32_t* place, uint32_t value) {
@@ -140,7 +140,7 @@ template <gpu::Reuse Hint>
 inline constexpr bool streams = Hint == gpu::Reuse::unlikely&& compiled_tuning.streams;
 
 template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
-ROWGRAD_DEVICE gpu::Chunk<Bytes> load_always(const void* place) {
+ROWGRAD_DEVICE gpu::Words<Bytes> load_always(const void* place) {
   using Type = typename Access<Bytes>::Type;
   const auto* const source = (const __attribute__((address_space(1))) Type*)place;
   Type bits;
@@ -152,21 +152,21 @@ ROWGRAD_DEVICE gpu::Chunk<Bytes> load_always(const void* place) {
   if constexpr (Bytes == 2) {
     return {{bits}};
   } else {
-    return bit_cast<gpu::Chunk<Bytes>>(bits);
+    return bit_cast<gpu::Words<Bytes>>(bits);
   }
 }
 
 template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
-ROWGRAD_DEVICE gpu::Chunk<Bytes> load_if(bool active, const void* place) {
+ROWGRAD_DEVICE gpu::Words<Bytes> load_if(bool active, const void* place) {
   return load_always<Bytes, Hint>(active ? place : zeros);
 }
 
 template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
-ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Chunk<Bytes>& chunk) {
+ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Words<Bytes>& data) {
   using Type = typename Access<Bytes>::Type;
   auto* const target = (__attribute__((address_space(1))) Type*)place;
   Type bits;
-  __builtin_memcpy(&bits, &chunk, Bytes);
+  __builtin_memcpy(&bits, &data, Bytes);
   if (!active) return;
   if constexpr (streams<Hint>) {
     __builtin_nontemporal_store(bits, target);

@@ -39,9 +39,9 @@ struct SortQueue {
   }
 };
 
-template <class Key>
-Reply sort_pairs(gpu::SortJob<Key>& job, void* scratch, size_t& bytes, void* stream) {
-  const DigitSort<Key> sort(job);
+template <class SortKey>
+Reply sort_pairs(gpu::SortJob<SortKey>& job, void* scratch, size_t& bytes, void* stream) {
+  const DigitSort<SortKey> sort(job);
   SortQueue queue{stream};
   bytes = sort.scratch_bytes();
   if (scratch != nullptr) sort.run(queue, scratch);
@@ -51,17 +51,17 @@ Reply sort_pairs(gpu::SortJob<Key>& job, void* scratch, size_t& bytes, void* str
 #else
 
 // rocPRIM checks its launches by the thread's last error, which from HIP 7 may be an old one.
-void forget_old_errors() { static_cast<void>(hipGetLastError()); }
+void clear_old_errors() { static_cast<void>(hipGetLastError()); }
 
-template <class Key>
-Reply sort_pairs(gpu::SortJob<Key>& job, void* scratch, size_t& bytes, void* stream) {
-  forget_old_errors();
-  rocprim::double_buffer<Key> keys(job.keys[0], job.keys[1]);
+template <class SortKey>
+Reply sort_pairs(gpu::SortJob<SortKey>& job, void* scratch, size_t& bytes, void* stream) {
+  clear_old_errors();
+  rocprim::double_buffer<SortKey> keys(job.sort_keys[0], job.sort_keys[1]);
   rocprim::double_buffer<uint32_t> payloads(job.payloads[0], job.payloads[1]);
   const hipError_t error =
       rocprim::radix_sort_pairs(scratch, bytes, keys, payloads, static_cast<unsigned>(job.count),
                                 0u, static_cast<unsigned>(job.bits), as_stream(stream));
-  job.result = keys.current() == job.keys[0] ? 0 : 1;
+  job.result = keys.current() == job.sort_keys[0] ? 0 : 1;
   return reply_to(error);
 }
 

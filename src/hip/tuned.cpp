@@ -46,41 +46,42 @@ const char* refusal(const Layout& layout, const PlanData& plan, const Reducer& r
     const GradientView& view = reducer.gradients[number];
     const Shape& shape = plan.shapes[number];
     const int64_t end = view.start + shape.rows * view.stride + shape.width;
-    if (end * size_of(reducer.dtype) > Window::bytes) return "its gradients span 2 GiB or more";
+    if (end * size_of(reducer.dtype) > BufferView::bytes) return "its gradients span 2 GiB or more";
   }
   const Workspace& workspace = reducer.workspace;
-  if (greater(bytes_of(workspace.bags).size, bytes_of(workspace.partials).size) > Window::bytes) {
+  if (greater(bytes_of(workspace.bags).size, bytes_of(workspace.partials).size) >
+      BufferView::bytes) {
     return "its lookups, or the sums of its runs, take 2 GiB or more";
   }
   return nullptr;
 }
 
 void sum_runs(Stream& stream, const Layout& layout, const PlanData& plan, const Reducer& reducer) {
-  stream.forget(bytes_of(reducer.workspace.partials));
+  stream.mark_unwritten(bytes_of(reducer.workspace.partials));
   if (plan.size.ids < long_length) return;
-  const RunTasks tasks(stream.device(), layout, plan.size);
+  const RunTurns run_turns(stream.device(), layout, plan.size);
   const DieOrder order(stream.device());
-  stream.launch(order.blocks(tasks.dealer), TunedRuns{reducer, tasks, order});
+  stream.launch(order.blocks(run_turns.schedule), TunedRuns{reducer, run_turns, order});
 }
 
-// A launch for each kind of slots that some table needs.
+// A launch for each kind of quads that some table needs.
 template <class Method>
 void update_rows(Stream& stream, const Layout& layout, const PlanData& plan, const Reducer& reducer,
                  const Buffers& buffers) {
   const DieOrder order(stream.device());
-  const int64_t blocks = order.blocks(step_dealer(stream.device(), layout, plan));
-  const auto launch = [&](auto slots) {
-    using Kernel = TunedRows<Method, typename decltype(slots)::Type>;
+  const int64_t blocks = order.blocks(schedule_of_rows(stream.device(), layout, plan));
+  const auto launch = [&](auto quads) {
+    using Kernel = TunedRows<Method, typename decltype(quads)::Type>;
     if (any_trained(layout, [](const TableLayout& table) { return Kernel::takes(table); })) {
       stream.launch(blocks, Kernel{reducer, buffers, order});
     }
   };
-  launch(Tag<RowSlots<1, 1>>{});
+  launch(Tag<RowQuads<1, 1>>{});
   if constexpr (!holds_whole_rows<Method>) {
-    launch(Tag<RowSlots<2, 4>>{});
+    launch(Tag<RowQuads<2, 4>>{});
   } else {
-    launch(Tag<RowSlots<3, 8>>{});
-    if constexpr (Method::shape1 != StateShape::element) launch(Tag<RowSlots<9, 15>>{});
+    launch(Tag<RowQuads<3, 8>>{});
+    if constexpr (Method::shape1 != StateShape::element) launch(Tag<RowQuads<9, 15>>{});
   }
 }
 

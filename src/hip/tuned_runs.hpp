@@ -4,8 +4,8 @@
 //   turn 0    lanes 0-39: run 0                         lanes 40-63: run 1
 //   turn 1    lanes 0-15: run 1    lanes 16-55: run 2   lanes 56-63: run 3
 //
-// Apart from that, the lanes are shared evenly among the turn's runs as their stewards. Each
-// steward reads two lookups at a time.
+// Apart from that, the lanes are shared evenly among the turn's runs as their leaders. Each
+// leader reads two lookups at a time.
 #pragma once
 
 #include "hip/dies.hpp"
@@ -23,11 +23,11 @@ class RunTile {
         runs_(runs),
         first_quad_(first_column / 4),
         quads_(columns / 4),
-        lanes_(greater(quads_, least_stewards)),
+        lanes_(greater(quads_, least_leaders)),
         reciprocal_((1 << 16) / lanes_ + 1) {
     const bool straddles = (lanes_ & (lanes_ - 1)) != 0;
     const uint32_t most_runs = straddles ? runs_in(lanes_ + 62) + 1 : runs_in(64);
-    steward_shift_ = 5 - highest_bit(greater(most_runs, 2u) - 1);
+    leader_shift_ = 5 - highest_bit(greater(most_runs, 2u) - 1);
   }
 
   // Takes the turns that start in these of the table's runs.
@@ -40,10 +40,10 @@ class RunTile {
   }
 
  private:
-  static constexpr uint32_t least_stewards = 4;
-  static constexpr int depth = 2 * least_stewards;  // the loads in flight
+  static constexpr uint32_t least_leaders = 4;
+  static constexpr int depth = 2 * least_leaders;  // the loads in flight
 
-  struct AllSlots {
+  struct AllQuads {
     template <class Visit>
     ROWGRAD_DEVICE void for_each(const Visit& visit) const {
       unrolled<depth>(visit);
@@ -56,75 +56,76 @@ class RunTile {
 
   // `done` of the first run's lanes were in the turn before.
   ROWGRAD_DEVICE void take_turn(uint32_t first_run, uint32_t done) const {
-    // As a steward.
-    const uint32_t stewarded = first_run + (lane() >> steward_shift_);
+    // As a leader.
+    const uint32_t led = first_run + (lane() >> leader_shift_);
     Range lookups{0, 0};
-    uint32_t partial = Window::nowhere;
-    if (stewarded < runs_.end) {
-      const Run run = workspace_.runs.get(stewarded);
+    uint32_t partial = BufferView::nowhere;
+    if (led < runs_.end) {
+      const Run run = workspace_.runs.get(led);
       const Range row = workspace_.lookups_of(run.row);
       lookups.begin = row.begin + run.number * run_length;
       lookups.end = lesser(lookups.begin + run_length, row.end);
       partial = 16 * static_cast<uint32_t>(workspace_.partial(row.begin, run.number, 0));
     }
-    lookups.begin += 2 * (lane() & ((1 << steward_shift_) - 1));
+    lookups.begin += 2 * (lane() & ((1 << leader_shift_) - 1));
 
     // As the holder of a quad.
     const uint32_t own_run = runs_in(done + lane());
     const uint32_t quad = done + lane() - own_run * lanes_;
     const auto column = [&](int shift) {
-      return quad < quads_ ? (first_quad_ + quad) << shift : Window::nowhere;
+      return quad < quads_ ? (first_quad_ + quad) << shift : BufferView::nowhere;
     };
-    const auto steward = static_cast<int>(own_run << steward_shift_);
-    const Packed sum = add_terms(lookups, steward, column(reader_.gradient.shift()));
-    Window{reinterpret_cast<uintptr_t>(workspace_.partials.data)}.store<16>(
-        bit_cast<Bits>(sum), from_lane(partial, steward) + column(4));
+    const auto leader = static_cast<int>(own_run << leader_shift_);
+    const Packed sum = add_rest(lookups, leader, column(reader_.gradient.shift()));
+    BufferView{reinterpret_cast<uintptr_t>(workspace_.partials.data)}.store<16>(
+        bit_cast<Bits>(sum), from_lane(partial, leader) + column(4));
   }
 
-  ROWGRAD_DEVICE Packed add_terms(Range lookups, int first_steward, uint32_t column) const {
-    const auto request_pair = [&](Lookup(&pair)[2]) {
+  ROWGRAD_DEVICE Packed add_rest(Range lookups, int first_leader, uint32_t column) const {
+    const auto request_pair = [&](SortedLookup(&pair)[2]) {
       unrolled<2>([&](int k) {
         pair[k] = reader_.request(lookups.begin + k, lookups.begin + k < lookups.end);
       });
     };
     Packed sum(identity());
-    Lookup next[2];
+    SortedLookup next[2];
     request_pair(next);
-    LaneMask have_terms = ballot(lookups.begin < lookups.end);
+    LaneMask have_lookups = ballot(lookups.begin < lookups.end);
     ROWGRAD_NO_UNROLL
     do {
       const float scales[2] = {next[0].scale, next[1].scale};
       uint32_t own[2];
       unrolled<2>(
           [&](int k) { own[k] = reader_.offset_of(next[k], lookups.begin + k < lookups.end); });
-      lookups.begin += 2 << steward_shift_;
+      lookups.begin += 2 << leader_shift_;
       const LaneMask have_more = ballot(lookups.begin < lookups.end);
       if (have_more != 0) request_pair(next);
-      // Bit k says whether the k-th steward of any run has a term.
-      for (int shift = 5; shift >= steward_shift_; --shift)
-        have_terms |= have_terms >> (1 << shift);
-      have_terms &= (LaneMask{1} << (1 << steward_shift_)) - 1;
-      int steward = first_steward;
+      // Bit k says whether the k-th leader of any run has a lookup.
+      for (int shift = 5; shift >= leader_shift_; --shift)
+        have_lookups |= have_lookups >> (1 << shift);
+      have_lookups &= (LaneMask{1} << (1 << leader_shift_)) - 1;
+      int leader = first_leader;
       ROWGRAD_NO_UNROLL
       do {
         uint32_t offsets[depth];
         unrolled<depth>(
-            [&](int k) { offsets[k] = from_lane(own[k % 2], steward + k / 2) + column; });
-        Packed terms[depth];
-        request<Reuse::likely>(AllSlots{}, reader_.gradient, offsets, terms);
-        reader_.finish(AllSlots{}, terms,
-                       [&](int k) { return from_lane(scales[k % 2], steward + k / 2); });
-        const bool is_ragged = any(offsets[depth - 1] >= Window::nowhere);
-        if (holds(is_ragged, false)) unrolled<depth>([&](int k) { sum = sum + terms[k]; });
+            [&](int k) { offsets[k] = from_lane(own[k % 2], leader + k / 2) + column; });
+        Packed values[depth];
+        request<Reuse::likely>(AllQuads{}, reader_.gradient, offsets, values);
+        reader_.finish(AllQuads{}, values,
+                       [&](int k) { return from_lane(scales[k % 2], leader + k / 2); });
+        const bool is_ragged = any(offsets[depth - 1] >= BufferView::nowhere);
+        if (holds(is_ragged, false)) unrolled<depth>([&](int k) { sum = sum + values[k]; });
         if (holds(is_ragged, true)) {
-          unrolled<depth>(
-              [&](int k) { branch(offsets[k] < Window::nowhere, [&] { sum = sum + terms[k]; }); });
+          unrolled<depth>([&](int k) {
+            branch(offsets[k] < BufferView::nowhere, [&] { sum = sum + values[k]; });
+          });
         }
-        steward += least_stewards;
-        have_terms >>= least_stewards;
-      } while (have_terms != 0);
-      have_terms = have_more;
-    } while (have_terms != 0);
+        leader += least_leaders;
+        have_lookups >>= least_leaders;
+      } while (have_lookups != 0);
+      have_lookups = have_more;
+    } while (have_lookups != 0);
     return sum;
   }
 
@@ -135,37 +136,37 @@ class RunTile {
   uint32_t quads_;
   uint32_t lanes_;  // of a run
   uint32_t reciprocal_;
-  int steward_shift_;  // a run has 2 to this power, from least_stewards to 32
+  int leader_shift_;  // a run has 2 to this power, from least_leaders to 32
 };
 
 // The plan deals the runs out for the shared kernel, and a wave takes the same stretch of them.
 struct TunedRuns {
   static constexpr const char* name = "tuned_runs";
-  static constexpr int threads = Dealer::threads;
+  static constexpr int threads = Schedule::threads;
   using Shared = gpu::Nothing;
 
   Reducer reducer;
-  RunTasks run_tasks;
+  RunTurns run_turns;
   DieOrder order;
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
     const Workspace& workspace = reducer.workspace;
     if (!is_cdna() || !reducer.is_current()) return;
-    order.take(workspace.run_deal, [&](uint32_t index, Range tasks) {
+    order.take(workspace.run_schedule, [&](uint32_t index, Range chunk) {
       const TableLayout& table = read_constant(reducer.layout.tables + index);
       const LookupReader reader(reducer, table);
-      const Groups groups = run_tasks.groups(table.width);
+      const Groups groups = run_turns.groups(table.width);
       const Range runs{workspace.table_starts.constant(index).runs,
                        workspace.table_starts.constant(index + 1).runs};
       const uint32_t turns = groups.turns(runs.size());
       ROWGRAD_NO_UNROLL
-      for (uint32_t tile = tasks.begin / turns; tile * turns < tasks.end; ++tile) {
-        const auto runs_before = [&](uint32_t task) {
-          return lesser((greater(task, tile * turns) - tile * turns) * groups.count(), runs.size());
+      for (uint32_t tile = chunk.begin / turns; tile * turns < chunk.end; ++tile) {
+        const auto runs_before = [&](uint32_t turn) {
+          return lesser((greater(turn, tile * turns) - tile * turns) * groups.count(), runs.size());
         };
         const auto column = static_cast<int>(tile * groups.columns());
         RunTile(workspace, reader, runs, column, lesser(table.width - column, groups.columns()))
-            .sum({runs_before(tasks.begin), runs_before(tasks.end)});
+            .sum({runs_before(chunk.begin), runs_before(chunk.end)});
       }
     });
   }

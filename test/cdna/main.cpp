@@ -36,7 +36,7 @@ struct Case {
   DType dtype;
   Path path;
 
-  // Enough to fill the steps of several waves.
+  // Enough to fill the turns of several waves.
   int64_t rows() const {
     return (int64_t{path.is_long() ? 1 << 11 : 1 << 16} / width + 15) / 16 * 16;
   }

@@ -82,9 +82,9 @@ TEST_F(Tuner, CombinesFasterVariantsAndRejectsOtherBits) {
 
 TEST_F(Tuner, KeepsTheBestAloneIfTheWinnersClash) {
   time_of = [](const Tuning& row) {
-    return row.wave_runs == 8 ? (row.wave_steps == 4 ? 1.1 : 0.8) : (row.wave_steps == 4 ? 0.9 : 1);
+    return row.wave_runs == 8 ? (row.wave_turns == 4 ? 1.1 : 0.8) : (row.wave_turns == 4 ? 0.9 : 1);
   };
-  EXPECT_EQ(tune("wave_runs,wave_steps"), "wave_runs=8") << report;
+  EXPECT_EQ(tune("wave_runs,wave_turns"), "wave_runs=8") << report;
 }
 
 TEST_F(Tuner, IsNotMovedByASmallGainOrByNoise) {

@@ -24,7 +24,7 @@ class DigitSortTest : public testing::TestWithParam<int> {
         {static_cast<uint32_t*>(arrays[2].data()), static_cast<uint32_t*>(arrays[3].data())},
         static_cast<int32_t>(count),
         bits};
-    std::copy(keys.begin(), keys.end(), job.keys[0]);
+    std::copy(keys.begin(), keys.end(), job.sort_keys[0]);
     std::iota(job.payloads[0], job.payloads[0] + count, 0u);
     std::vector<uint32_t> order(job.payloads[0], job.payloads[0] + count);
     const Key mask = ~Key{0} >> (8 * sizeof(Key) - bits);
@@ -33,13 +33,13 @@ class DigitSortTest : public testing::TestWithParam<int> {
 
     const DigitSort<Key> sort(job, blocks);
     const Allocation scratch = allocate(sort.scratch_bytes());
-    stream.forget({static_cast<std::byte*>(scratch.data()), sort.scratch_bytes()});
+    stream.mark_unwritten({static_cast<std::byte*>(scratch.data()), sort.scratch_bytes()});
     const int64_t blocking_calls = runtime.blocking_calls();
     sort.run(stream, scratch.data());
     EXPECT_EQ(runtime.blocking_calls(), blocking_calls);
     for (int64_t at = 0; at < count; ++at) {
       ASSERT_EQ(job.payloads[job.result][at], order[at]) << "at " << at;
-      ASSERT_EQ(job.keys[job.result][at], keys[order[at]]) << "at " << at;
+      ASSERT_EQ(job.sort_keys[job.result][at], keys[order[at]]) << "at " << at;
     }
   }
 

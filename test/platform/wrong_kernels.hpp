@@ -40,11 +40,10 @@ struct Loop : Arguments {
   ROWGRAD_DEVICE void operator()(Shared&) const {
     for (int64_t i = read_constant(first) + thread_index(); i < count; i += threads) {
       const int64_t at = i * (Bytes / 4);
-      auto chunk = load_if<Bytes>(at < count, values + at);
+      auto data = load_if<Bytes>(at < count, values + at);
       ROWGRAD_UNROLL
-      for (uint32_t& word : chunk.words)
-        word = Formula::of(as_float(word), factors[i % 256], *this);
-      store_if(at < count, results + at, chunk);
+      for (uint32_t& word : data.words) word = Formula::of(as_float(word), factors[i % 256], *this);
+      store_if(at < count, results + at, data);
     }
   }
 };

@@ -22,7 +22,12 @@ def ours(kernel, *figures):
     return launch(f"void rowgrad::entry<rowgrad::{kernel}>(rowgrad::UpdateArguments)", *figures)
 
 
-PLAN = [launch("fill of 8 bytes"), ours("MakeKeys", 70), launch("cub::Sort", 9), ours("ListRows")]
+PLAN = [
+    launch("fill of 8 bytes"),
+    ours("MakeSortKeys", 70),
+    launch("cub::Sort", 9),
+    ours("ListRows"),
+]
 
 
 def test_variants_have_names_of_their_own_and_slices_of_the_chip(part):

@@ -36,7 +36,7 @@ void branch(bool condition, const Body& body) {
 
 // Where an access to a raw buffer goes, or null if it is out of range. The manuals leave `skip` out
 // of the range check, but no access may depend on that, or lie partly in range.
-inline void* buffer_address(const gpu::Chunk<16>& descriptor, uint32_t offset, int skip,
+inline void* buffer_address(const gpu::Words<16>& descriptor, uint32_t offset, int skip,
                             uint32_t bytes, CallSite site) {
   const auto& [low, high, range, format] = descriptor.words;
   const uint64_t base = (low | uint64_t{high & 0xffff} << 32) + skip;
@@ -50,17 +50,17 @@ inline void* buffer_address(const gpu::Chunk<16>& descriptor, uint32_t offset, i
 }
 
 template <int Bytes, gpu::Reuse>
-gpu::Chunk<Bytes> buffer_load(const gpu::Chunk<16>& descriptor, uint32_t offset, int skip,
+gpu::Words<Bytes> buffer_load(const gpu::Words<16>& descriptor, uint32_t offset, int skip,
                               CallSite site = CallSite::here()) {
   const void* const from = buffer_address(descriptor, offset, skip, Bytes, site);
   return load_if<Bytes>(from != nullptr, from, site);
 }
 
 template <int Bytes, gpu::Reuse>
-void buffer_store(const gpu::Chunk<16>& descriptor, uint32_t offset, int skip,
-                  const gpu::Chunk<Bytes>& chunk, CallSite site = CallSite::here()) {
+void buffer_store(const gpu::Words<16>& descriptor, uint32_t offset, int skip,
+                  const gpu::Words<Bytes>& data, CallSite site = CallSite::here()) {
   void* const to = buffer_address(descriptor, offset, skip, Bytes, site);
-  store_if<Bytes>(to != nullptr, to, chunk, site);
+  store_if<Bytes>(to != nullptr, to, data, site);
 }
 
 }  // namespace rowgrad::detail::sim

@@ -160,7 +160,7 @@ TEST_P(Simulator, RefusesAMisalignedAccessOfAnActiveLane) {
   EXPECT_TRUE(fails({"load_if of 16 bytes", "misaligned"},
                     [at = words](Words&) { load_if<16>(lane() == 3, at + 2); }));
   EXPECT_TRUE(fails({"store_if of 8 bytes", "misaligned"},
-                    [at = words](Words&) { store_if(true, at + 1, gpu::Chunk<8>{}); }));
+                    [at = words](Words&) { store_if(true, at + 1, gpu::Words<8>{}); }));
   words[2] = 9;
   run([at = words](Words&) { expect(load_if<16>(false, at + 2).words[0] == 0, "zeros"); });
 }
@@ -203,7 +203,7 @@ TEST_P(Simulator, RefusesARaceInSharedMemory) {
 }
 
 TEST_P(Simulator, RefusesEachKindOfReadOfUnwrittenScratch) {
-  stream.forget(bytes(0, 8));
+  stream.mark_unwritten(bytes(0, 8));
   const std::vector<std::string> unwritten = {"unwritten scratch"};
   uint32_t* const at = words;
   EXPECT_TRUE(fails(unwritten, [=](Words&) { read(at + 7); }));
@@ -213,16 +213,16 @@ TEST_P(Simulator, RefusesEachKindOfReadOfUnwrittenScratch) {
   const auto load = [=](Words&) { load_if<16>(true, at); };
   stream.zero(at, 4);
   run([=](Words&) { write(at + 1, 1u); });
-  run([=](Words&) { store_if(true, at + 2, gpu::Chunk<4>{}); });
+  run([=](Words&) { store_if(true, at + 2, gpu::Words<4>{}); });
   EXPECT_TRUE(fails(unwritten, load));
   memory.write(12, words + 100, 4);
   run(load);
-  stream.forget(bytes(3, 1));
+  stream.mark_unwritten(bytes(3, 1));
   EXPECT_TRUE(fails(unwritten, load));
 }
 
 TEST_P(Simulator, FreedScratchIsOutOfBoundsAndItsSuccessorIsWritten) {
-  stream.forget(bytes(0, size));
+  stream.mark_unwritten(bytes(0, size));
   memory = {};
   EXPECT_TRUE(fails({"out of bounds"}, [at = words](Words&) { read(at); }));
   memory = {runtime, Context{}, 4 * size};
@@ -266,7 +266,7 @@ TEST_P(Simulator, TheSanitizerStopsAnyOtherAccessOutOfBounds) {
 
 TEST_P(Simulator, TheSortIsStableOnTheLowBitsAndChecksItsArrays) {
   const uint32_t input[] = {0x13, 0x21, 0x03, 0x02, 0, 1, 2, 3};
-  stream.forget(bytes(0, 32));
+  stream.mark_unwritten(bytes(0, 32));
   memory.write(0, input, 28);
   gpu::SortJob<uint32_t> job{{words, words + 8}, {words + 4, words + 12}, 4, 3};
   const auto sort = [&] { stream.sort(job, bytes(16, 4)); };
@@ -280,7 +280,7 @@ TEST_P(Simulator, TheSortIsStableOnTheLowBitsAndChecksItsArrays) {
   run([at = words](Words&) { read(at + 8 + lane() % 8); });
   EXPECT_TRUE(fails({"unwritten scratch"}, [at = words](Words&) { read(at + 16); }));
   EXPECT_TRUE(fails({"unwritten scratch"}, [at = words](Words&) { read(at); }));
-  job.keys[1] = words + 7;
+  job.sort_keys[1] = words + 7;
   EXPECT_TRUE(throws(ErrorKind::device, {"overlap"}, sort));
   job.bits = 33;
   EXPECT_TRUE(throws(ErrorKind::device, {"33 of 32 bits"}, sort));
@@ -311,7 +311,7 @@ TEST_P(Simulator, TheMeterCountsRequests) {
     load_if<16>(first_wave && place < 8, at + 4 + 4 * place);  // 128 bytes astride 5 sectors
     load_if<16>(false, at);
     load_if<16>(first_wave, at + 512);
-    store_if(first_wave && place < 3, at + 8 * place, gpu::Chunk<4>{});
+    store_if(first_wave && place < 3, at + 8 * place, gpu::Words<4>{});
     sync_wave();
     load_if<16>(first_wave, at + 512);
   });

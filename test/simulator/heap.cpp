@@ -27,7 +27,7 @@ void Region::mark_written(const void* first, int64_t bytes) {
   if (!unwritten_.empty()) std::memset(unwritten_.data() + offset(first), 0, bytes);
 }
 
-void Region::forget(void* first, int64_t bytes) {
+void Region::mark_unwritten(void* first, int64_t bytes) {
   unwritten_.resize(bytes_);
   std::memset(unwritten_.data() + offset(first), 1, bytes);
   std::memset(first, garbage, bytes);

@@ -19,7 +19,7 @@ class Region {
   }
   bool is_written(const void* first, int64_t bytes) const;
   void mark_written(const void* first, int64_t bytes);
-  void forget(void* first, int64_t bytes);
+  void mark_unwritten(void* first, int64_t bytes);
 
  private:
   uint64_t offset(const void* first) const {
@@ -28,7 +28,7 @@ class Region {
 
   std::byte* data_;
   int64_t bytes_;
-  std::vector<uint8_t> unwritten_;  // a flag for each byte; empty until some are forgotten
+  std::vector<uint8_t> unwritten_;  // a flag for each byte; empty until some are marked
 };
 
 // Zeros, in pages that cost nothing until they are touched.

@@ -112,22 +112,22 @@ T read_constant(const T* address, CallSite site = CallSite::here()) {
 }
 
 template <int Bytes, gpu::Reuse = gpu::Reuse::likely>
-gpu::Chunk<Bytes> load_if(bool active, const void* address, CallSite site = CallSite::here()) {
+gpu::Words<Bytes> load_if(bool active, const void* address, CallSite site = CallSite::here()) {
   simulator::watch(simulator::Access::load, active, address, Bytes, Bytes, site);
-  gpu::Chunk<Bytes> chunk{};
-  if (active) std::memcpy(&chunk, address, Bytes);
-  return chunk;
+  gpu::Words<Bytes> data{};
+  if (active) std::memcpy(&data, address, Bytes);
+  return data;
 }
 
 template <int Bytes, gpu::Reuse = gpu::Reuse::likely>
-void store_if(bool active, void* address, const gpu::Chunk<Bytes>& chunk,
+void store_if(bool active, void* address, const gpu::Words<Bytes>& data,
               CallSite site = CallSite::here()) {
   simulator::watch(simulator::Access::store, active, address, Bytes, Bytes, site);
-  if (active) std::memcpy(address, &chunk, Bytes);
+  if (active) std::memcpy(address, &data, Bytes);
 }
 
 template <int Bytes>
-gpu::Chunk<Bytes> load_always(const void* address, CallSite site = CallSite::here()) {
+gpu::Words<Bytes> load_always(const void* address, CallSite site = CallSite::here()) {
   return load_if<Bytes>(true, address, site);
 }
 

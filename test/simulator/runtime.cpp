@@ -41,7 +41,7 @@ struct Array {
   }
   void read() const { require(region().is_written(data, bytes), name, " holds unwritten scratch"); }
   void write() const { region().mark_written(data, bytes); }
-  void forget() const { region().forget(const_cast<void*>(data), bytes); }
+  void mark_unwritten() const { region().mark_unwritten(const_cast<void*>(data), bytes); }
 };
 
 Array bytes_at(const char* name, const void* data, int64_t bytes) {
@@ -137,9 +137,9 @@ void Stream::zero(void* data, int64_t bytes) const {
   });
 }
 
-void Stream::forget(Span<std::byte> scratch) const {
+void Stream::mark_unwritten(Span<std::byte> scratch) const {
   if (scratch.size == 0) return;
-  enqueue([=] { Array("forgotten scratch", scratch.data, scratch.size).forget(); });
+  enqueue([=] { Array("unwritten scratch", scratch.data, scratch.size).mark_unwritten(); });
 }
 
 template <class Key>
@@ -147,8 +147,8 @@ void Stream::sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const
   constexpr int key_bits = 8 * sizeof(Key);
   require(job.count >= 1, "a sort of ", job.count, " keys");
   require(job.bits >= 1 && job.bits <= key_bits, "a sort by ", job.bits, " of ", key_bits, " bits");
-  const Array keys[] = {{"the sort's key array", job.keys[0], job.count},
-                        {"its second key array", job.keys[1], job.count}};
+  const Array keys[] = {{"the sort's key array", job.sort_keys[0], job.count},
+                        {"its second key array", job.sort_keys[1], job.count}};
   const Array payloads[] = {{"the sort's payload array", job.payloads[0], job.count},
                             {"its second payload array", job.payloads[1], job.count}};
   require(scratch.size >= 1, "a sort without scratch");
@@ -161,19 +161,19 @@ void Stream::sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const
     const Key mask = ~Key{0} >> (key_bits - job.bits);
     std::vector<std::pair<Key, uint32_t>> pairs(job.count);
     for (int32_t index = 0; index < job.count; ++index)
-      pairs[index] = {job.keys[0][index], job.payloads[0][index]};
+      pairs[index] = {job.sort_keys[0][index], job.payloads[0][index]};
     std::stable_sort(pairs.begin(), pairs.end(), [&](const auto& a, const auto& b) {
       return (a.first & mask) < (b.first & mask);
     });
     for (int32_t index = 0; index < job.count; ++index) {
-      std::tie(job.keys[job.result][index], job.payloads[job.result][index]) = pairs[index];
+      std::tie(job.sort_keys[job.result][index], job.payloads[job.result][index]) = pairs[index];
     }
     for (const Array* pair : {keys, payloads}) {
       pair[job.result].write();
-      pair[1 - job.result].forget();
+      pair[1 - job.result].mark_unwritten();
     }
   });
-  forget(scratch);
+  mark_unwritten(scratch);
 }
 
 template void Stream::sort(detail::gpu::SortJob<uint32_t>&, Span<std::byte>) const;

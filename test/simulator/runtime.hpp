@@ -19,7 +19,7 @@ namespace rowgrad::simulator {
 inline constexpr int64_t max_argument_bytes = 4096;
 inline constexpr int64_t max_shared_bytes = int64_t{48} << 10;
 
-// So few waves that each takes several tasks, and so small a cache that gradients go in tiles.
+// So few waves that each takes several turns, and so small a cache that gradients go in tiles.
 inline constexpr detail::gpu::Tuning small_tuning{0, 0, 0, 0, false, 2, 2, 64, 2, 3, 0};
 
 // A capturing stream: give its address as Context::stream. As on a GPU, the work is recorded with
@@ -89,7 +89,7 @@ class Stream {
   // The host stands in for the vendors' libraries, and ends in either pair of arrays.
   template <class Key>
   void sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const;
-  void forget(Span<std::byte> scratch) const;
+  void mark_unwritten(Span<std::byte> scratch) const;
 
  private:
   void submit(const Launch& launch, const void* kernel) const;

@@ -43,7 +43,7 @@ TEST_P(Counts, UpdateStaysNearTheMemoryFloorWithItsWorkSpread) {
   expect_near_minimum(update.moved(Role::table).sectors + update.moved(Role::state).sectors,
                       update.least(Role::table).sectors + update.least(Role::state).sectors,
                       "sectors of table and state");
-  // Narrow rows share a wave. Under skew, the groups with few terms then wait for the others.
+  // Narrow rows share a wave. Under skew, the groups with few lookups then wait for the others.
   if (workload.name == "kaggle" || workload.name == "mixed") {
     EXPECT_GE(update.busy_lanes(), 0.55);
   }

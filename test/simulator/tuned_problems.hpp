@@ -71,7 +71,7 @@ inline Problem varied_problem(uint64_t seed) {
     }
     const detail::Shape shape = output_shape(problem, batch);
     batch.gradient = random.reals(shape.rows * shape.width);
-    // Sums of -0 show whether an absent term was added.
+    // Sums of -0 show whether an absent lookup was added.
     if (random.one_in(8)) std::fill(batch.gradient.begin(), batch.gradient.end(), -0.0f);
   }
   return problem;

@@ -26,7 +26,7 @@ void expect_reference_bits(const Problem& problem, const char* last_kernel = "tu
   SCOPED_TRACE(describe(problem));
   Instance tuned(Context{device}, problem);
   Instance reference(Context{"reference"}, problem);
-  // Separate allocations may lie too far apart for a window.
+  // Separate allocations may lie too far apart for a BufferView.
   constexpr int64_t room = 16 << 20;
   Buffer<std::byte> together(tuned.context, room * count_of(tuned.gradients));
   for (size_t batch = 0; tuned.gradients.size() > 1 && batch < tuned.gradients.size(); ++batch) {
@@ -100,7 +100,7 @@ TEST(Tuned, ReachesRowsThatNoOneWindowHolds) {
   EXPECT_TRUE(same_bits(firsts, {-4, -6, -8, 0, -12, -10, 0, 0, -2}));
 }
 
-// Of the loads of rows, where the rows and the runs fill whole steps.
+// Of the loads of rows, where the rows and the runs fill whole turns.
 TEST(Tuned, KeepsNineLanesInTenBusyAtEveryMultipleOf16) {
   for (int64_t width = 16; width <= hip_tuned::max_width; width += 16) {
     for (const auto& [rows, lookups] : {std::pair{width <= 64 ? 64 : 16, 1}, {16, 32}}) {

@@ -12,7 +12,7 @@ namespace rowgrad::gpu_tune {
 
 inline constexpr std::array field_names{
     "rows_in_flight", "sum_blocks",   "row_blocks", "state_blocks", "streams",        "busy_waves",
-    "most_blocks",    "wave_lookups", "wave_runs",  "wave_steps",   "cache_megabytes"};
+    "most_blocks",    "wave_lookups", "wave_runs",  "wave_turns",   "cache_megabytes"};
 inline constexpr size_t compiled_fields = 5;  // the first ones
 
 using Row = std::array<int, field_names.size()>;
@@ -22,7 +22,7 @@ detail::gpu::Tuning tuning_of(const Row& row);
 
 // The compiled fields, as in "4_5_4_3_1". Rows that agree in them share their kernels.
 std::string kernels_of(const Row& row);
-// As in "wave_runs=8 wave_steps=4".
+// As in "wave_runs=8 wave_turns=4".
 std::string changes(const Row& row, const Row& current);
 // As the table has it.
 std::string table_line(const std::string& architecture, const Row& row);

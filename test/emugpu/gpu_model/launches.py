@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # Our kernels, by a part of their names.
-PLAN_KERNELS = ("MakeKeys", "CountRows", "AddCounts", "ListRows")
+PLAN_KERNELS = ("MakeSortKeys", "CountRows", "AddCounts", "ListRows")
 LONG_ROW_KERNELS = ("SumRuns",)
 UPDATE_KERNELS = ("Update",)
 

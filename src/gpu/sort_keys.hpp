@@ -9,7 +9,7 @@ namespace rowgrad::detail::ROWGRAD_GPU {
 struct Batches {
   BatchView views[limits::batches];
   int32_t count;
-  // The sort carries each lookup's bag, which is all that its term needs, unless its position
+  // The sort carries each lookup's bag, which is all that its lookup needs, unless its position
   // matters too.
   bool by_position;
 

@@ -1,27 +1,27 @@
-#include "gpu/keys.hpp"
+#include "gpu/sort_keys.hpp"
 
 #include "gpu/faults.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A wave owns `span` positions of one batch, whichever bags they are in, and validates an equal
-// part of its offsets. So a long bag spreads over many waves. For a mean that may leave ids out,
-// one lane walks the whole bag to count them.
-template <class Key>
-struct MakeKeys {
-  static constexpr const char* name = "make_keys";
+// A wave owns `chunk_size` positions of one batch, whichever bags they are in, and validates an
+// equal part of its offsets. So a long bag spreads over many waves. For a mean that may leave ids
+// out, one lane walks the whole bag to count them.
+template <class SortKey>
+struct MakeSortKeys {
+  static constexpr const char* name = "make_sort_keys";
   static constexpr int threads = 128;
   using Shared = gpu::Nothing;
 
   LayoutView layout;
   Batches batches;
   Workspace workspace;
-  Key absent;  // the key of a lookup whose row is not trained
+  SortKey absent;  // the sort_key of a lookup whose row is not trained
   BadIds policy;
   bool unpooled;
   bool has_sequences;
-  uint32_t span;
+  uint32_t chunk_size;
 
   // A batch, and the ids and bags of those before it.
   struct Cursor {
@@ -31,7 +31,7 @@ struct MakeKeys {
   };
 
   ROWGRAD_INLINE uint32_t waves_for(const BatchView& batch) const {
-    return static_cast<uint32_t>(greater(batch.id_count, batch.bag_count)) / span + 1;
+    return static_cast<uint32_t>(greater(batch.id_count, batch.bag_count)) / chunk_size + 1;
   }
 
   ROWGRAD_DEVICE void operator()(Shared&) const {
@@ -49,7 +49,7 @@ struct MakeKeys {
     const auto own = [&](uint32_t each, int32_t count) {
       return Range{wave * each, lesser<uint32_t>(wave * each + each, count)};
     };
-    prefetch_ids(at.batch, own(span, at.batch.id_count));
+    prefetch_ids(at.batch, own(chunk_size, at.batch.id_count));
     Findings findings;
     findings.look_at(at.batch);
     const Range own_bags = own(at.batch.bag_count / waves_for(at.batch) + 1, at.batch.bag_count);
@@ -59,7 +59,7 @@ struct MakeKeys {
         workspace.bag_scales.set(bags + bag, scale_of(at, bag, range));
     }
     if (has_sequences) look_at_sequences(at.batch, own_bags, findings);
-    key_positions(at, own(span, at.batch.id_count), findings);
+    label_positions(at, own(chunk_size, at.batch.id_count), findings);
     if (findings.report(layout, batches.views, batches.count, policy,
                         &layout.status->skipped_by_plan)) {
       write(&workspace.header->failed, 1u);
@@ -83,8 +83,8 @@ struct MakeKeys {
     return bag_scale(table, Pooling::mean, at.batch, range.begin, range.end);
   }
 
-  // Bad offsets give wrong keys, but every position gets one.
-  ROWGRAD_DEVICE void key_positions(const Cursor& at, Range own, Findings& findings) const {
+  // Bad offsets give wrong sort_keys, but every position gets one.
+  ROWGRAD_DEVICE void label_positions(const Cursor& at, Range own, Findings& findings) const {
     const BatchView& batch = at.batch;
     Range rest{greater(own.begin, position_of(batch, 0)),
                lesser(own.end, position_of(batch, batch.bag_count))};
@@ -97,14 +97,14 @@ struct MakeKeys {
       const uint32_t bag =
           search({0, static_cast<uint32_t>(batch.bag_count - 1)},
                  [&](uint32_t index) { return position_of(batch, index + 1) > rest.begin; });
-      rest.begin = key_bags(at, bag, rest, findings);
+      rest.begin = label_bags(at, bag, rest, findings);
     }
   }
 
   // Goes on from the bag that holds `rest.begin`, with the end of one bag in each lane. Returns
   // where it stopped: at the end of the feature, or at so many empty bags that a search is quicker.
-  ROWGRAD_DEVICE uint32_t key_bags(const Cursor& at, uint32_t bag, Range rest,
-                                   Findings& findings) const {
+  ROWGRAD_DEVICE uint32_t label_bags(const Cursor& at, uint32_t bag, Range rest,
+                                     Findings& findings) const {
     const BatchView& batch = at.batch;
     const int32_t feature = feature_of(layout, batch, static_cast<int32_t>(bag));
     const TableLayout table =
@@ -122,15 +122,15 @@ struct MakeKeys {
         const int64_t id = position < end ? id_at(batch, position) : 0;
         int earlier = 0;
         ROWGRAD_UNROLL
-        for (int step = wave_size() / 2; step > 0; step /= 2) {
-          if (shuffle(own_end, earlier + step - 1) <= position) earlier += step;
+        for (int distance = wave_size() / 2; distance > 0; distance /= 2) {
+          if (shuffle(own_end, earlier + distance - 1) <= position) earlier += distance;
         }
         if (position >= end) continue;
         findings.bad_ids += in_table(table, id) ? 0 : 1;
         // As is_trained. A 64-bit comparison would take four more registers, and so a block's room.
         const bool trains = takes_part(table, id) && !table.frozen &&
-                            static_cast<Key>(id) >= static_cast<Key>(table.frozen_rows);
-        put(at, position, trains ? static_cast<Key>(table.first_sort_key + id) : absent,
+                            static_cast<SortKey>(id) >= static_cast<SortKey>(table.frozen_rows);
+        put(at, position, trains ? static_cast<SortKey>(table.first_sort_key + id) : absent,
             at.bags + lesser(bag + earlier, last_bag));
       }
       rest.begin = end;
@@ -138,42 +138,44 @@ struct MakeKeys {
     return rest.begin;
   }
 
-  ROWGRAD_DEVICE void put(const Cursor& at, uint32_t position, Key key, uint32_t bag) const {
+  ROWGRAD_DEVICE void put(const Cursor& at, uint32_t position, SortKey sort_key,
+                          uint32_t bag) const {
     const uint32_t index = at.ids + position;
-    workspace.keys.template as<Key>().set(index, key);
+    workspace.sort_keys.template as<SortKey>().set(index, sort_key);
     workspace.bags.set(index, batches.by_position ? index : bag);
     if (batches.by_position && !unpooled) workspace.bag_at.set(index, bag);
   }
 };
 
-template <class Key>
+template <class SortKey>
 void sort_by(Stream& stream, const Call& call, const Batches& batches, const Workspace& workspace,
              PlanData& plan) {
   const Layout& layout = call.layout;
   const gpu::Device& device = stream.device();
   const int64_t busy = greater(plan.size.ids, plan.size.bags) /
                        (int64_t{device.processors} * device.tuning.busy_waves);
-  const int64_t span = int64_t{device.wave_size} * (busy > int64_t{8} * device.wave_size ? 16 : 8);
-  const MakeKeys<Key> kernel{layout.view,
-                             batches,
-                             workspace,
-                             static_cast<Key>(layout.trained_rows),
-                             call.context.bad_ids,
-                             layout.unpooled,
-                             layout.has_sequences,
-                             static_cast<uint32_t>(span)};
+  const int64_t chunk_size =
+      int64_t{device.wave_size} * (busy > int64_t{8} * device.wave_size ? 16 : 8);
+  const MakeSortKeys<SortKey> kernel{layout.view,
+                                     batches,
+                                     workspace,
+                                     static_cast<SortKey>(layout.trained_rows),
+                                     call.context.bad_ids,
+                                     layout.unpooled,
+                                     layout.has_sequences,
+                                     static_cast<uint32_t>(chunk_size)};
   int64_t waves = 0;
   for (int32_t number = 0; number < batches.count; ++number) {
     waves += kernel.waves_for(batches.views[number]);
   }
-  stream.launch(grid_for(waves, MakeKeys<Key>::threads / device.wave_size), kernel);
+  stream.launch(grid_for(waves, MakeSortKeys<SortKey>::threads / device.wave_size), kernel);
   if (plan.size.ids == 0) return;
 
-  gpu::SortJob<Key> job{{reinterpret_cast<Key*>(workspace.keys.words.data),
-                         reinterpret_cast<Key*>(workspace.factors.data)},
-                        {workspace.bags.data, workspace.row_starts.data},
-                        static_cast<int32_t>(plan.size.ids),
-                        greater(bits_for(layout.trained_rows + 1), 1)};
+  gpu::SortJob<SortKey> job{{reinterpret_cast<SortKey*>(workspace.sort_keys.words.data),
+                             reinterpret_cast<SortKey*>(workspace.factors.data)},
+                            {workspace.bags.data, workspace.row_starts.data},
+                            static_cast<int32_t>(plan.size.ids),
+                            greater(bits_for(layout.trained_rows + 1), 1)};
   stream.sort(job, bytes_of(workspace.spare));
   plan.in_second_pair = job.result == 1;
 }
@@ -183,10 +185,10 @@ void sort_by(Stream& stream, const Call& call, const Batches& batches, const Wor
 void sort_lookups(Stream& stream, const Call& call, const Batches& batches, PlanData& plan) {
   plan.in_second_pair = false;
   const Workspace workspace(call.layout, plan);
-  stream.forget({plan.workspace.data, workspace.bytes});
+  stream.mark_unwritten({plan.workspace.data, workspace.bytes});
   stream.zero(workspace.header, sizeof(Header));
-  workspace.keys.wide ? sort_by<uint64_t>(stream, call, batches, workspace, plan)
-                      : sort_by<uint32_t>(stream, call, batches, workspace, plan);
+  workspace.sort_keys.wide ? sort_by<uint64_t>(stream, call, batches, workspace, plan)
+                           : sort_by<uint32_t>(stream, call, batches, workspace, plan);
 }
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -1,4 +1,4 @@
-// Takes a task's rows through an optimizer.
+// Takes a chunk's rows through an optimizer.
 #pragma once
 
 #include "core/addresser.hpp"
@@ -23,56 +23,56 @@ void with_method(const Layout& layout, const Step& step, const Visit& visit) {
   is_plain ? visit(Tag<PlainRowwiseAdagrad>{}) : Optimizers::at(layout.optimizer, visit);
 }
 
-// Each row's optimizer object lives in its steward, so one root and one division serve all the rows
+// Each row's optimizer object lives in its leader, so one root and one division serve all the rows
 // of a step. Rows that fit one tile are read once and stay in registers. Wider ones take a pass
 // over their tiles for each phase, and past the Shelf sum the gradient again.
-template <class Method, class Task>
-class TaskUpdate {
+template <class Method, class Chunk>
+class ChunkUpdate {
  public:
-  ROWGRAD_DEVICE TaskUpdate(const Buffers& buffers, const TableLayout& table, const Rule& rule,
-                            Task& task)
+  ROWGRAD_DEVICE ChunkUpdate(const Buffers& buffers, const TableLayout& table, const Rule& rule,
+                             Chunk& chunk)
       : buffers_(buffers),
         table_(table),
         rule_(rule),
-        task_(task),
-        weights_(buffers.weights, table.weights, table.width, table.dtype, Task::is_lean) {}
+        chunk_(chunk),
+        weights_(buffers.weights, table.weights, table.width, table.dtype, Chunk::is_lean) {}
 
   template <class Shared>
   ROWGRAD_DEVICE void run(Shared& shelf) {
     if constexpr (row_state_index<Method> >= 0) {
-      own_.row_state = as_float(load_if<4>(task_.has_row(), row_state()).words[0]);
+      own_.row_state = as_float(load_if<4>(chunk_.has_row(), row_state()).words[0]);
     }
     own_.begin(rule_);
     if (is_stochastic()) {
-      const int64_t key = Addresser(table_, buffers_).key(task_.has_row() ? task_.id() : 0);
-      noise_key_ = row_noise_key(rule_, table_, key) + task_.own_column();
+      const int64_t key = Addresser(table_, buffers_).key(chunk_.has_row() ? chunk_.id() : 0);
+      noise_key_ = row_noise_key(rule_, table_, key) + chunk_.own_column();
     }
     ROWGRAD_NO_UNROLL
     do {
-      take_step(shelf);
-    } while (task_.next_step());
+      take_turn(shelf);
+    } while (chunk_.next_turn());
     if constexpr (row_state_index<Method> >= 0) {
-      store_if<4>(task_.leads(), row_state(), {{as_bits(own_.row_state)}});
+      store_if<4>(chunk_.is_first_leader(), row_state(), {{as_bits(own_.row_state)}});
     }
   }
 
  private:
   static constexpr bool has_state1 = Method::shape1 == StateShape::element;
   static constexpr bool has_state2 = Method::shape2 == StateShape::element;
-  using Tile = Quad[slots];
-  using Starts = Start<Task::is_lean>[slots];
+  using Tile = Quad[lane_quads];
+  using Starts = Start<Chunk::is_lean>[lane_quads];
 
   template <class Shared>
-  ROWGRAD_DEVICE void take_step(Shared& shelf) {
-    const bool wide = task_.tiles() > 1;
+  ROWGRAD_DEVICE void take_turn(Shared& shelf) {
+    const bool wide = chunk_.tiles() > 1;
     bool is_first_pass = true;
     ROWGRAD_NO_UNROLL
     for (int pass = wide ? 0 : 2; pass <= 2; ++pass) {
       if ((pass == 0 && !runs<0>()) || (pass == 1 && !runs<1>())) continue;
       TileSum earlier[2];
-      task_.for_each_tile([&](int tile) {
+      chunk_.for_each_tile([&](int tile) {
         Starts starts[3];
-        Bits weights[slots];
+        Bits weights[lane_quads];
         // Asked for first, so that they arrive while the gradient is summed.
         const bool needed = pass > 0 || !Method::opens_with_gradient_alone(rule_);
         fetch(weights_, needed, starts[0], weights);
@@ -88,7 +88,7 @@ class TaskUpdate {
           store_floats(weights_, starts[0], weight_);
         } else {
           round(weights);
-          task_.store_rows(weights_, starts[0], weights);
+          chunk_.store_rows(weights_, starts[0], weights);
         }
         if constexpr (has_state1) store_floats(state(0), starts[1], state1_);
         if constexpr (has_state2) store_floats(state(1), starts[2], state2_);
@@ -97,15 +97,15 @@ class TaskUpdate {
     }
   }
 
-  ROWGRAD_DEVICE void sum_gradient(gpu::Nothing&, int, bool, bool) { task_.gradient(gradient_); }
+  ROWGRAD_DEVICE void sum_gradient(gpu::Nothing&, int, bool, bool) { chunk_.gradient(gradient_); }
 
   ROWGRAD_DEVICE void sum_gradient(Shelf& shelf, int tile, bool is_first_pass, bool is_last_pass) {
     if (!is_first_pass && tile < Shelf::tiles) {
-      return unrolled<slots>([&](int s) { gradient_[s] = read(shelf.at(tile, s)); });
+      return unrolled<lane_quads>([&](int q) { gradient_[q] = read(shelf.at(tile, q)); });
     }
-    task_.gradient(gradient_);
+    chunk_.gradient(gradient_);
     if (is_last_pass || tile >= Shelf::tiles) return;
-    unrolled<slots>([&](int s) { write(shelf.at(tile, s), gradient_[s]); });
+    unrolled<lane_quads>([&](int q) { write(shelf.at(tile, q), gradient_[q]); });
   }
 
   template <int Index>
@@ -118,44 +118,45 @@ class TaskUpdate {
   }
 
   ROWGRAD_DEVICE float* row_state() const {
-    return Addresser(table_, buffers_).state(row_state_index<Method>)[task_.id()];
+    return Addresser(table_, buffers_).state(row_state_index<Method>)[chunk_.id()];
   }
 
-  ROWGRAD_DEVICE Matrix state(int slot) const {
-    return {buffers_.state[slot], table_.state[slot], task_.seating.width, DType::fp32,
-            Task::is_lean};
+  ROWGRAD_DEVICE Matrix state(int state_index) const {
+    return {buffers_.state[state_index], table_.state[state_index], chunk_.wave_layout.width,
+            DType::fp32, Chunk::is_lean};
   }
 
   ROWGRAD_DEVICE void fetch(const Matrix& matrix, bool needed, Starts& starts,
-                            Bits (&bits)[slots]) const {
-    task_.share(needed ? task_.start_in(matrix, task_.id()) : Start<Task::is_lean>(), starts);
-    task_.request_rows(matrix, starts, bits);
+                            Bits (&bits)[lane_quads]) const {
+    chunk_.from_leaders(needed ? chunk_.start_in(matrix, chunk_.id()) : Start<Chunk::is_lean>(),
+                        starts);
+    chunk_.request_rows(matrix, starts, bits);
   }
 
-  ROWGRAD_DEVICE void load_state(int slot, bool needed, Starts& starts, Tile& values) const {
-    Bits bits[slots];
-    fetch(state(slot), needed, starts, bits);
+  ROWGRAD_DEVICE void load_state(int state_index, bool needed, Starts& starts, Tile& values) const {
+    Bits bits[lane_quads];
+    fetch(state(state_index), needed, starts, bits);
     widen(DType::fp32, bits, values);
   }
 
   ROWGRAD_DEVICE void store_floats(const Matrix& matrix, const Starts& starts,
                                    const Tile& values) const {
-    Bits bits[slots];
+    Bits bits[lane_quads];
     narrow(DType::fp32, values, bits);
-    task_.store_rows(matrix, starts, bits);
+    chunk_.store_rows(matrix, starts, bits);
   }
 
-  // Calls visit(method, element, s, e) for each of this lane's elements.
+  // Calls visit(method, element, q, e) for each of this lane's elements.
   template <bool HasSums, class Visit>
   ROWGRAD_DEVICE void for_each_element(const Visit& visit) const {
-    unrolled<slots>([&](int s) {
+    unrolled<lane_quads>([&](int q) {
       Method method;
-      if constexpr (HasSums) method = task_.from_steward(own_, s);
+      if constexpr (HasSums) method = chunk_.from_leader(own_, q);
       unrolled<4>([&](int e) {
         visit(method,
-              Element<float>{weight_[s].of[e], gradient_[s].of[e],
-                             has_state1 ? state1_[s].of[e] : 0, has_state2 ? state2_[s].of[e] : 0},
-              s, e);
+              Element<float>{weight_[q].of[e], gradient_[q].of[e],
+                             has_state1 ? state1_[q].of[e] : 0, has_state2 ? state2_[q].of[e] : 0},
+              q, e);
       });
     });
   }
@@ -164,13 +165,13 @@ class TaskUpdate {
   ROWGRAD_DEVICE void measure(int tile, TileSum (&earlier)[2]) {
     if constexpr (sums_in<Method, Index> != 0) {
       if (!runs<Index>()) return;
-      Tile terms[2];
+      Tile values[2];
       const auto measure_elements = [&] {
         for_each_element<Index == 1 && Method::sums0 != 0>(
-            [&](const Method& method, const Element<float>& element, int s, int e) {
+            [&](const Method& method, const Element<float>& element, int q, int e) {
               const Measures<float> own = method.measure(Phase<Index>{}, rule_, element);
-              terms[0][s].of[e] = own.first;
-              terms[1][s].of[e] = own.second;
+              values[0][q].of[e] = own.first;
+              values[1][q].of[e] = own.second;
             });
       };
       // Two copies, so that the settings are tested once and not for each element.
@@ -181,31 +182,32 @@ class TaskUpdate {
       } else {
         measure_elements();
       }
-      Measures<float> sums{task_.add_across(terms[0], is_gradient, earlier[0]), 0};
+      Measures<float> sums{chunk_.add_across(values[0], is_gradient, earlier[0]), 0};
       if constexpr (sums_in<Method, Index> == 2)
-        sums.second = task_.add_across(terms[1], false, earlier[1]);
-      if (tile + 1 == task_.tiles() && task_.is_in_step())
+        sums.second = chunk_.add_across(values[1], false, earlier[1]);
+      if (tile + 1 == chunk_.tiles() && chunk_.is_in_turn())
         own_.use_sums(Phase<Index>{}, rule_, sums);
     }
   }
 
   ROWGRAD_DEVICE void apply() {
     for_each_element<differs_by_row<Method>>(
-        [&](const Method& method, Element<float> element, int s, int e) {
+        [&](const Method& method, Element<float> element, int q, int e) {
           method.apply(rule_, element);
-          weight_[s].of[e] = element.weight;
-          state1_[s].of[e] = element.state1;
-          state2_[s].of[e] = element.state2;
+          weight_[q].of[e] = element.weight;
+          state1_[q].of[e] = element.state1;
+          state2_[q].of[e] = element.state2;
         });
   }
 
-  ROWGRAD_DEVICE void round(Bits (&bits)[slots]) const {
+  ROWGRAD_DEVICE void round(Bits (&bits)[lane_quads]) const {
     if (!is_stochastic()) return narrow(weights_.format.dtype, weight_, bits);
-    uint32_t keys[slots];
-    unrolled<slots>([&](int s) { keys[s] = task_.from_steward(noise_key_, s) + task_.column(); });
+    uint32_t keys[lane_quads];
+    unrolled<lane_quads>(
+        [&](int q) { keys[q] = chunk_.from_leader(noise_key_, q) + chunk_.column(); });
     const auto round_to = [&](auto type) {
-      pack_halves(bits, [&](int s, int e) {
-        return round_stochastic(type, weight_[s].of[e], noise(keys[s] + e));
+      pack_halves(bits, [&](int q, int e) {
+        return round_stochastic(type, weight_[q].of[e], noise(keys[q] + e));
       });
     };
     weights_.format.dtype == DType::fp16 ? round_to(Tag<Half>{}) : round_to(Tag<BFloat16>{});
@@ -214,10 +216,10 @@ class TaskUpdate {
   const Buffers& buffers_;
   const TableLayout& table_;
   const Rule rule_;
-  Task& task_;
+  Chunk& chunk_;
   const Matrix weights_;
 
-  // Of the steward's row.
+  // Of the leader's row.
   Method own_;
   uint32_t noise_key_ = 0;
 
@@ -238,11 +240,11 @@ struct Update {
 
   Buffers buffers;
 
-  template <class Task, class Shared>
-  ROWGRAD_DEVICE void take(const Reducer& reducer, const TableLayout& table, Task& task,
+  template <class Chunk, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer& reducer, const TableLayout& table, Chunk& chunk,
                            Shared& shelf) const {
     const Rule rule = optimizes ? reducer.workspace.rules.constant(table.index) : plain_rule();
-    TaskUpdate<Method, Task>(buffers, table, rule, task).run(shelf);
+    ChunkUpdate<Method, Chunk>(buffers, table, rule, chunk).run(shelf);
   }
 };
 
