@@ -283,7 +283,7 @@ uint32_t Floor::run(size_t batch, uint8_t flip) const {
   const uint32_t mask = hidden_mask;
   uint32_t digest = 0;
   // Each thread has its own stretch of pieces, and so its own tables' gradients, unless it is done.
-  detail::cpu::Pieces shares(detail::count_of(pieces), threads_);
+  detail::cpu::ChunkQueue shares(detail::count_of(pieces), threads_);
 #ifdef _OPENMP
 #pragma omp parallel for num_threads(threads_) reduction(^ : digest)
 #endif

@@ -30,7 +30,7 @@ void report(const std::string& name, Runner& runner, VirtualCores& cores, Operat
     alone.push_back(one * 1e3);
     serial.push_back(many.serial / one * 100);
     barriers.push_back(many.barriers);
-    largest.push_back(many.largest_piece / one * 100);
+    largest.push_back(many.largest_chunk / one * 100);
     work.push_back(many.work / one);
     speed_up.push_back(one / many.elapsed);
   }
@@ -53,7 +53,7 @@ int run(const std::vector<std::string>& names) {
 
   std::puts(
       "An estimate: it leaves out memory bandwidth, traffic between cores and the cost of "
-      "barriers.\nSerial time, the largest piece and all work are set against one worker's "
+      "barriers.\nSerial time, the largest chunk and all work are set against one worker's "
       "time.\n");
   std::printf("%-16s %-9s %7s %10s %9s %9s %10s %7s %9s\n", "workload", "call", "workers",
               "alone, ms", "serial, %", "barriers", "largest, %", "work", "speed-up");

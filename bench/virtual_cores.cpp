@@ -28,11 +28,11 @@ VirtualCores::VirtualCores(int count, double (*clock)()) : clock_(clock), cores_
   for (double& seconds : empty) seconds = lap();
   clock_cost_ = median(empty);
   current = this;
-  detail::cpu::after_piece = end_piece;
+  detail::cpu::after_chunk = end_chunk;
 }
 
 VirtualCores::~VirtualCores() {
-  detail::cpu::after_piece = nullptr;
+  detail::cpu::after_chunk = nullptr;
   current = nullptr;
 }
 
@@ -49,12 +49,12 @@ void VirtualCores::start_worker() {
   core.done = true;
 }
 
-void VirtualCores::end_piece() {
+void VirtualCores::end_chunk() {
   Core* const core = current->running_;
   if (core == nullptr) return;  // a region of one worker is serial
   const double seconds = current->lap();
   core->seconds += seconds;
-  current->timeline_.largest_piece = std::max(current->timeline_.largest_piece, seconds);
+  current->timeline_.largest_chunk = std::max(current->timeline_.largest_chunk, seconds);
   if (core->seconds + seconds < current->head_start_) return;
   swapcontext(&core->context, &current->scheduler_);
   current->lap();

@@ -1,6 +1,6 @@
 // A parallel-for that plays many cores on one. Each worker is a fiber with a clock of its own, and
-// after every piece of work the one whose clock is furthest behind goes on. So the workers claim
-// and steal pieces as they would on real cores, and each pays for what it repeats of the others'.
+// after every chunk of work the one whose clock is furthest behind goes on. So the workers claim
+// and steal chunks as they would on real cores, and each pays for what it repeats of the others'.
 #pragma once
 
 #include <ucontext.h>
@@ -18,7 +18,7 @@ struct Timeline {
   double serial = 0;   // outside the parallel regions
   double elapsed = 0;  // that, and the last worker's time in each region
   double work = 0;     // that, and every worker's time
-  double largest_piece = 0;
+  double largest_chunk = 0;
   int barriers = 0;
 };
 
@@ -47,7 +47,7 @@ class VirtualCores {
   };
 
   static void start_worker();
-  static void end_piece();
+  static void end_chunk();
   // The time since the last call, less the cost of reading the clock.
   double lap();
 

@@ -1,4 +1,4 @@
-// Steps without a plan. A piece is a stretch of one table's rows, or of its elements where the rows
+// Steps without a plan. A chunk is a stretch of one table's rows, or of its elements where the rows
 // make no difference.
 #include "core/direct.hpp"
 
@@ -18,15 +18,15 @@ namespace rowgrad::detail::cpu {
 namespace {
 
 constexpr int64_t worker_grain = 32768;  // elements of work that repay waking a worker
-constexpr int64_t piece_elements = 32768;
-constexpr int64_t piece_rows = 512;
+constexpr int64_t chunk_elements = 32768;
+constexpr int64_t chunk_rows = 512;
 
 struct Scratch {
-  float* terms;
+  float* fold;
   float* gradients;
 
-  Scratch(Arena& arena, int64_t term_floats, int64_t gradient_floats)
-      : terms(arena.take<float>(term_floats)), gradients(arena.take<float>(gradient_floats)) {}
+  Scratch(Arena& arena, int64_t fold_floats, int64_t gradient_floats)
+      : fold(arena.take<float>(fold_floats)), gradients(arena.take<float>(gradient_floats)) {}
 };
 
 class Job {
@@ -43,25 +43,25 @@ class Job {
         table_.dtype != DType::fp32 && update.step.optimizer->rounding == Rounding::stochastic;
     is_flat_ = update.ids == nullptr && !differs_by_row && !hashes_rows;
     units_ = is_flat_ ? elements() : update.rows;
-    piece_units_ = is_flat_ ? piece_elements
-                            : std::clamp<int64_t>(piece_elements / table_.width, 1, piece_rows);
+    chunk_units_ = is_flat_ ? chunk_elements
+                            : std::clamp<int64_t>(chunk_elements / table_.width, 1, chunk_rows);
   }
 
   const DirectUpdate& update() const { return update_; }
   int64_t elements() const { return update_.rows * table_.width; }
-  int64_t pieces() const { return divide_up(units_, piece_units_); }
-  int64_t term_floats() const { return measures_ ? 2 * group_capacity(table_.width) : 0; }
+  int64_t chunks() const { return divide_up(units_, chunk_units_); }
+  int64_t fold_floats() const { return measures_ ? 2 * phase_capacity(table_.width) : 0; }
   int64_t gradient_floats() const {
-    return converts() ? lesser(units_, piece_units_) * (is_flat_ ? 1 : table_.width) : 0;
+    return converts() ? lesser(units_, chunk_units_) * (is_flat_ ? 1 : table_.width) : 0;
   }
 
-  void run(const VectorKernels& kernels, int64_t piece, const Scratch& scratch) const {
-    const int64_t first = piece * piece_units_;
-    auto count = static_cast<int32_t>(lesser(piece_units_, units_ - first));
+  void run(const VectorKernels& kernels, int64_t chunk, const Scratch& scratch) const {
+    const int64_t first = chunk * chunk_units_;
+    auto count = static_cast<int32_t>(lesser(chunk_units_, units_ - first));
     const int64_t first_element = is_flat_ ? first : first * table_.width;
     TableLayout table = table_;
-    int64_t ids[piece_rows];
-    if (is_flat_) {  // the piece as the one row of a table of its own
+    int64_t ids[chunk_rows];
+    if (is_flat_) {  // the chunk as the one row of a table of its own
       table.width = std::exchange(count, 1);
       table.weights.offset = table.state[0].offset = table.state[1].offset = first;
       ids[0] = 0;
@@ -70,12 +70,12 @@ class Job {
     }
 
     const float* const values = read(kernels, first_element, count * table.width, scratch);
-    const float* gradients[piece_rows];
+    const float* gradients[chunk_rows];
     for (int64_t row = 0; row < count; ++row) gradients[row] = values + row * table.width;
     const Rule rule = make_rule(table_, update_.step);
     kernels.optimizer(update_.layout->optimizer, table.dtype)(
         {table, rule, update_.storage}, {update_.ids != nullptr ? update_.ids + first : ids,
-                                         gradients, count, count, scratch.terms});
+                                         gradients, count, count, scratch.fold});
   }
 
  private:
@@ -88,8 +88,8 @@ class Job {
                     const Scratch& scratch) const {
     const Input& gradient = update_.gradient;
     if (!converts()) return static_cast<const float*>(gradient.data) + first;
-    const auto item = static_cast<uint64_t>(first);
-    Source source{reinterpret_cast<uintptr_t>(gradient.data), size_of(gradient.dtype), &item};
+    const auto number = static_cast<uint64_t>(first);
+    Source source{reinterpret_cast<uintptr_t>(gradient.data), size_of(gradient.dtype), &number};
     source.count = 1;
     source.dtype = gradient.dtype;
     source.unscale = unscale_.changes_nothing() ? nullptr : &unscale_;
@@ -104,7 +104,7 @@ class Job {
   bool measures_ = false;
   bool is_flat_;
   int64_t units_;
-  int64_t piece_units_;
+  int64_t chunk_units_;
 };
 
 // Whether two of them share memory, as tied parameters may.
@@ -117,8 +117,8 @@ bool overlap(const std::vector<Job>& jobs) {
   for (const Job& job : jobs) {
     const DirectUpdate& update = job.update();
     add(update.storage.weights.data, update.storage.weights.bytes);
-    for (int slot = 0; slot < max_states; ++slot) {
-      const Span<float>& state = state_in(update.storage, slot);
+    for (int state_index = 0; state_index < max_states; ++state_index) {
+      const Span<float>& state = state_in(update.storage, state_index);
       add(state.data, 4 * state.size);
     }
     add(update.step.count.address, sizeof(int64_t));
@@ -136,17 +136,17 @@ class Sweep {
   Sweep(const VectorKernels& kernels, const Context& context, Span<const DirectUpdate> updates)
       : kernels_(kernels), context_(context), jobs_(updates.begin(), updates.end()) {
     int64_t elements = 0;
-    first_pieces_.reserve(jobs_.size() + 1);
-    first_pieces_.push_back(0);
+    first_chunks_.reserve(jobs_.size() + 1);
+    first_chunks_.push_back(0);
     for (const Job& job : jobs_) {
       elements += job.elements();
-      first_pieces_.push_back(first_pieces_.back() + job.pieces());
-      term_floats_ = greater(term_floats_, job.term_floats());
+      first_chunks_.push_back(first_chunks_.back() + job.chunks());
+      fold_floats_ = greater(fold_floats_, job.fold_floats());
       gradient_floats_ = greater(gradient_floats_, job.gradient_floats());
     }
     workers_ = static_cast<int>(
-        std::clamp<int64_t>(first_pieces_.back(), 1, workers_for(context, elements, worker_grain)));
-    takes_turns_ = workers_ == 1 || overlap(jobs_);
+        std::clamp<int64_t>(first_chunks_.back(), 1, workers_for(context, elements, worker_grain)));
+    one_by_one_ = workers_ == 1 || overlap(jobs_);
     Arena measure;
     scratch_in(measure);
     worker_bytes_ = measure.bytes();
@@ -154,17 +154,17 @@ class Sweep {
   }
 
   void run() {
-    if (!takes_turns_) return run(0, jobs_.size());
+    if (!one_by_one_) return run(0, jobs_.size());
     for (size_t job = 0; job < jobs_.size(); ++job) run(job, job + 1);
   }
 
  private:
-  Scratch scratch_in(Arena& arena) const { return {arena, term_floats_, gradient_floats_}; }
+  Scratch scratch_in(Arena& arena) const { return {arena, fold_floats_, gradient_floats_}; }
 
   void run(size_t begin, size_t end) {
-    const int64_t first = first_pieces_[begin], count = first_pieces_[end] - first;
+    const int64_t first = first_chunks_[begin], count = first_chunks_[end] - first;
     const auto workers = static_cast<int>(std::clamp<int64_t>(count, 1, workers_));
-    Pieces pieces(count, workers);
+    ChunkQueue chunks(count, workers);
     std::atomic<bool> has_run{false};
     const auto count_steps = [&] {
       for (size_t job = begin; has_run && job < end; ++job) {
@@ -176,10 +176,10 @@ class Sweep {
         has_run.store(true, std::memory_order_relaxed);
         Arena arena(memory_.get() + worker * worker_bytes_);
         const Scratch scratch = scratch_in(arena);
-        pieces.drain(worker, [&](int64_t piece) {
+        chunks.drain(worker, [&](int64_t chunk) {
           const size_t job = first_where(
-              begin, end, [&](size_t each) { return first_pieces_[each + 1] > first + piece; });
-          jobs_[job].run(kernels_, first + piece - first_pieces_[job], scratch);
+              begin, end, [&](size_t each) { return first_chunks_[each + 1] > first + chunk; });
+          jobs_[job].run(kernels_, first + chunk - first_chunks_[job], scratch);
         });
       });
     } catch (...) {
@@ -193,11 +193,11 @@ class Sweep {
   const VectorKernels& kernels_;
   const Context& context_;
   const std::vector<Job> jobs_;
-  std::vector<int64_t> first_pieces_;
-  int64_t term_floats_ = 0;
+  std::vector<int64_t> first_chunks_;
+  int64_t fold_floats_ = 0;
   int64_t gradient_floats_ = 0;
   int workers_;
-  bool takes_turns_;
+  bool one_by_one_;
   int64_t worker_bytes_;
   std::unique_ptr<std::byte[]> memory_;
 };

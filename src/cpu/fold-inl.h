@@ -34,49 +34,49 @@ ROWGRAD_INLINE float* halve(const float* from, ptrdiff_t vectors, float* to) {
   return to + lanes;
 }
 
-// `terms` holds rows of `vectors` vectors each; afterwards terms[i] is the sum of row i. The rows
+// `fold` holds rows of `vectors` vectors each; afterwards fold[i] is the sum of row i. The rows
 // are halved together, so the last steps share a vector instead of wasting most of its lanes.
-HWY_NOINLINE void fold_rows(float* terms, ptrdiff_t rows, ptrdiff_t vectors) {
+HWY_NOINLINE void fold_rows(float* fold, ptrdiff_t rows, ptrdiff_t vectors) {
   for (; vectors > 1; vectors = (vectors + 1) / 2) {
     if (vectors % 2 == 0) {
-      halve(terms, rows * vectors, terms);
+      halve(fold, rows * vectors, fold);
       continue;
     }
-    float* to = terms;
+    float* to = fold;
     for (ptrdiff_t row = 0; row < rows; ++row) {
-      to = halve(terms + row * vectors * lanes, vectors, to);
+      to = halve(fold + row * vectors * lanes, vectors, to);
     }
   }
   for (ptrdiff_t span = lanes; span > 1; span /= 2, rows = (rows + 1) / 2) {
-    halve(terms, rows, terms);
+    halve(fold, rows, fold);
   }
 }
 
-// One or two sums across each of a group of rows. terms_of(row) gives a function from an extent and
-// a column to Terms. Afterwards row i's sums start at terms[i * Sums].
+// One or two sums across each of a group of rows. values_of(row) gives a function from an extent
+// and a column to Terms. Afterwards row i's sums start at fold[i * Sums].
 template <int Sums, class TermsOf>
-ROWGRAD_INLINE void sum_across(ptrdiff_t rows, ptrdiff_t width, float* terms,
-                               const TermsOf& terms_of) {
+ROWGRAD_INLINE void sum_across(ptrdiff_t rows, ptrdiff_t width, float* fold,
+                               const TermsOf& values_of) {
   // Where the width allows, the first two steps stay in registers.
   const bool by_fours = width % (4 * lanes) == 0;
   const ptrdiff_t pitch = by_fours ? width / 4 : round_up<ptrdiff_t>(width, lanes);
   for (ptrdiff_t row = 0; row < rows; ++row) {
-    const auto terms_at = terms_of(row);
+    const auto values_at = values_of(row);
     const auto keep = [&](auto extent, const Measures<Floats>& kept, ptrdiff_t at) HWY_ATTR {
-      float* const to = terms + row * Sums * pitch + at;
+      float* const to = fold + row * Sums * pitch + at;
       store(Whole{}, padded(extent, kept.first), to);
       if (Sums == 2) store(Whole{}, padded(extent, kept.second), to + pitch);
     };
     if (by_fours) {
       for (ptrdiff_t at = 0; at < pitch; at += lanes) {
         const auto vector = [&](ptrdiff_t index)
-                                HWY_ATTR { return terms_at(Whole{}, 4 * at + index * lanes); };
+                                HWY_ATTR { return values_at(Whole{}, 4 * at + index * lanes); };
         keep(Whole{}, add_fours(vector(0), vector(1), vector(2), vector(3)), at);
       }
     } else {
       across(width, [&](auto extent, ptrdiff_t column)
-                        HWY_ATTR { keep(extent, terms_at(extent, column), column); });
+                        HWY_ATTR { keep(extent, values_at(extent, column), column); });
     }
   }
-  fold_rows(terms, rows * Sums, pitch / lanes);
+  fold_rows(fold, rows * Sums, pitch / lanes);
 }

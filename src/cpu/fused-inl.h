@@ -70,8 +70,8 @@ class FusedUpdate {
         source_(rows.source),
         width_(Vectors > 0 ? Vectors * lanes : table_.width),
         ahead_(rows_ahead(3072, table_.width * int32_t{sizeof(T)})),
-        terms_ahead_(rows_ahead(source_.bytes_ahead, table_.width * 4)),
-        prefetching_end_(terms_ahead_ > 0 ? source_.count - terms_ahead_ : 0),
+        lookups_ahead_(rows_ahead(source_.bytes_ahead, table_.width * 4)),
+        prefetching_end_(lookups_ahead_ > 0 ? source_.count - lookups_ahead_ : 0),
         addresser_(target.rows()),
         weights_(addresser_.weights<T>()),
         state_(has_state ? addresser_.state(0) : StridedRows<float>{}) {}
@@ -88,12 +88,12 @@ class FusedUpdate {
       const int32_t begin = rows_.starts[row];
       const int32_t end = rows_.starts[row + 1];
       const bool is_in_place = end - begin == 1 && (Vectors > 0 || rows_.is_in_place);
-      const float* const gradient = is_in_place ? term(begin) : sum(begin, end);
+      const float* const gradient = is_in_place ? gradient_of(begin) : sum(begin, end);
       Method method;
       if constexpr (has_state) {
         float unknown = -1;
         float& squared = is_in_place && rows_.known_squares != nullptr
-                             ? rows_.known_squares[source_.items[begin] & source_.mask]
+                             ? rows_.known_squares[source_.numbers[begin] & source_.mask]
                              : unknown;
         if (squared < 0) squared = square_sum(gradient);
         float* const state = state_[rows_.ids[row]];
@@ -115,8 +115,8 @@ class FusedUpdate {
   // A wide row has more lines than can be in flight, so a burst of them would stall.
   ROWGRAD_INLINE bool spreads_prefetch() const { return Vectors == 0 && !is_stochastic(); }
 
-  ROWGRAD_INLINE const float* term(int32_t index) const {
-    if (index < prefetching_end_) prefetch(source_.row<float>(index + terms_ahead_), width_);
+  ROWGRAD_INLINE const float* gradient_of(int32_t index) const {
+    if (index < prefetching_end_) prefetch(source_.row<float>(index + lookups_ahead_), width_);
     return source_.row<float>(index);
   }
 
@@ -127,7 +127,7 @@ class FusedUpdate {
         HWY_UNROLL(16)
         for (Floats& vector : tile) vector = Floats(identity());
         for (int32_t index = begin; index < end; ++index) {
-          const float* const values = term(index);
+          const float* const values = gradient_of(index);
           HWY_UNROLL(16)
           for (ptrdiff_t at = 0; at < Vectors; ++at)
             tile[at] = tile[at] + load(Whole{}, values + at * lanes);
@@ -181,7 +181,7 @@ class FusedUpdate {
   const Source source_;
   const ptrdiff_t width_;
   const ptrdiff_t ahead_;
-  const int32_t terms_ahead_;
+  const int32_t lookups_ahead_;
   const int32_t prefetching_end_;
   const Addresser addresser_;
   const StridedRows<T> weights_;

@@ -7,74 +7,75 @@
 namespace rowgrad::detail::cpu {
 namespace {
 
-// The positions [begin, end) of one segment. Each payload is written first, and its row put above
-// it in a flat loop afterwards, so that only the cheap loop depends on the bags' lengths.
-class SegmentPart {
+// The positions [begin, end) of one feature_ids. Each payload is written first, and its row put
+// above it in a flat loop afterwards, so that only the cheap loop depends on the bags' lengths.
+class FeaturePart {
  public:
-  SegmentPart(const Call& call, const BatchView& batch, const Segment& segment, int64_t begin,
-              int64_t end)
+  FeaturePart(const Call& call, const BatchView& batch, const FeatureIds& feature_ids,
+              int64_t begin, int64_t end)
       : batch_(batch),
-        segment_(segment),
-        pooling_(call.layout.features[segment.feature].pooling),
-        table_(call.layout.tables[call.layout.features[segment.feature].table]),
+        feature_ids_(feature_ids),
+        pooling_(call.layout.features[feature_ids.feature].pooling),
+        table_(call.layout.tables[call.layout.features[feature_ids.feature].table]),
         all_count_(table_.padding_id < 0 && call.context.bad_ids == BadIds::fail),
-        first_bag_(first_bag(batch, segment.feature)),
-        bags_(first_bag(batch, segment.feature + 1) - first_bag_),
+        first_bag_(first_bag(batch, feature_ids.feature)),
+        bags_(first_bag(batch, feature_ids.feature + 1) - first_bag_),
         begin_(begin),
         end_(end) {}
 
-  void write_slots(Entry* to) const {
-    const int64_t first = begin_ + slot_shift();
+  void write_id_indices(Lookup* to) const {
+    const int64_t first = begin_ + index_shift();
     for (int64_t index = 0; index < end_ - begin_; ++index) to[index] = first + index;
   }
 
-  void write_sources(Entry* to) const {
-    // Writing a fixed stretch, to be overwritten by the next bag, spares short bags a loop.
-    constexpr int64_t stretch = 4;
+  void write_gradient_rows(Lookup* to) const {
+    // Writing a fixed at_once, to be overwritten by the next bag, spares short bags a loop.
+    constexpr int64_t at_once = 4;
     const int64_t size = end_ - begin_;
     for_each_bag([&](int64_t sample, int64_t begin, int64_t end) {
-      const Entry source = segment_.first_source + sample;
+      const Lookup source = feature_ids_.first_gradient_row + sample;
       int64_t at = begin - begin_;
-      for (; at + stretch <= size; at += stretch) {
-        std::fill_n(to + at, stretch, source);
-        if (at + stretch >= end - begin_) return;
+      for (; at + at_once <= size; at += at_once) {
+        std::fill_n(to + at, at_once, source);
+        if (at + at_once >= end - begin_) return;
       }
       for (; at < end - begin_; ++at) to[at] = source;
     });
   }
 
-  void describe_slots(int32_t* sources, float* scales) const {
+  void describe_ids(int32_t* sources, float* scales) const {
     const float* const weights = pooling_ == Pooling::max ? nullptr : batch_.sample_weights;
     for_each_bag([&](int64_t sample, int64_t begin, int64_t end) {
       const float scale = scale_of(sample);
       for (int64_t position = begin; position < end; ++position) {
-        sources[position + slot_shift()] = static_cast<int32_t>(segment_.first_source + sample);
-        scales[position + slot_shift()] = weights != nullptr ? weights[position] * scale : scale;
+        sources[position + index_shift()] =
+            static_cast<int32_t>(feature_ids_.first_gradient_row + sample);
+        scales[position + index_shift()] = weights != nullptr ? weights[position] * scale : scale;
       }
     });
   }
 
-  // Share `index` of `count` of the whole segment's bags.
+  // Share `index` of `count` of the whole feature_ids's bags.
   void describe_bags(int32_t index, int32_t count, float* scales) const {
     for (int64_t sample = bags_ * index / count; sample < bags_ * (index + 1) / count; ++sample) {
-      scales[segment_.first_source + sample] = scale_of(sample);
+      scales[feature_ids_.first_gradient_row + sample] = scale_of(sample);
     }
   }
 
-  // Drops the entries whose rows are not trained.
-  Gathered add_rows(Entry* entries) const {
+  // Drops the lookups whose rows are not trained.
+  Gathered add_rows(Lookup* lookups) const {
     const int64_t size = end_ - begin_;
     const bool all_good = with_indices(batch_.ids, batch_.ids_are_int64, [&](const auto* ids) {
       IdScreen screen(table_.rows, table_.padding_id);
       for (int64_t index = 0; index < size; ++index) {
-        entries[index] |= screen.pass(ids[begin_ + index]) << payload_bits;
+        lookups[index] |= screen.pass(ids[begin_ + index]) << payload_bits;
       }
       return screen.all_good();
     });
     if (all_good && table_.frozen_rows == 0) return {static_cast<int32_t>(size), 0};
     int32_t kept = 0;
     for (int64_t index = 0; index < size; ++index) {
-      entries[kept] = entries[index];
+      lookups[kept] = lookups[index];
       kept += is_trained(table_, id_at(batch_, begin_ + index)) ? 1 : 0;
     }
     return {kept, all_good ? 0 : bad_ids()};
@@ -87,7 +88,9 @@ class SegmentPart {
   }
 
  private:
-  int64_t slot_shift() const { return int64_t{segment_.first_slot} - segment_.first_position; }
+  int64_t index_shift() const {
+    return int64_t{feature_ids_.first_id} - feature_ids_.first_position;
+  }
 
   float scale_of(int64_t sample) const {
     const int64_t begin = offset_at(batch_, first_bag_ + sample);
@@ -111,7 +114,7 @@ class SegmentPart {
   }
 
   const BatchView& batch_;
-  const Segment segment_;
+  const FeatureIds feature_ids_;
   const Pooling pooling_;
   const TableLayout& table_;
   const bool all_count_;  // or else the plan fails anyway
@@ -124,37 +127,37 @@ class SegmentPart {
 }  // namespace
 
 Gathered gather(const Call& call, const PlanData& plan, const Workspace& workspace,
-                const TablePart& part, Entry* to) {
+                const TablePart& part, Lookup* to) {
   const TablePlan& table = workspace.tables[part.table];
   Gathered total{0, 0};
-  for (int32_t index = 0; index < table.segment_count; ++index) {
-    const Segment& segment = table.segments[index];
-    const int32_t end_slot =
-        index + 1 < table.segment_count ? table.segments[index + 1].first_slot : table.slots;
-    const auto position = [&](int32_t slot) {
-      return segment.first_position +
-             (std::clamp(slot, segment.first_slot, end_slot) - segment.first_slot);
+  for (int32_t index = 0; index < table.feature_count; ++index) {
+    const FeatureIds& feature_ids = table.features[index];
+    const int32_t end_id =
+        index + 1 < table.feature_count ? table.features[index + 1].first_id : table.ids;
+    const auto position = [&](int32_t id_index) {
+      return feature_ids.first_position +
+             (std::clamp(id_index, feature_ids.first_id, end_id) - feature_ids.first_id);
     };
-    const SegmentPart piece(call, plan.batches[segment.batch], segment, position(part.begin),
-                            position(part.end));
+    const FeaturePart part_ids(call, plan.batches[feature_ids.batch], feature_ids,
+                               position(part.begin), position(part.end));
     if (call.layout.tables[part.table].frozen) {
-      total.bad_ids += piece.bad_ids();
+      total.bad_ids += part_ids.bad_ids();
       continue;
     }
-    Entry* const entries = to + total.entries;
-    if (table.by_slot || call.layout.unpooled) {
-      piece.write_slots(entries);
+    Lookup* const lookups = to + total.lookups;
+    if (table.by_id_index || call.layout.unpooled) {
+      part_ids.write_id_indices(lookups);
     } else {
-      piece.write_sources(entries);
+      part_ids.write_gradient_rows(lookups);
     }
-    if (table.by_slot) {
-      piece.describe_slots(workspace.slot_sources + table.first_slot,
-                           workspace.slot_scales + table.first_slot);
+    if (table.by_id_index) {
+      part_ids.describe_ids(workspace.id_gradient_rows + table.first_id,
+                            workspace.id_scales + table.first_id);
     } else if (table.has_mean) {
-      piece.describe_bags(part.index, part.count, workspace.bag_scales + table.first_bag);
+      part_ids.describe_bags(part.index, part.count, workspace.bag_scales + table.first_bag);
     }
-    const Gathered added = piece.add_rows(entries);
-    total = {total.entries + added.entries, total.bad_ids + added.bad_ids};
+    const Gathered added = part_ids.add_rows(lookups);
+    total = {total.lookups + added.lookups, total.bad_ids + added.bad_ids};
   }
   return total;
 }

@@ -1,4 +1,4 @@
-// The plan's first step: from one table's ids to its entries.
+// The plan's first step: from one table's ids to its lookups.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace rowgrad::detail::cpu {
 
-// The slots [begin, end) of a table, which are part `index` of its `count`.
+// The ids [begin, end) of a table, which are part `index` of its `count`.
 struct TablePart {
   int32_t table;
   int32_t index;
@@ -17,13 +17,13 @@ struct TablePart {
 };
 
 struct Gathered {
-  int32_t entries;
+  int32_t lookups;
   int64_t bad_ids;
 };
 
-// Writes the entries of the part's slots that take part to `to`, in order and without gaps, and
+// Writes the lookups of the part's ids that take part to `to`, in order and without gaps, and
 // fills in the part's share of the scales. For a frozen table it only counts the bad ids.
 Gathered gather(const Call& call, const PlanData& plan, const Workspace& workspace,
-                const TablePart& part, Entry* to);
+                const TablePart& part, Lookup* to);
 
 }  // namespace rowgrad::detail::cpu

@@ -1,4 +1,4 @@
-// Finds the gradient row and the scale behind each of one table's entries.
+// Finds the gradient row and the scale behind each of one table's lookups.
 #pragma once
 
 #include <cstdint>
@@ -18,10 +18,10 @@ class GradientRows {
         scratch_(scratch),
         unscale_(reduction.scaling) {}
 
-  // `share` is how many of the table's entries this worker can expect to sum.
-  void open(int32_t table, int64_t share);
-  // Up to WorkerScratch::max_items entries. The result holds until the next call.
-  Source source(const Entry* entries, int32_t count) const;
+  // `expected_lookups` is how many of the table's lookups this worker can expect to sum.
+  void open(int32_t table, int64_t expected_lookups);
+  // Up to WorkerScratch::max_lookups lookups. The result holds until the next call.
+  Source source(const Lookup* lookups, int32_t count) const;
 
  private:
   struct Rows {
@@ -29,10 +29,10 @@ class GradientRows {
     int64_t stride;  // bytes
   };
 
-  Rows rows_in(const Segment& segment) const;
-  const Segment& segment_of(int32_t source) const;
+  Rows rows_in(const FeatureIds& feature_ids) const;
+  const FeatureIds& feature_of(int32_t source) const;
   void pack();
-  void find_winners(const Entry* entries, int32_t count) const;
+  void find_winners(const Lookup* lookups, int32_t count) const;
 
   const VectorKernels& kernels_;
   const Layout& layout_;

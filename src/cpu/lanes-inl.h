@@ -192,11 +192,11 @@ ROWGRAD_INLINE const T* opaque(const T* pointer) {
 template <class T, class AtLine, class Visit>
 ROWGRAD_INLINE void across_lines(ptrdiff_t width, const AtLine& at_line, const Visit& visit) {
   constexpr ptrdiff_t line = cache_line / sizeof(T);
-  constexpr ptrdiff_t stretch = greater<ptrdiff_t>(line, 4 * ptrdiff_t{lanes});
+  constexpr ptrdiff_t tile = greater<ptrdiff_t>(line, 4 * ptrdiff_t{lanes});
   ptrdiff_t column = 0;
-  for (; column + stretch <= width; column += stretch) {
+  for (; column + tile <= width; column += tile) {
     HWY_UNROLL(16)
-    for (ptrdiff_t at = 0; at < stretch; at += lanes) {
+    for (ptrdiff_t at = 0; at < tile; at += lanes) {
       if (at % line == 0) at_line(column + at);
       visit(Whole{}, column + at);
     }

@@ -12,12 +12,12 @@ namespace {
 using host::MapStages;
 using host::TableLookups;
 
-constexpr int piece_bits = 12;
-constexpr int64_t piece_size = 1 << piece_bits;
-using Place = uint16_t;     // of a lookup in its piece
+constexpr int chunk_bits = 12;
+constexpr int64_t chunk_size = 1 << chunk_bits;
+using Place = uint16_t;     // of a lookup in its chunk
 constexpr int level_2 = 2;  // the cache that a prefetch fills
 
-// The slot of the bucket's entry that has this tag. It is 0 if none has, and any other
+// The slot of the bucket's word that has this tag. It is 0 if none has, and any other
 // number if several have.
 uint32_t guess_slot(const Bucket& bucket, uint32_t tag, uint32_t slot_mask) {
   using Words = uint32_t __attribute__((vector_size(16)));
@@ -35,19 +35,19 @@ uint32_t guess_slot(const Bucket& bucket, uint32_t tag, uint32_t slot_mask) {
   return static_cast<uint32_t>(both | both >> 32);
 }
 
-// A lookup reads a bucket and then a slot. A group asks for all its buckets, then guesses its slots
-// and asks for those, and then checks the guesses.
+// A lookup reads a bucket and then a slot. A in_flight asks for all its buckets, then guesses its
+// slots and asks for those, and then checks the guesses.
 template <class Id>
-void find_in_groups(const TableLookups& lookups, const Id* ids, uint32_t begin,
-                    Span<const Place> places) {
-  constexpr int64_t group = 128;
+void find_prefetched(const TableLookups& lookups, const Id* ids, uint32_t begin,
+                     Span<const Place> places) {
+  constexpr int64_t in_flight = 128;
   const host::Map map = lookups.map;  // which no store can change
   const MapLayout& layout = map.layout;
   const uint32_t size = map.state()->size;
-  Bucket* buckets[group];
-  uint32_t words[group];  // a key's tag, and then its slot
+  Bucket* buckets[in_flight];
+  uint32_t words[in_flight];  // a key's tag, and then its slot
   for (const Place* first = places.begin(); first != places.end();) {
-    const int64_t count = lesser<int64_t>(group, places.end() - first);
+    const int64_t count = lesser<int64_t>(in_flight, places.end() - first);
     for (int64_t index = 0; index < count; ++index) {
       const uint64_t hash = host::hash_of(ids[first[index]]);
       __builtin_prefetch(buckets[index] = map.first_bucket(hash), 0, level_2);
@@ -73,31 +73,32 @@ void find_in_groups(const TableLookups& lookups, const Id* ids, uint32_t begin,
 }
 
 // Most lookups of a skewed batch repeat a key, and it costs less to see that than to search. So a
-// small table names one lookup of a key as its leader, and the rest copy what that finds. A key
-// that loses its place in the table to another is merely searched each time.
+// small table names one lookup of a key as its representative, and the rest copy what that finds. A
+// key that loses its place in the table to another is merely searched each time.
 template <class Id>
-uint32_t find_by_leaders(const MapJob& job, const TableLookups& lookups, const Id* all_ids,
-                         uint32_t begin, uint32_t end) {
+uint32_t find_distinct(const MapJob& job, const TableLookups& lookups, const Id* all_ids,
+                       uint32_t begin, uint32_t end) {
   const Id* const ids = all_ids + begin;
   const size_t count = end - begin;
   int64_t* const slots = job.mapped_ids + begin;
   uint64_t* const notes = job.workspace.notes + begin;
-  Place table[piece_size], leaders[piece_size], searched[piece_size];
-  const auto entry = [&](size_t place) -> Place& {
-    return table[static_cast<uint64_t>(ids[place]) * 0x9e3779b97f4a7c15 >> (64 - piece_bits)];
+  Place table[chunk_size], representatives[chunk_size], searched[chunk_size];
+  const auto holder = [&](size_t place) -> Place& {
+    return table[static_cast<uint64_t>(ids[place]) * 0x9e3779b97f4a7c15 >> (64 - chunk_bits)];
   };
 
 #pragma GCC unroll 4
-  for (size_t place = 0; place < count; ++place) entry(place) = static_cast<Place>(place);
+  for (size_t place = 0; place < count; ++place) holder(place) = static_cast<Place>(place);
 
   int64_t searches = 0;
   const auto follow = [&](size_t place) {
-    const size_t named = entry(place);
-    size_t leader = ids[named] == ids[place] ? named : place;
-    asm("" : "+r"(leader));  // or GCC would join the two conditions in an unpredictable branch
-    leaders[place] = static_cast<Place>(leader);
+    const size_t named = holder(place);
+    size_t representative = ids[named] == ids[place] ? named : place;
+    asm(""
+        : "+r"(representative));  // or GCC would join the two conditions in an unpredictable branch
+    representatives[place] = static_cast<Place>(representative);
     searched[searches] = static_cast<Place>(place);
-    searches += leader == place ? 1 : 0;
+    searches += representative == place ? 1 : 0;
   };
   // This loop waits for no memory, so it fetches what comes later.
   constexpr size_t in_line = 8;
@@ -111,17 +112,17 @@ uint32_t find_by_leaders(const MapJob& job, const TableLookups& lookups, const I
     for (size_t place = 0; place < in_line; ++place) follow(first + place);
   }
   for (size_t place = count - count % in_line; place < count; ++place) follow(place);
-  find_in_groups(lookups, ids, begin, {searched, searches});
+  find_prefetched(lookups, ids, begin, {searched, searches});
 
   if (!lookups.is_stamped) {
-    for (size_t place = 0; place < count; ++place) slots[place] = slots[leaders[place]];
+    for (size_t place = 0; place < count; ++place) slots[place] = slots[representatives[place]];
     return 0;
   }
   uint32_t misses = 0;
 #pragma GCC unroll 4
   for (size_t place = 0; place < count; ++place) {
-    const int64_t slot = slots[leaders[place]];
-    notes[place] = notes[leaders[place]];
+    const int64_t slot = slots[representatives[place]];
+    notes[place] = notes[representatives[place]];
     slots[place] = slot;
     misses += slot == 0 ? 1 : 0;
   }
@@ -133,12 +134,12 @@ uint32_t find_quickly(const MapJob& job, const TableLookups& lookups, uint32_t b
   return with_indices(job.batch.ids, job.batch.ids_are_int64, [&](const auto* ids) {
     const MappingLayout& mapping = lookups.mapping;
     if (mapping.is_mapped && !mapping.is_cached)
-      return find_by_leaders(job, lookups, ids, begin, end);
+      return find_distinct(job, lookups, ids, begin, end);
     const TableLayout& whole = mapping.is_cached ? mapping.home : lookups.table;
     IdScreen screen(whole.rows, mapping.is_cached ? whole.padding_id : -1);
     for (uint32_t position = begin; position < end; ++position) screen.pass(ids[position]);
     if (!screen.all_good()) return MapStages::find_each(job, lookups, begin, end);
-    if (mapping.is_cached) return find_by_leaders(job, lookups, ids, begin, end);
+    if (mapping.is_cached) return find_distinct(job, lookups, ids, begin, end);
     std::copy(ids + begin, ids + end, job.mapped_ids + begin);
     return 0u;
   });
@@ -169,16 +170,16 @@ void Cpu::map_keys(const Call& call, const MapRequest& request) const {
   const Context& context = call.context;
   const int64_t ids = request.batch.id_count;
   const int32_t tables = call.layout.view.table_count;
-  for_each_piece(context, workers_for(context, ids, piece_size), divide_up(ids, piece_size),
-                 [&](int64_t piece) {
-                   stages.find(static_cast<uint32_t>(piece * piece_size),
-                               static_cast<uint32_t>(lesser(ids, (piece + 1) * piece_size)),
+  for_each_chunk(context, workers_for(context, ids, chunk_size), divide_up(ids, chunk_size),
+                 [&](int64_t chunk) {
+                   stages.find(static_cast<uint32_t>(chunk * chunk_size),
+                               static_cast<uint32_t>(lesser(ids, (chunk + 1) * chunk_size)),
                                find_quickly);
                  });
   const int64_t misses = stages.end_finding();
   if (!stages.job.changes_map) return;
 
-  for_each_piece(context, workers_for(context, misses, misses_for_a_worker),
+  for_each_chunk(context, workers_for(context, misses, misses_for_a_worker),
                  misses > 0 ? tables : 0,
                  [&](int64_t table) { stages.choose(static_cast<int32_t>(table)); });
   stages.end_choosing();
@@ -186,19 +187,19 @@ void Cpu::map_keys(const Call& call, const MapRequest& request) const {
   // One region, which any one worker can finish, so that no key is left without its row.
   const int64_t counted = call.layout.counts_lookups ? ids / 16 : 0;
   const int workers = workers_for(context, misses + counted, misses_for_a_worker);
-  const int64_t shares = misses == 0 ? 0 : int64_t{4} * workers;
-  for_each_piece(context, workers, tables + shares, [&](int64_t piece) {
-    if (piece == 0) stages.end();
-    piece < tables ? stages.commit(static_cast<int32_t>(piece))
-                   : stages.fill_rows(piece - tables, shares, quickest_filler());
+  const int64_t fill_chunks = misses == 0 ? 0 : int64_t{4} * workers;
+  for_each_chunk(context, workers, tables + fill_chunks, [&](int64_t chunk) {
+    if (chunk == 0) stages.end();
+    chunk < tables ? stages.commit(static_cast<int32_t>(chunk))
+                   : stages.fill_rows(chunk - tables, fill_chunks, quickest_filler());
   });
 }
 
 void Cpu::flush(const Call& call, const Storage& storage, const Storage& home) const {
   const MappedTables tables(call.layout, storage, home);
   const int workers = workers_for(call.context, call.layout.trained_rows, 4096);
-  for_each_piece(call.context, workers, workers,
-                 [&](int64_t share) { host::flush_share(tables, share, workers); });
+  for_each_chunk(call.context, workers, workers,
+                 [&](int64_t chunk) { host::flush_share(tables, chunk, workers); });
 }
 
 }  // namespace rowgrad::detail::cpu

@@ -1,5 +1,5 @@
 // Sorts each table's lookups by row. Most tables are sorted whole by one worker, in its own cache.
-// One that exceeds a worker's share is partitioned by the high bits of its rows.
+// One that exceeds a worker's per_worker is partitioned by the high bits of its rows.
 #include <algorithm>
 
 #include "cpu/cpu.hpp"
@@ -15,49 +15,50 @@ namespace {
 constexpr int64_t worker_grain = 1024;      // ids that repay waking a worker
 constexpr int64_t reduction_grain = 16384;  // and floats of gradient that do
 
-// The entries in one piece of the reduction. Prefetch starts cold in each, so a table with plenty
-// gets larger ones, as long as a worker's `share` of entries of this width makes many.
-int32_t chunk_size(int32_t entries, int32_t width, int64_t share) {
-  constexpr int32_t least_floats = 1 << 16, most_floats = 1 << 18, pieces = 16;
-  constexpr int32_t usual_least = 64, pieces_a_worker = 8;
-  const int64_t size = std::clamp(entries / pieces, least_floats / width, most_floats / width);
+// The lookups in one chunk of the reduction. Prefetch starts cold in each, so a table with plenty
+// gets larger ones, as long as a worker's `per_worker` of lookups of this width makes many.
+int32_t chunk_size(int32_t lookups, int32_t width, int64_t per_worker) {
+  constexpr int32_t least_floats = 1 << 16, most_floats = 1 << 18, chunks_a_table = 16;
+  constexpr int32_t usual_least = 64, chunks_a_worker = 8;
+  const int64_t size =
+      std::clamp(lookups / chunks_a_table, least_floats / width, most_floats / width);
   const int64_t limit = greater<int64_t>(
-      share / pieces_a_worker, std::clamp(least_floats / 4 / width, min_chunk, usual_least));
+      per_worker / chunks_a_worker, std::clamp(least_floats / 4 / width, min_chunk, usual_least));
   return static_cast<int32_t>(lesser(std::clamp<int64_t>(size, usual_least, max_chunk), limit));
 }
 
-// Cuts the sorted tables into the pieces of the reduction.
+// Cuts the sorted tables into the chunks of the reduction.
 void cut_chunks(const Call& call, const Workspace& workspace) {
   const int32_t tables = call.layout.view.table_count;
   int64_t floats = 0;
   for (int32_t index = 0; index < tables; ++index) {
-    floats += int64_t{workspace.tables[index].entries} * call.layout.tables[index].width;
+    floats += int64_t{workspace.tables[index].lookups} * call.layout.tables[index].width;
   }
   const int workers = workers_for(call.context, floats, reduction_grain);
   int64_t chunks = 0;
   for (int32_t index = 0; index < tables; ++index) {
     TablePlan& table = workspace.tables[index];
     const int32_t width = call.layout.tables[index].width;
-    const int64_t share = workers > 1 ? floats / (int64_t{workers} * width) : limits::ids;
-    table.chunk_size = chunk_size(table.entries, width, share);
+    const int64_t per_worker = workers > 1 ? floats / (int64_t{workers} * width) : limits::ids;
+    table.chunk_size = chunk_size(table.lookups, width, per_worker);
     static_assert(max_chunk <= run_of_runs_length);
     table.hot_length = static_cast<int32_t>(std::clamp<int64_t>(
-        share / 2, greater(table.chunk_size, workspace.window_length), run_of_runs_length));
+        per_worker / 2, greater(table.chunk_size, workspace.pair_spacing), run_of_runs_length));
     table.first_chunk = chunks;
-    chunks += divide_up<int64_t>(table.entries, table.chunk_size);
+    chunks += divide_up<int64_t>(table.lookups, table.chunk_size);
   }
   workspace.tables[tables].first_chunk = chunks;
 }
 
-// Fills in the tables and their segments. Returns the number of slots.
+// Fills in the tables and their features. Returns the number of ids.
 int32_t lay_out(const Layout& layout, const PlanData& plan, const Workspace& workspace) {
-  Segment* next = workspace.segments;
-  int32_t slots = 0;
+  FeatureIds* next = workspace.features;
+  int32_t ids = 0;
   int32_t bags = 0;
   for (int32_t index = 0; index < layout.view.table_count; ++index) {
     TablePlan table{};
-    table.segments = next;
-    table.first_slot = slots;
+    table.features = next;
+    table.first_id = ids;
     table.first_bag = bags;
     for (int32_t number = 0; number < plan.size.batches; ++number) {
       const BatchView& batch = plan.batches[number];
@@ -69,46 +70,46 @@ int32_t lay_out(const Layout& layout, const PlanData& plan, const Workspace& wor
         const auto position = static_cast<int32_t>(offset_at(batch, first));
         const auto count = static_cast<int32_t>(offset_at(batch, last) - position);
         if (count == 0) continue;
-        *next++ = {number, feature, position, table.slots, table.sources};
-        ++table.segment_count;
-        table.slots += count;
-        table.sources += layout.unpooled ? count : static_cast<int32_t>(last - first);
+        *next++ = {number, feature, position, table.ids, table.gradient_rows};
+        ++table.feature_count;
+        table.ids += count;
+        table.gradient_rows += layout.unpooled ? count : static_cast<int32_t>(last - first);
         table.has_mean |= pooling == Pooling::mean;
         table.has_max |= pooling == Pooling::max;
-        table.by_slot |= table.has_max || batch.sample_weights != nullptr;
+        table.by_id_index |= table.has_max || batch.sample_weights != nullptr;
       }
     }
     workspace.tables[index] = table;
-    slots += table.slots;
-    bags += layout.unpooled ? 0 : table.sources;
+    ids += table.ids;
+    bags += layout.unpooled ? 0 : table.gradient_rows;
   }
-  return slots;
+  return ids;
 }
 
-// One piece of a round's first step: a slice of a partition, or without one a whole table.
-struct SortTask {
-  int32_t table;  // or -1 after the first round, when the entries are there already
-  int32_t slice;
+// One chunk of a round's first step: a input_chunk of a partition, or without one a whole table.
+struct SortChunk {
+  int32_t table;  // or -1 after the first round, when the lookups are there already
+  int32_t input_chunk;
   const Partition* partition;
 };
 
 // The sort's own arrays. They and the workers' scratch take turns at the end of the workspace.
 struct SortScratch {
-  SortTask* tasks;
-  Slice* slices;
+  SortChunk* chunks;
+  InputChunk* inputs;
   uint32_t* starts;
   Partition* partitions[2];  // of this round and the next
   int64_t buffer_size;
-  Entry* buffers;  // one for each worker
+  Lookup* buffers;  // one for each worker
 
   SortScratch(Arena& arena, const Layout& layout, int64_t ids, int workers) {
     const int64_t most = SortSizes::max_partitions(ids, workers);
-    tasks = arena.take<SortTask>(layout.view.table_count + SortSizes::max_slices(ids, workers));
-    slices = arena.take<Slice>(SortSizes::max_slices(ids, workers));
-    starts = arena.take<uint32_t>(SortSizes::max_slices(ids, workers) * Slice::pitch);
+    chunks = arena.take<SortChunk>(layout.view.table_count + SortSizes::max_inputs(ids, workers));
+    inputs = arena.take<InputChunk>(SortSizes::max_inputs(ids, workers));
+    starts = arena.take<uint32_t>(SortSizes::max_inputs(ids, workers) * InputChunk::pitch);
     for (Partition*& list : partitions) list = arena.take<Partition>(most);
     buffer_size = most > 0 ? SortSizes(ids, workers).bucket : 0;
-    buffers = arena.take<Entry>(buffer_size * lesser<int64_t>(workers, ids / worker_grain));
+    buffers = arena.take<Lookup>(buffer_size * lesser<int64_t>(workers, ids / worker_grain));
   }
 };
 
@@ -121,40 +122,41 @@ int64_t bytes_for(int workers, const Layout& layout, const Capacity& capacity) {
 }
 
 // OpenMP's default differs by thread, so the workspace may have been sized for fewer.
-int workers_that_fit(const Call& call, const PlanData& plan, int32_t slots) {
-  return first_where(1, workers_for(call.context, slots, worker_grain), [&](int workers) {
+int workers_that_fit(const Call& call, const PlanData& plan, int32_t ids) {
+  return first_where(1, workers_for(call.context, ids, worker_grain), [&](int workers) {
     return bytes_for(workers + 1, call.layout, plan.size) > plan.workspace.size;
   });
 }
 
 class Sorter {
  public:
-  Sorter(const Call& call, const PlanData& plan, Workspace workspace, int32_t slots)
+  Sorter(const Call& call, const PlanData& plan, Workspace workspace, int32_t ids)
       : call_(call),
         plan_(plan),
         workspace_(workspace),
-        workers_(workers_that_fit(call, plan, slots)),
-        sizes_(slots, workers_),
+        workers_(workers_that_fit(call, plan, ids)),
+        sizes_(ids, workers_),
         scratch_(workspace.arena, call.layout, plan.size.ids, workers_) {}
 
   void run() {
     list_tables();
-    run_tasks();
+    run_chunks();
     count_skipped(call_.layout.view.status->skipped_by_plan,
-                  bad_ids_.settle(call_, batches_of(plan_)));
-    for (const SortTask& task : Span<SortTask>{scratch_.tasks, slice_count_}) {
-      workspace_.tables[task.table].entries += task.partition->slices().data[task.slice].count;
+                  bad_ids_.raise_or_count(call_, batches_of(plan_)));
+    for (const SortChunk& chunk : Span<SortChunk>{scratch_.chunks, input_count_}) {
+      workspace_.tables[chunk.table].lookups +=
+          chunk.partition->inputs().data[chunk.input_chunk].count;
     }
     for (int round = 1; partitions_.size > 0; ++round) {
       Partition::List next{scratch_.partitions[round % 2]};
       collect(next);
-      partitions_ = {next.items, next.count.load()};
-      // In the order of the entries, which is that of the workers' stretches.
+      partitions_ = {next.numbers, next.count.load()};
+      // In the order of the lookups, which is that of the workers' stretches.
       std::sort(partitions_.begin(), partitions_.end(),
-                [](const Partition& a, const Partition& b) { return a.entries() < b.entries(); });
-      task_count_ = slice_count_ = 0;
-      for (Partition& partition : partitions_) list_slices(partition, -1);
-      if (task_count_ > 0) run_tasks();
+                [](const Partition& a, const Partition& b) { return a.lookups() < b.lookups(); });
+      chunk_count_ = input_count_ = 0;
+      for (Partition& partition : partitions_) list_inputs(partition, -1);
+      if (chunk_count_ > 0) run_chunks();
     }
   }
 
@@ -163,64 +165,65 @@ class Sorter {
   void list_tables() {
     const auto for_tables = [&](int64_t above, int64_t up_to, const auto& visit) {
       for (int32_t table = 0; table < call_.layout.view.table_count; ++table) {
-        const int64_t slots = workspace_.tables[table].slots;
-        if (slots > above && slots <= up_to) visit(table);
+        const int64_t ids = workspace_.tables[table].ids;
+        if (ids > above && ids <= up_to) visit(table);
       }
     };
     partitions_ = {scratch_.partitions[0], 0};
-    for_tables(sizes_.share, limits::ids, [&](int32_t index) {
+    for_tables(sizes_.per_worker, limits::ids, [&](int32_t index) {
       const TablePlan& table = workspace_.tables[index];
       Partition& partition = partitions_.data[partitions_.size++];
-      partition = {workspace_.entries + table.first_slot, workspace_.spare + table.first_slot,
-                   table.slots, 0, bits_for(call_.layout.tables[index].rows)};
-      list_slices(partition, index);
+      partition = {workspace_.lookups + table.first_id, workspace_.spare + table.first_id,
+                   table.ids, 0, bits_for(call_.layout.tables[index].rows)};
+      list_inputs(partition, index);
     });
-    const auto add = [&](int32_t table) { scratch_.tasks[task_count_++] = {table, 0, nullptr}; };
-    for_tables(sizes_.share / 2, sizes_.share, add);
-    for_tables(sizes_.share / 8, sizes_.share / 2, add);
-    for_tables(0, sizes_.share / 8, add);
+    const auto add = [&](int32_t table) { scratch_.chunks[chunk_count_++] = {table, 0, nullptr}; };
+    for_tables(sizes_.per_worker / 2, sizes_.per_worker, add);
+    for_tables(sizes_.per_worker / 8, sizes_.per_worker / 2, add);
+    for_tables(0, sizes_.per_worker / 8, add);
   }
 
-  void list_slices(Partition& partition, int32_t table) {
-    partition.cut(sizes_, scratch_.slices + slice_count_,
-                  scratch_.starts + slice_count_ * Slice::pitch);
-    for (int32_t slice = 0; slice < partition.slices().size; ++slice, ++slice_count_) {
-      scratch_.tasks[task_count_++] = {table, slice, &partition};
+  void list_inputs(Partition& partition, int32_t table) {
+    partition.cut(sizes_, scratch_.inputs + input_count_,
+                  scratch_.starts + input_count_ * InputChunk::pitch);
+    for (int32_t input_chunk = 0; input_chunk < partition.inputs().size;
+         ++input_chunk, ++input_count_) {
+      scratch_.chunks[chunk_count_++] = {table, input_chunk, &partition};
     }
   }
 
-  void run_tasks() {
-    Pieces queue(task_count_, 1);
-    run_workers(call_.context, lesser(workers_, greater(task_count_, 1)), [&](int worker) {
-      Span<Entry> spare;
+  void run_chunks() {
+    ChunkQueue queue(chunk_count_, 1);
+    run_workers(call_.context, lesser(workers_, greater(chunk_count_, 1)), [&](int worker) {
+      Span<Lookup> spare;
       queue.drain(worker, [&](int64_t index) {
-        const SortTask& task = scratch_.tasks[index];
-        return task.partition != nullptr ? spread(task, worker) : sort_whole(task.table, spare);
+        const SortChunk& chunk = scratch_.chunks[index];
+        return chunk.partition != nullptr ? spread(chunk, worker) : sort_whole(chunk.table, spare);
       });
     });
   }
 
-  Entry* buffer_of(int worker) const { return scratch_.buffers + worker * scratch_.buffer_size; }
+  Lookup* buffer_of(int worker) const { return scratch_.buffers + worker * scratch_.buffer_size; }
 
-  int32_t gather_into(const TablePart& part, Entry* to) {
+  int32_t gather_into(const TablePart& part, Lookup* to) {
     const Gathered gathered = gather(call_, plan_, workspace_, part, to);
     bad_ids_.add(gathered.bad_ids);
-    return gathered.entries;
+    return gathered.lookups;
   }
 
   // `spare` is the buffer of this worker's earlier sorts, and so still in its cache.
-  void sort_whole(int32_t index, Span<Entry>& spare) {
+  void sort_whole(int32_t index, Span<Lookup>& spare) {
     TablePlan& table = workspace_.tables[index];
-    const TablePart all{index, 0, 1, 0, table.slots};
-    Entry* const result = workspace_.entries + table.first_slot;
-    if (table.slots <= max_insertion_sort) {
-      table.entries = gather_into(all, result);
-      return insertion_sort(result, table.entries);
+    const TablePart all{index, 0, 1, 0, table.ids};
+    Lookup* const result = workspace_.lookups + table.first_id;
+    if (table.ids <= max_insertion_sort) {
+      table.lookups = gather_into(all, result);
+      return insertion_sort(result, table.lookups);
     }
-    if (spare.size < table.slots) spare = {workspace_.spare + table.first_slot, table.slots};
-    const RadixSort sort(0, call_.layout.tables[index].rows, table.slots);
-    Entry* const input = sort.input_buffer(result, spare.data);
-    const int32_t count = table.entries = gather_into(all, input);
+    if (spare.size < table.ids) spare = {workspace_.spare + table.first_id, table.ids};
+    const RadixSort sort(0, call_.layout.tables[index].rows, table.ids);
+    Lookup* const input = sort.input_buffer(result, spare.data);
+    const int32_t count = table.lookups = gather_into(all, input);
     // Any other ids end this test at once.
     if (!std::is_sorted(input, input + count)) {
       sort.run([&](const auto& visit) { visit({input, count}); }, count, result, spare.data);
@@ -229,37 +232,38 @@ class Sorter {
     }
   }
 
-  void spread(const SortTask& task, int worker) {
-    const Span<Slice> slices = task.partition->slices();
-    Slice& slice = slices.data[task.slice];
-    Entry* input = task.partition->entries() + slice.begin;
-    if (task.table >= 0) {
-      if (slice.count <= scratch_.buffer_size) input = buffer_of(worker);
-      slice.count = gather_into({task.table, task.slice, static_cast<int32_t>(slices.size),
-                                 slice.begin, slice.begin + slice.count},
-                                input);
+  void spread(const SortChunk& chunk, int worker) {
+    const Span<InputChunk> inputs = chunk.partition->inputs();
+    InputChunk& input_chunk = inputs.data[chunk.input_chunk];
+    Lookup* input = chunk.partition->lookups() + input_chunk.begin;
+    if (chunk.table >= 0) {
+      if (input_chunk.count <= scratch_.buffer_size) input = buffer_of(worker);
+      input_chunk.count =
+          gather_into({chunk.table, chunk.input_chunk, static_cast<int32_t>(inputs.size),
+                       input_chunk.begin, input_chunk.begin + input_chunk.count},
+                      input);
     }
-    task.partition->spread(slice, input);
+    chunk.partition->spread(input_chunk, input);
   }
 
-  // Pieces are equal and in order, as the reduction's chunks are. So where the partitions hold most
-  // of the entries, a worker sorts the stretch that it will then sum.
+  // ChunkQueue are equal and in order, as the reduction's chunks are. So where the partitions hold
+  // most of the lookups, a worker sorts the stretch that it will then sum.
   void collect(Partition::List& next_round) {
     int32_t count = 0;
     for (Partition& partition : partitions_) {
-      partition.first_piece = count;
-      count += partition.close_slices(sizes_);
+      partition.first_output = count;
+      count += partition.cut_output(sizes_);
     }
     if (count == 0) return;
     const int workers = lesser(workers_, count);
-    Pieces pieces(count, workers);
+    ChunkQueue queue(count, workers);
     run_workers(call_.context, workers, [&](int worker) {
-      pieces.drain(worker, [&](int64_t piece) {
+      queue.drain(worker, [&](int64_t chunk) {
         const Partition& partition =
             partitions_.data[first_where<int64_t>(0, partitions_.size - 1, [&](int64_t index) {
-              return partitions_.data[index + 1].first_piece > piece;
+              return partitions_.data[index + 1].first_output > chunk;
             })];
-        partition.collect(static_cast<int32_t>(piece) - partition.first_piece, sizes_,
+        partition.collect(static_cast<int32_t>(chunk) - partition.first_output, sizes_,
                           buffer_of(worker), next_round);
       });
     });
@@ -272,8 +276,8 @@ class Sorter {
   const SortSizes sizes_;
   const SortScratch scratch_;
   Span<Partition> partitions_;
-  int32_t task_count_ = 0;
-  int32_t slice_count_ = 0;  // the first tasks are these
+  int32_t chunk_count_ = 0;
+  int32_t input_count_ = 0;  // the first chunks are these
   BadIdCount bad_ids_;
 };
 

@@ -35,10 +35,10 @@ class Reducer {
   // make_sink() gives a worker its sink.
   template <class MakeSink>
   void run(const MakeSink& make_sink) {
-    Pieces pieces(chunks_, workers_);
+    ChunkQueue queue(chunks_, workers_);
     run_workers(call_.context, workers_, [&](int worker) {
       auto sink = make_sink();
-      drain(pieces, worker, sink);
+      drain(queue, worker, sink);
     });
   }
 
@@ -47,7 +47,7 @@ class Reducer {
   const Workspace& workspace() const { return workspace_; }
 
  private:
-  void drain(Pieces& pieces, int worker, Sink& sink);
+  void drain(ChunkQueue& queue, int worker, Sink& sink);
   int32_t table_of(int64_t chunk) const;
 
   friend class ChunkReducer;

@@ -3,19 +3,19 @@
 
 #include "core/summation.hpp"
 #include "cpu/cpu.hpp"
-#include "cpu/lookups.hpp"
+#include "cpu/lookup_reader.hpp"
 
 namespace rowgrad::detail::cpu {
 namespace {
 
-// Writes the sample-weight gradients of a stretch of one feature's bags.
+// Writes the sample-weight gradients of a range of one feature's bags.
 class Dotter {
  public:
   Dotter(const VectorKernels& kernels, const Call& call, const void* weights,
          const BatchView& batch, int32_t feature, const Input& gradient, const Unscale& unscale)
       : kernels_(kernels),
         batch_(batch),
-        lookups_(call, weights, batch, feature),
+        reader_(call, weights, batch, feature),
         gradient_(gradient),
         unscale_(unscale),
         rows_(rows_of(call.layout.view, batch.feature_bags, feature, gradient.row_stride)),
@@ -25,55 +25,57 @@ class Dotter {
   int64_t run(int64_t begin, int64_t end, float* results) {
     const int64_t last = offset_at(batch_, end);
     int64_t bad = 0;
-    int64_t window = 0;
-    int64_t window_end = 0;
+    int64_t loaded_begin = 0;
+    int64_t loaded_end = 0;
     for (int64_t bag = begin; bag < end; ++bag) {
       const int64_t bag_end = offset_at(batch_, bag + 1);
       int64_t at = offset_at(batch_, bag);
-      const float scale = bag_scale(lookups_.table, lookups_.pooling, batch_, at, bag_end);
+      const float scale = bag_scale(reader_.table, reader_.pooling, batch_, at, bag_end);
       while (at < bag_end) {
-        if (at >= window_end) {
-          window = at;
-          window_end = lesser(last, at + run_of_runs_length);
-          bad += lookups_.load(window, window_end);
+        if (at >= loaded_end) {
+          loaded_begin = at;
+          loaded_end = lesser(last, at + run_of_runs_length);
+          bad += reader_.load(loaded_begin, loaded_end);
         }
-        const int64_t count = std::min({int64_t{dot_items}, bag_end - at, window_end - at});
-        dot(bag, {static_cast<int32_t>(at - window), static_cast<int32_t>(count), results + at},
+        const int64_t count = std::min({int64_t{dot_lookups}, bag_end - at, loaded_end - at});
+        dot(bag,
+            {static_cast<int32_t>(at - loaded_begin), static_cast<int32_t>(count), results + at},
             scale);
         at += count;
       }
     }
     // Its ids have to be checked all the same.
-    if (lookups_.pooling == Pooling::max)
+    if (reader_.pooling == Pooling::max)
       std::fill(results + offset_at(batch_, begin), results + last, 0.0f);
     return bad;
   }
 
  private:
-  void dot(int64_t bag, const Sum& items, float scale) {
-    const int32_t width = lookups_.table.width;
-    float parts[dot_items][limits::width / dot_width];
+  void dot(int64_t bag, const Sum& lookups, float scale) {
+    const int32_t width = reader_.table.width;
+    float parts[dot_lookups][limits::width / dot_width];
     int32_t tiles = 0;
     for (int32_t column = 0; column < width; column += dot_width, ++tiles) {
       const int32_t columns = lesser(dot_width, width - column);
       float vector[dot_width];
       load_gradient(bag, column, columns, vector);
-      kernels_.dot_rows(lookups_.source(column), items, vector, columns);
-      for (int32_t item = 0; item < items.count; ++item) parts[item][tiles] = items.result[item];
+      kernels_.dot_rows(reader_.source(column), lookups, vector, columns);
+      for (int32_t lookup = 0; lookup < lookups.count; ++lookup)
+        parts[lookup][tiles] = lookups.result[lookup];
     }
-    for (int32_t item = 0; item < items.count; ++item) {
+    for (int32_t lookup = 0; lookup < lookups.count; ++lookup) {
       if (tiles > 1) {
         PairSum total;
-        for (int32_t tile = 0; tile < tiles; ++tile) total.add(parts[item][tile]);
-        items.result[item] = total.total();
+        for (int32_t tile = 0; tile < tiles; ++tile) total.add(parts[lookup][tile]);
+        lookups.result[lookup] = total.total();
       }
-      items.result[item] *= scale;
+      lookups.result[lookup] *= scale;
     }
   }
 
   void load_gradient(int64_t bag, int32_t column, int32_t columns, float* vector) const {
-    const uint64_t item = start_of(rows_, bag - first_bag_) + column;
-    Source source{reinterpret_cast<uintptr_t>(gradient_.data), size_of(gradient_.dtype), &item};
+    const uint64_t lookup = start_of(rows_, bag - first_bag_) + column;
+    Source source{reinterpret_cast<uintptr_t>(gradient_.data), size_of(gradient_.dtype), &lookup};
     source.count = 1;
     source.dtype = gradient_.dtype;
     source.unscale = unscale_.changes_nothing() ? nullptr : &unscale_;
@@ -83,7 +85,7 @@ class Dotter {
 
   const VectorKernels& kernels_;
   const BatchView& batch_;
-  Lookups lookups_;
+  LookupReader reader_;
   const Input& gradient_;
   const Unscale unscale_;
   const RowLayout rows_;
@@ -95,7 +97,7 @@ class Dotter {
 void Cpu::sample_weight_gradient(const Call& call, const void* weights, const BatchView& batch,
                                  const Input& gradient, const Scaling& scaling,
                                  float* result) const {
-  for_each_stretch(call, batch, [&](int32_t feature, int64_t begin, int64_t end) {
+  for_each_batch_chunk(call, batch, [&](int32_t feature, int64_t begin, int64_t end) {
     return Dotter(kernels_, call, weights, batch, feature, gradient, Unscale(scaling))
         .run(begin, end, result);
   });

@@ -23,25 +23,25 @@ bool has_crowded_bag(const Layout& layout, const BatchView& batch) {
 }  // namespace
 
 void screen_offsets(const Call& call, Span<const BatchView> batches) {
-  constexpr int64_t piece_size = 2048;
+  constexpr int64_t chunk_size = 2048;
   std::atomic<bool> bad{false};
   for (const BatchView& batch : batches) {
     const int64_t bags = batch.bag_count;
     if (offset_at(batch, 0) < 0 || offset_at(batch, bags) > batch.id_count) bad = true;
-    const auto screen = [&](int64_t piece) {
+    const auto screen = [&](int64_t chunk) {
       with_indices(batch.offsets, batch.offsets_are_int64, [&](const auto* offsets) {
         // Negative if an offset is, or one falls. Without comparisons, it vectorises anywhere.
         uint64_t signs = 0;
-        const int64_t end = lesser(bags, (piece + 1) * piece_size);
-        for (int64_t bag = piece * piece_size; bag < end; ++bag) {
+        const int64_t end = lesser(bags, (chunk + 1) * chunk_size);
+        for (int64_t bag = chunk * chunk_size; bag < end; ++bag) {
           const auto next = static_cast<uint64_t>(offsets[bag + 1]);
           signs |= next | (next - static_cast<uint64_t>(offsets[bag]));
         }
         if (static_cast<int64_t>(signs) < 0) bad = true;
       });
     };
-    for_each_piece(call.context, workers_for(call.context, bags, piece_size),
-                   divide_up(bags, piece_size), screen);
+    for_each_chunk(call.context, workers_for(call.context, bags, chunk_size),
+                   divide_up(bags, chunk_size), screen);
     if (call.layout.has_sequences && has_crowded_bag(call.layout, batch)) bad = true;
   }
   if (bad) validate_offsets(call, batches);

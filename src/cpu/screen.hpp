@@ -47,7 +47,7 @@ class BadIdCount {
   }
 
   // Throws the first of them, or under BadIds::skip returns their number.
-  int64_t settle(const Call& call, Span<const BatchView> batches) const {
+  int64_t raise_or_count(const Call& call, Span<const BatchView> batches) const {
     const int64_t count = count_.load(std::memory_order_relaxed);
     if (count > 0 && call.context.bad_ids == BadIds::fail) validate_data(call, batches);
     return count;

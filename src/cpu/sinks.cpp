@@ -162,19 +162,21 @@ void Cpu::gradient_norm(const Call& call, const Reduction& reduction, const Norm
     order_by_key({keyed + first, end - first}, order + first, squares + first);
   };
   if (call.layout.map_bytes > 0) {
-    for_each_piece(call.context, workers_for(call.context, rows, 1024),
+    for_each_chunk(call.context, workers_for(call.context, rows, 1024),
                    call.layout.view.table_count, order_table);
   }
 
-  // Each block's sum replaces its first row's.
-  const int64_t blocks = divide_up<int64_t>(rows, run_of_runs_length);
-  for_each_piece(call.context, workers_for(call.context, blocks, 4), blocks, [&](int64_t block) {
-    const int64_t first = block * run_of_runs_length;
-    squares[first] =
-        sum_in_runs(squares + first, lesser<int64_t>(run_of_runs_length, rows - first));
-  });
+  // Each run_of_runs's sum replaces its first row's.
+  const int64_t runs_of_runs = divide_up<int64_t>(rows, run_of_runs_length);
+  for_each_chunk(call.context, workers_for(call.context, runs_of_runs, 4), runs_of_runs,
+                 [&](int64_t run_of_runs) {
+                   const int64_t first = run_of_runs * run_of_runs_length;
+                   squares[first] = sum_in_runs(squares + first,
+                                                lesser<int64_t>(run_of_runs_length, rows - first));
+                 });
   RunSum total;
-  for (int64_t block = 0; block < blocks; ++block) total.add(squares[block * run_of_runs_length]);
+  for (int64_t run_of_runs = 0; run_of_runs < runs_of_runs; ++run_of_runs)
+    total.add(squares[run_of_runs * run_of_runs_length]);
   write_norm(result, total.total());
 }
 

@@ -14,40 +14,41 @@ class SquareCache {
   SquareCache(const VectorKernels& kernels, const WorkerScratch& scratch)
       : kernels_(kernels), known_(scratch.known_squares), capacity_(scratch.max_known_squares) {}
 
-  // Returns whether it pays, for a worker that can expect `share` of the table's entries.
-  bool open(const TablePlan& table, int32_t width, int64_t share) {
+  // Returns whether it pays, for a worker that can expect `expected_lookups` of the table's
+  // lookups.
+  bool open(const TablePlan& table, int32_t width, int64_t expected_lookups) {
     width_ = width;
     constexpr int64_t min_width = 32, min_reuse = 2;
-    if (table.by_slot || table.sources > capacity_) return false;
-    if (width < min_width || share < min_reuse * table.sources) return false;
-    std::fill_n(known_, table.sources + 1, unknown);
+    if (table.by_id_index || table.gradient_rows > capacity_) return false;
+    if (width < min_width || expected_lookups < min_reuse * table.gradient_rows) return false;
+    std::fill_n(known_, table.gradient_rows + 1, unknown);
     return true;
   }
 
-  // By the payload of an entry.
+  // By the payload of a lookup.
   float* known() const { return known_ + 1; }
 
-  // A row's key is 0 if its gradient is a sum, which is not kept.
-  static int32_t key_of(Entry first, bool is_summed) {
+  // A row's index is 0 if its gradient is a sum, which is not kept.
+  static int32_t index_of(Lookup first, bool is_summed) {
     return (static_cast<int32_t>(first & payload_mask) + 1) & (int32_t{is_summed} - 1);
   }
 
-  void find(const SummedRows& rows, const int32_t* keys, float* squares) const {
+  void find(const SummedRows& rows, const int32_t* cache_indices, float* squares) const {
     constexpr int32_t most = 256;
     for (int32_t first = 0; first < rows.count; first += most) {
       int32_t missing[most];
       int32_t count = 0;
       for (int32_t row = first; row < lesser(first + most, rows.count); ++row) {
-        squares[row] = known_[keys[row]];
+        squares[row] = known_[cache_indices[row]];
         missing[count] = row;
         count += squares[row] < 0 ? 1 : 0;
       }
       const float* gradients[most];
       float found[most];
       for (int32_t at = 0; at < count; ++at) gradients[at] = rows.gradients[missing[at]];
-      kernels_.square_sums({nullptr, gradients, count, count, rows.terms}, width_, found);
+      kernels_.square_sums({nullptr, gradients, count, count, rows.fold}, width_, found);
       for (int32_t at = 0; at < count; ++at) {
-        squares[missing[at]] = known_[keys[missing[at]]] = found[at];
+        squares[missing[at]] = known_[cache_indices[missing[at]]] = found[at];
       }
       known_[0] = unknown;
     }

@@ -43,22 +43,22 @@ struct TileSum {
   }
 
   ROWGRAD_INLINE void add(int32_t index, Floats (&tile)[Vectors]) const {
-    if (How != Loading::plain && source.items[index] == Source::absent) return;
+    if (How != Loading::plain && source.numbers[index] == Source::absent) return;
     const Halves row = halves(index);
     const Floats scale(How != Loading::plain && source.scales != nullptr ? source.scales[index]
                                                                          : 1.0f);
     HWY_UNROLL(16)
     for (ptrdiff_t at = 0; at < Vectors; ++at) {
-      Floats term = load(extent, row[at]);
+      Floats value = load(extent, row[at]);
       if constexpr (How != Loading::plain) {
-        if (source.unscale != nullptr) term = unscaled(term, *source.unscale);
-        term = term * scale;
+        if (source.unscale != nullptr) value = unscaled(value, *source.unscale);
+        value = value * scale;
       }
       if (How == Loading::masked && source.winners[index] != nullptr) {
         const Bits winners = as_bits(load(extent, source.winners[index] + column + start(at)));
-        term = choose(winners == Bits(source.positions[index]), term, Floats(identity()));
+        value = choose(winners == Bits(source.positions[index]), value, Floats(identity()));
       }
-      tile[at] = tile[at] + term;
+      tile[at] = tile[at] + value;
     }
   }
 
@@ -154,24 +154,24 @@ HWY_NOINLINE void sum_rows(const Source& source, const Sum* sums, int32_t count,
   });
 }
 
-// Calls visit(index, row) for the items that are present, with later ones prefetched.
+// Calls visit(index, row) for the numbers that are present, with later ones prefetched.
 template <class Visit>
-ROWGRAD_INLINE void for_each_row(const Source& source, const Sum& items, int32_t width,
+ROWGRAD_INLINE void for_each_row(const Source& source, const Sum& lookups, int32_t width,
                                  const Visit& visit) {
   ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
     using T = typename decltype(tag)::Type;
     const int32_t ahead = rows_ahead(source.bytes_ahead, width * int32_t{sizeof(T)});
-    for (int32_t index = items.first; index < items.first + items.count; ++index) {
+    for (int32_t index = lookups.first; index < lookups.first + lookups.count; ++index) {
       prefetch(source.row<T>(lesser(index + ahead, source.count - 1)), width);
-      if (source.items[index] != Source::absent) visit(index, source.row<T>(index));
+      if (source.numbers[index] != Source::absent) visit(index, source.row<T>(index));
     }
   });
 }
 
-void max_rows(const Source& source, const Sum& items, int32_t first_position, int32_t width,
+void max_rows(const Source& source, const Sum& lookups, int32_t first_position, int32_t width,
               int32_t* winners) {
-  float* const best = items.result;
-  for_each_row(source, items, width, [&](int32_t index, const auto* row) HWY_ATTR {
+  float* const best = lookups.result;
+  for_each_row(source, lookups, width, [&](int32_t index, const auto* row) HWY_ATTR {
     const Floats position = as_float(Bits(first_position + index));
     const bool is_first = winners[0] < 0;
     across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
@@ -189,19 +189,19 @@ void max_rows(const Source& source, const Sum& items, int32_t first_position, in
   });
 }
 
-void dot_rows(const Source& source, const Sum& items, const float* vector, int32_t width) {
-  alignas(cache_line) float terms[dot_items * dot_width];
+void dot_rows(const Source& source, const Sum& lookups, const float* vector, int32_t width) {
+  alignas(cache_line) float fold[dot_lookups * dot_width];
   const int32_t pitch = round_up(width, lanes);
-  if (source.has_absent) std::fill_n(terms, items.count * pitch, 0.0f);
-  for_each_row(source, items, width, [&](int32_t index, const auto* row) HWY_ATTR {
-    float* const products = terms + ptrdiff_t{index - items.first} * pitch;
+  if (source.has_absent) std::fill_n(fold, lookups.count * pitch, 0.0f);
+  for_each_row(source, lookups, width, [&](int32_t index, const auto* row) HWY_ATTR {
+    float* const products = fold + ptrdiff_t{index - lookups.first} * pitch;
     across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
       const Floats product = load(extent, vector + column) * load(extent, row + column);
       store(Whole{}, padded(extent, product), products + column);
     });
   });
-  fold_rows(terms, items.count, pitch / lanes);
-  std::copy_n(terms, items.count, items.result);
+  fold_rows(fold, lookups.count, pitch / lanes);
+  std::copy_n(fold, lookups.count, lookups.result);
 }
 
 void store_row(const float* values, float scale, int32_t width, DType dtype, void* row) {

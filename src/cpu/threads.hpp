@@ -1,4 +1,4 @@
-// Spreads pieces of work over the caller's threads.
+// Spreads chunks of work over the caller's threads.
 #pragma once
 
 #include <atomic>
@@ -27,46 +27,46 @@ void run_workers(const Context& context, int workers, const Work& work) {
   run_workers(context, workers, Task{call, const_cast<Work*>(&work)});
 }
 
-// For bench/scaling.cpp, which times the pieces. If set, a worker calls it after each.
-inline void (*after_piece)() = nullptr;
+// For bench/scaling.cpp, which times the chunks. If set, a worker calls it after each.
+inline void (*after_chunk)() = nullptr;
 
-// Hands out each of `count` pieces once. A worker starts on its own stretch, so that neighbouring
-// pieces share a cache, and then helps with the others'. Any one worker can finish the lot.
-class Pieces {
+// Hands out each of `count` chunks once. A worker starts on its own range, so that neighbouring
+// chunks share a cache, and then helps with the others'. Any one worker can finish the lot.
+class ChunkQueue {
  public:
-  Pieces(int64_t count, int workers) : count_(count), stretches_(lesser(workers, max_stretches)) {
-    for (int index = 0; index < stretches_; ++index) {
-      counters_[index].next.store(count * index / stretches_, std::memory_order_relaxed);
-      counters_[index].end = count * (index + 1) / stretches_;
+  ChunkQueue(int64_t count, int workers) : count_(count), ranges_(lesser(workers, max_ranges)) {
+    for (int index = 0; index < ranges_; ++index) {
+      counters_[index].next.store(count * index / ranges_, std::memory_order_relaxed);
+      counters_[index].end = count * (index + 1) / ranges_;
     }
   }
 
   template <class Visit>
   void drain(int worker, const Visit& visit) {
-    for (int turn = 0, stretch = worker % stretches_; turn < stretches_; ++turn, ++stretch) {
-      if (stretch == stretches_) stretch = 0;
-      const int64_t end = counters_[stretch].end;
-      std::atomic<int64_t>& next = counters_[stretch].next;
+    for (int tried = 0, range = worker % ranges_; tried < ranges_; ++tried, ++range) {
+      if (range == ranges_) range = 0;
+      const int64_t end = counters_[range].end;
+      std::atomic<int64_t>& next = counters_[range].next;
       while (next.load(std::memory_order_relaxed) < end) {
-        const int64_t piece = next.fetch_add(1, std::memory_order_relaxed);
-        if (piece >= end) break;
-        visit(piece);
-        if (after_piece != nullptr) after_piece();
+        const int64_t chunk = next.fetch_add(1, std::memory_order_relaxed);
+        if (chunk >= end) break;
+        visit(chunk);
+        if (after_chunk != nullptr) after_chunk();
       }
     }
   }
 
-  // How many pieces in a row a worker that has claimed `piece` is likely to get: the rest of their
-  // stretch, divided among those who work on it.
-  int64_t expected(int worker, int64_t piece) const {
-    const auto stretch = static_cast<int>(((piece + 1) * stretches_ - 1) / count_);
-    // A helper has found the stretches before this one finished, so their owners are here too.
-    const int helpers = (stretch - worker % stretches_ + stretches_) % stretches_;
-    return divide_up<int64_t>(counters_[stretch].end - piece, helpers + 1);
+  // How many chunks in a row a worker that has claimed `chunk` is likely to get: the rest of their
+  // range, divided among those who work on it.
+  int64_t expected(int worker, int64_t chunk) const {
+    const auto range = static_cast<int>(((chunk + 1) * ranges_ - 1) / count_);
+    // A helper has found the ranges before this one finished, so their owners are here too.
+    const int helpers = (range - worker % ranges_ + ranges_) % ranges_;
+    return divide_up<int64_t>(counters_[range].end - chunk, helpers + 1);
   }
 
  private:
-  static constexpr int max_stretches = 128;
+  static constexpr int max_ranges = 128;
 
   struct alignas(64) Counter {
     std::atomic<int64_t> next;
@@ -74,16 +74,16 @@ class Pieces {
   };
 
   int64_t count_;
-  int stretches_;
-  Counter counters_[max_stretches];
+  int ranges_;
+  Counter counters_[max_ranges];
 };
 
-// Calls visit(piece) for each of `count` pieces.
+// Calls visit(chunk) for each of `count` chunks.
 template <class Visit>
-void for_each_piece(const Context& context, int workers, int64_t count, const Visit& visit) {
+void for_each_chunk(const Context& context, int workers, int64_t count, const Visit& visit) {
   workers = static_cast<int>(greater<int64_t>(1, lesser<int64_t>(workers, count)));
-  Pieces pieces(count, workers);
-  run_workers(context, workers, [&](int worker) { pieces.drain(worker, visit); });
+  ChunkQueue chunks(count, workers);
+  run_workers(context, workers, [&](int worker) { chunks.drain(worker, visit); });
 }
 
 }  // namespace rowgrad::detail::cpu

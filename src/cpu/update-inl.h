@@ -23,16 +23,16 @@ class RowUpdate {
         rule_(target.rule),
         rows_(rows),
         width_(table_.width),
-        group_(reads_rows<0>() || reads_rows<1>() ? group_rows(table_.width) : 0),
-        ahead_(group_ + rows_ahead(4096, table_.width * element_bytes)),
+        phase_rows_(reads_rows<0>() || reads_rows<1>() ? rows_per_phase(table_.width) : 0),
+        ahead_(phase_rows_ + rows_ahead(4096, table_.width * element_bytes)),
         addresser_(target.rows()),
         weights_(addresser_.weights<T>()),
         state_{state_rows(target, 0), state_rows(target, 1), state_rows(target, 2)} {}
 
   ROWGRAD_INLINE void run() const {
-    alignas(Method) std::byte room[max_group * sizeof(Method)];
+    alignas(Method) std::byte room[max_phase_rows * sizeof(Method)];
     auto* const methods = reinterpret_cast<Method*>(room);
-    const ptrdiff_t most = group_ > 0 ? group_ : max_group;
+    const ptrdiff_t most = phase_rows_ > 0 ? phase_rows_ : max_phase_rows;
     for (ptrdiff_t first = 0; first < rows_.count; first += most) {
       const ptrdiff_t count = lesser(most, rows_.count - first);
       for (ptrdiff_t at = 0; at < count; ++at) start(methods + at, first + at);
@@ -48,7 +48,7 @@ class RowUpdate {
  private:
   static constexpr bool has_state1 = Method::shape1 == StateShape::element;
   static constexpr bool has_state2 = Method::shape2 == StateShape::element;
-  static constexpr int slot = row_state_index<Method>;
+  static constexpr int state_index = row_state_index<Method>;
   static constexpr int32_t element_bytes = sizeof(T) + 4 * (has_state1 + has_state2);
 
   struct Row {
@@ -67,7 +67,7 @@ class RowUpdate {
 
   static ROWGRAD_INLINE StridedRows<float> state_rows(const Target& target, int index) {
     // dense_gradient has null states, whatever offsets its tables give them.
-    if (Method::shape1 == StateShape::none || (index == 2 && slot != 2)) return {};
+    if (Method::shape1 == StateShape::none || (index == 2 && state_index != 2)) return {};
     return target.rows().state(index);
   }
 
@@ -92,9 +92,9 @@ class RowUpdate {
 
   ROWGRAD_INLINE void start(Method* method, ptrdiff_t index) const {
     new (method) Method;
-    if constexpr (slot >= 0) {
-      method->row_state = *state_[slot][rows_.ids[index]];
-      __builtin_prefetch(state_[slot][rows_.ids[later(index, max_group)]]);
+    if constexpr (state_index >= 0) {
+      method->row_state = *state_[state_index][rows_.ids[index]];
+      __builtin_prefetch(state_[state_index][rows_.ids[later(index, max_phase_rows)]]);
     }
     method->begin(rule_);
   }
@@ -110,14 +110,14 @@ class RowUpdate {
     if constexpr (constexpr int sums = sums_in<Method, Index>; sums > 0) {
       if (!Method::runs(Phase<Index>{}, rule_)) return;
       if (reads_rows<Index>()) {
-        sum_across<sums>(count, width_, rows_.terms, [&](ptrdiff_t at) HWY_ATTR {
+        sum_across<sums>(count, width_, rows_.fold, [&](ptrdiff_t at) HWY_ATTR {
           return [this, method = methods[at], row = row_at(first + at)](auto extent,
                                                                         ptrdiff_t column) HWY_ATTR {
             return method.measure(Phase<Index>{}, rule_, row.at(extent, column));
           };
         });
       }
-      const float* totals = reads_rows<Index>() ? rows_.terms : rows_.squares + first;
+      const float* totals = reads_rows<Index>() ? rows_.fold : rows_.squares + first;
       for (ptrdiff_t at = 0; at < count; ++at, totals += sums) {
         methods[at].use_sums(Phase<Index>{}, rule_, {totals[0], totals[sums - 1]});
       }
@@ -126,7 +126,7 @@ class RowUpdate {
 
   ROWGRAD_INLINE void apply(const Method method, ptrdiff_t index) const {
     const Row row = row_at(index);
-    if constexpr (slot >= 0) *state_[slot][rows_.ids[index]] = method.row_state;
+    if constexpr (state_index >= 0) *state_[state_index][rows_.ids[index]] = method.row_state;
     const auto new_weights = [&](auto extent, ptrdiff_t column) HWY_ATTR {
       Element<Floats> element = row.at(extent, column);
       method.apply(rule_, element);
@@ -149,7 +149,7 @@ class RowUpdate {
   const Rule rule_;
   const SummedRows rows_;
   const ptrdiff_t width_;
-  const ptrdiff_t group_;  // the rows that are read before any is applied, or 0
+  const ptrdiff_t phase_rows_;  // the rows that are read before any is applied, or 0
   const ptrdiff_t ahead_;
   const Addresser addresser_;
   const StridedRows<T> weights_;
@@ -176,13 +176,13 @@ UpdateRows optimizer(OptimizerKind kind, DType dtype) {
 }
 
 HWY_FLATTEN void square_sums(const SummedRows& rows, int32_t width, float* results) {
-  const int32_t most = group_rows(width);
+  const int32_t most = rows_per_phase(width);
   for (int32_t first = 0; first < rows.count; first += most) {
     const int32_t count = lesser(most, rows.count - first);
-    sum_across<1>(count, width, rows.terms, [&](ptrdiff_t at) HWY_ATTR {
+    sum_across<1>(count, width, rows.fold, [&](ptrdiff_t at) HWY_ATTR {
       return [gradient = rows.gradients[first + at]](auto extent, ptrdiff_t column)
                  HWY_ATTR { return squares(load(extent, gradient + column)); };
     });
-    std::copy_n(rows.terms, count, results + first);
+    std::copy_n(rows.fold, count, results + first);
   }
 }

@@ -12,43 +12,44 @@
 namespace rowgrad::detail::cpu {
 
 inline constexpr int max_lanes = 16;
-inline constexpr int max_group = 64;       // rows that take a phase of an optimizer together
-inline constexpr int group_floats = 1024;  // and their elements, unless one row has more
+inline constexpr int max_phase_rows = 64;  // rows that take a phase of an optimizer together
+inline constexpr int phase_floats = 1024;  // and their elements, unless one row has more
 
 // Rows of `width` that make a group. Each takes round_up(width, max_lanes) floats.
-inline int group_rows(int32_t width) {
-  return greater(1, lesser(max_group, group_floats / round_up(width, max_lanes)));
+inline int rows_per_phase(int32_t width) {
+  return greater(1, lesser(max_phase_rows, phase_floats / round_up(width, max_lanes)));
 }
 
 // Floats that hold any group of rows up to this width.
-inline int64_t group_capacity(int64_t width) {
-  return greater<int64_t>(group_floats, round_up<int64_t>(width, max_lanes));
+inline int64_t phase_capacity(int64_t width) {
+  return greater<int64_t>(phase_floats, round_up<int64_t>(width, max_lanes));
 }
 
-// A list of rows to read: row i starts at base + (items[i] & mask) * stride.
+// A list of rows to read: row i starts at base + (numbers[i] & mask) * stride.
 struct Source {
   static constexpr uint64_t absent = ~uint64_t{0};
 
   uintptr_t base = 0;
   int64_t stride = 0;  // bytes
-  const uint64_t* items = nullptr;
+  const uint64_t* numbers = nullptr;
   uint64_t mask = ~uint64_t{0};
   int32_t count = 0;
   DType dtype = DType::fp32;
   int32_t bytes_ahead = 8192;  // of whole rows, to prefetch; 0 if they are in a cache
 
   // Each of these makes the loop slower.
-  bool has_absent = false;           // items equal to `absent` add nothing
-  const float* scales = nullptr;     // one for each item
+  bool has_absent = false;           // numbers equal to `absent` add nothing
+  const float* scales = nullptr;     // one for each lookup
   const Unscale* unscale = nullptr;  // applied before the scale
-  // For max pooling: item i adds only the columns where winners[i], if set, holds positions[i].
+  // For max pooling: lookup i adds only the columns where winners[i], if set, holds positions[i].
   const int32_t* const* winners = nullptr;
   const int32_t* positions = nullptr;
 
   template <class T>
   ROWGRAD_INLINE const T* row(int32_t index) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): rows may lie in several buffers
-    return reinterpret_cast<const T*>(base + (items[index] & mask) * static_cast<uint64_t>(stride));
+    return reinterpret_cast<const T*>(base +
+                                      (numbers[index] & mask) * static_cast<uint64_t>(stride));
   }
 
   bool is_plain() const {
@@ -56,7 +57,7 @@ struct Source {
   }
 };
 
-// Up to run_of_runs_length consecutive items, and where their sum goes.
+// Up to run_of_runs_length consecutive numbers, and where their sum goes.
 struct Sum {
   int32_t first;
   int32_t count;
@@ -69,7 +70,7 @@ struct SummedRows {
   const float* const* gradients;
   int32_t count;
   int32_t known;  // ids and gradients go on this far, and are prefetched
-  float* terms;   // scratch: 2 * group_capacity(width) aligned floats
+  float* fold;    // scratch: 2 * phase_capacity(width) aligned floats
   // If set, the sum of each gradient's squares. Such gradients are likely to be in a cache.
   const float* squares = nullptr;
 };
@@ -85,7 +86,7 @@ struct SortedRows {
   const int32_t* starts;  // of each row in the source, and a closing one
   int32_t count;
   float* sum;  // scratch for a row
-  // If set, has for each item the sum of its squares, or a negative number until that is known.
+  // If set, has for each lookup the sum of its squares, or a negative number until that is known.
   float* known_squares;
 };
 
@@ -106,11 +107,11 @@ using UpdateSorted = void (*)(const Target& target, const SortedRows& rows);
 struct VectorKernels {
   // Each sum in runs of 64. An empty one is -0.
   void (*sum_rows)(const Source& source, const Sum* sums, int32_t count, int32_t width);
-  // Folds items into a running maximum. `winners` starts at -1; item i has position first + i.
-  void (*max_rows)(const Source& source, const Sum& items, int32_t first_position, int32_t width,
+  // Folds numbers into a running maximum. `winners` starts at -1; lookup i has position first + i.
+  void (*max_rows)(const Source& source, const Sum& lookups, int32_t first_position, int32_t width,
                    int32_t* winners);
-  // results[i] is the dot product of item first + i with `vector`: up to 16 items of up to 256.
-  void (*dot_rows)(const Source& source, const Sum& items, const float* vector, int32_t width);
+  // results[i] is the dot product of lookup first + i with `vector`: up to 16 numbers of up to 256.
+  void (*dot_rows)(const Source& source, const Sum& lookups, const float* vector, int32_t width);
   // Stores values * scale, rounded to nearest. It may work in place.
   void (*store_row)(const float* values, float scale, int32_t width, DType dtype, void* row);
   void (*square_sums)(const SummedRows& group, int32_t width, float* results);
@@ -120,7 +121,7 @@ struct VectorKernels {
   UpdateSorted (*fused_optimizer)(const Target& target, bool is_in_place);
 };
 
-inline constexpr int dot_items = 16;
+inline constexpr int dot_lookups = 16;
 inline constexpr int dot_width = 256;
 
 struct InstructionSet {

@@ -69,7 +69,7 @@ TEST(Large, APartitionedTableWithAnySkew) {
       [](int64_t at, int64_t) { return 100 + at; },                          // in order
       [](int64_t at, int64_t) { return 100 + at % (count / 2); },            // each half in order
       [](int64_t at, int64_t) { return at; },  // in order, but for the gap of the padding
-      [](int64_t at, int64_t any) { return at < count / 2 ? -1 : any; },  // empty slices
+      [](int64_t at, int64_t any) { return at < count / 2 ? -1 : any; },  // empty input chunks
       [](int64_t, int64_t) { return 77; }};
   std::mt19937 random(1);
   for (size_t skew = 0; skew < skews.size(); ++skew) {
@@ -83,12 +83,12 @@ TEST(Large, APartitionedTableWithAnySkew) {
   }
 }
 
-// A worker's share is so small that rows of a few hundred lookups are summed in strips of columns.
+// A worker gets so few lookups that rows of a few hundred lookups are summed in tiles of columns.
 TEST(Large, HotRowsAreSharedByColumns) {
   for (const Pooling pooling : {Pooling::sum, Pooling::mean, Pooling::max}) {
     Problem problem = random_problem({{12, 100}, {300, 129, DType::bf16}}, 900, 6,
                                      OptimizerKind::rowwise_adagrad);
-    // Rows of two blocks, of less than one, and too short to share.
+    // Rows of two runs of runs, of less than one, and too short to share.
     Integers& ids = problem.batches[0].ids;
     for (size_t at = 0; at < ids.size(); ++at) {
       if (at % 10 != 0) ids[at] = at % 10 == 1 ? 3 : 7;
@@ -146,7 +146,7 @@ TEST_P(Threads, TheRoomForPackedGradientsDoesNotGrowWithTheThreads) {
   EXPECT_LT(bytes(128) - bytes(64), 64 << 18);
 }
 
-// Pieces follow the ids, so the long bags' feature has most of them and some have no bag.
+// Chunks follow the ids, so the long bags' feature has most of them and some have no bag.
 TEST(Large, FeaturesWithVeryUnequalBags) {
   Problem problem = random_problem({{50, 40}, {50, 40}}, 100, 100, OptimizerKind::sgd);
   Integers& offsets = problem.batches[0].offsets;
@@ -161,7 +161,7 @@ TEST(Large, EveryWidthUpToTwoOfTheWidestTiles) {
   expect_every_split_matches(random_problem(tables, 1, 66, OptimizerKind::rowwise_adagrad));
 }
 
-TEST_P(Threads, AnOffsetThatFallsIsFoundWhereTheScreensPiecesMeet) {
+TEST_P(Threads, AnOffsetThatFallsIsFoundWhereTheScreensChunksMeet) {
   for (const int64_t index : {16383, 16384, 16385, 32768}) {
     Problem problem = small_problem(Integers(32768), up_to(32768));
     problem.batches[0].offsets[index] -= 2;

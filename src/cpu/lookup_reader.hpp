@@ -1,4 +1,4 @@
-// For the calls that read the tables straight from a batch. A piece is a stretch of one feature's
+// For the calls that read the tables straight from a batch. A chunk is a range of one feature's
 // bags, or of its ids where there is no pooling.
 #pragma once
 
@@ -13,9 +13,9 @@
 namespace rowgrad::detail::cpu {
 
 // One feature's ids, a window at a time, as a list of table rows.
-class Lookups {
+class LookupReader {
  public:
-  Lookups(const Call& call, const void* weights, const BatchView& batch, int32_t feature)
+  LookupReader(const Call& call, const void* weights, const BatchView& batch, int32_t feature)
       : pooling(call.layout.features[feature].pooling),
         table(call.layout.tables[call.layout.features[feature].table]),
         batch_(batch),
@@ -30,7 +30,7 @@ class Lookups {
     const auto padding = static_cast<uint64_t>(is_pooled(pooling) ? table.padding_id : -1);
     const auto count = static_cast<int32_t>(end - begin);
     source_.count = count;
-    source_.items = items_;
+    source_.numbers = numbers_;
     with_indices(batch_.ids, batch_.ids_are_int64, [&](const auto* all_ids) {
       const auto* const ids = all_ids + begin;
       const auto are_good = [&](int64_t padding_id) {
@@ -41,15 +41,15 @@ class Lookups {
       // With a constant for no padding, the test takes half the instructions.
       source_.has_absent = !(padding == Source::absent ? are_good(-1) : are_good(table.padding_id));
       if (batch_.ids_are_int64 && !source_.has_absent && count > 0) {
-        source_.items = reinterpret_cast<const uint64_t*>(ids);
+        source_.numbers = reinterpret_cast<const uint64_t*>(ids);
       } else {
-        std::copy_n(ids, count, items_);
+        std::copy_n(ids, count, numbers_);
       }
     });
     int64_t bad = 0;
     for (int32_t index = 0; source_.has_absent && index < count; ++index) {
-      bad += items_[index] >= rows ? 1 : 0;
-      if (items_[index] >= rows || items_[index] == padding) items_[index] = Source::absent;
+      bad += numbers_[index] >= rows ? 1 : 0;
+      if (numbers_[index] >= rows || numbers_[index] == padding) numbers_[index] = Source::absent;
     }
     return bad;
   }
@@ -57,8 +57,8 @@ class Lookups {
   Source source(int32_t column, const float* scales = nullptr) const {
     Source source = source_;
     source.base = rows_ + column * size_of(table.dtype);
-    // Absent items are prefetched too, and the weights may be null if there are no rows.
-    if (table.rows == 0) source.base = reinterpret_cast<uintptr_t>(items_);
+    // Absent numbers are prefetched too, and the weights may be null if there are no rows.
+    if (table.rows == 0) source.base = reinterpret_cast<uintptr_t>(numbers_);
     source.stride = table.weights.stride * size_of(table.dtype);
     source.dtype = table.dtype;
     source.bytes_ahead = 10240;  // far, because under skew most rows are cached and go by quickly
@@ -66,26 +66,26 @@ class Lookups {
     return source;
   }
 
-  int32_t members(int32_t first, int32_t count) const {
+  int32_t present(int32_t first, int32_t count) const {
     if (!source_.has_absent) return count;
-    return count -
-           static_cast<int32_t>(std::count(items_ + first, items_ + first + count, Source::absent));
+    return count - static_cast<int32_t>(
+                       std::count(numbers_ + first, numbers_ + first + count, Source::absent));
   }
 
  private:
   const BatchView& batch_;
   uintptr_t rows_;
   Source source_;
-  uint64_t items_[run_of_runs_length];
+  uint64_t numbers_[run_of_runs_length];
 };
 
-// Cuts the batch into pieces and calls visit(feature, begin, end), which returns its bad ids.
+// Cuts the batch into chunks and calls visit(feature, begin, end), which returns its bad ids.
 // Returns their total under BadIds::skip.
 template <class Visit>
-int64_t for_each_stretch(const Call& call, const BatchView& batch, const Visit& visit) {
-  // Elements of work that repay waking a worker, and that make a piece.
+int64_t for_each_batch_chunk(const Call& call, const BatchView& batch, const Visit& visit) {
+  // Elements of work that repay waking a worker, and that make a chunk.
   constexpr int64_t worker_grain = 65536;
-  constexpr int64_t piece_grain = 1048576;  // prefetch starts cold in each
+  constexpr int64_t chunk_grain = 1048576;  // prefetch starts cold in each
   constexpr int64_t row_overhead = 16;      // a lookup's fixed cost, in elements
 
   screen_offsets(call, {&batch, 1});
@@ -102,23 +102,24 @@ int64_t for_each_stretch(const Call& call, const BatchView& batch, const Visit& 
   const int64_t work =
       (offset_at(batch, batch.bag_count) - offset_at(batch, 0) + units) * (width + row_overhead);
   const int workers = workers_for(call.context, work, worker_grain);
-  const int64_t pieces =
-      workers == 1 ? 1 : lesser(units, greater(work / piece_grain, int64_t{16} * workers));
-  // Pieces have equal numbers of ids and bags together, as features differ in their bags' lengths.
+  const int64_t chunks =
+      workers == 1 ? 1 : lesser(units, greater(work / chunk_grain, int64_t{16} * workers));
+  // ChunkQueue have equal numbers of ids and bags together, as features differ in their bags'
+  // lengths.
   const auto cost_before = [&](int64_t unit) {
     return call.layout.unpooled ? unit : unit + offset_at(batch, unit);
   };
   const int64_t least = cost_before(first);
-  const int64_t size = greater<int64_t>(1, divide_up(cost_before(first + units) - least, pieces));
-  const auto start = [&](int64_t piece) {
+  const int64_t size = greater<int64_t>(1, divide_up(cost_before(first + units) - least, chunks));
+  const auto start = [&](int64_t chunk) {
     return first_where(first, first + units,
-                       [&](int64_t unit) { return cost_before(unit) - least >= piece * size; });
+                       [&](int64_t unit) { return cost_before(unit) - least >= chunk * size; });
   };
 
   BadIdCount bad;
-  for_each_piece(call.context, workers, pieces, [&](int64_t piece) {
-    int64_t begin = piece == 0 ? first : start(piece);
-    const int64_t end = piece + 1 == pieces ? first + units : start(piece + 1);
+  for_each_chunk(call.context, workers, chunks, [&](int64_t chunk) {
+    int64_t begin = chunk == 0 ? first : start(chunk);
+    const int64_t end = chunk + 1 == chunks ? first + units : start(chunk + 1);
     int32_t feature = first_where(0, features, [&](int32_t f) { return boundary(f + 1) > begin; });
     for (; begin < end; ++feature) {
       const int64_t stop = lesser(end, boundary(feature + 1));
@@ -126,7 +127,7 @@ int64_t for_each_stretch(const Call& call, const BatchView& batch, const Visit& 
       begin = stop;
     }
   });
-  return bad.settle(call, {&batch, 1});
+  return bad.raise_or_count(call, {&batch, 1});
 }
 
 }  // namespace rowgrad::detail::cpu
