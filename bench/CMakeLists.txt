@@ -1,13 +1,9 @@
 find_package(benchmark 1.7 REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
-if(NOT TARGET rowgrad_hardware)
-  add_subdirectory(hardware)
-endif()
-
 add_library(rowgrad_floor STATIC floor.cpp)
 target_link_libraries(rowgrad_floor
-  PUBLIC rowgrad_workloads
+  PUBLIC rowgrad_kit
   PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 target_include_directories(rowgrad_floor PRIVATE ${PROJECT_SOURCE_DIR}/src)
 rowgrad_compile_options(rowgrad_floor)
@@ -21,7 +17,7 @@ if(benchmark_VERSION VERSION_GREATER_EQUAL 1.8)
 endif()
 
 add_executable(rowgrad_bench main.cpp summary.cpp timer.cpp)
-target_link_libraries(rowgrad_bench PRIVATE rowgrad_floor rowgrad_hardware benchmark::benchmark)
+target_link_libraries(rowgrad_bench PRIVATE rowgrad_floor rowgrad_kit_gpu benchmark::benchmark)
 target_compile_definitions(rowgrad_bench PRIVATE ROWGRAD_SECONDS_SUFFIX="${seconds}")
 rowgrad_compile_options(rowgrad_bench)
 
@@ -31,12 +27,12 @@ rowgrad_compile_options(rowgrad_sweep)
 
 add_executable(rowgrad_bench_keyed
   keyed/cache.cpp keyed/cliffs.cpp keyed/main.cpp keyed/mapped.cpp keyed/steps.cpp)
-target_link_libraries(rowgrad_bench_keyed PRIVATE rowgrad_workloads)
+target_link_libraries(rowgrad_bench_keyed PRIVATE rowgrad_kit)
 rowgrad_compile_options(rowgrad_bench_keyed)
 
 add_library(rowgrad_virtual_cores STATIC virtual_cores.cpp)
 target_include_directories(rowgrad_virtual_cores PUBLIC ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(rowgrad_virtual_cores PUBLIC rowgrad_workloads)
+target_link_libraries(rowgrad_virtual_cores PUBLIC rowgrad_kit)
 rowgrad_compile_options(rowgrad_virtual_cores)
 
 add_executable(rowgrad_scaling scaling.cpp)
@@ -45,7 +41,7 @@ rowgrad_compile_options(rowgrad_scaling)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_executable(rowgrad_files_bench files.cpp)
-  target_link_libraries(rowgrad_files_bench PRIVATE rowgrad_workloads)
+  target_link_libraries(rowgrad_files_bench PRIVATE rowgrad_kit)
   rowgrad_compile_options(rowgrad_files_bench)
 endif()
 
@@ -55,7 +51,7 @@ if(ROWGRAD_BUILD_TESTS)
   add_executable(rowgrad_bench_test bench_test.cpp)
   target_link_libraries(rowgrad_bench_test PRIVATE rowgrad_floor GTest::gtest_main)
   rowgrad_compile_options(rowgrad_bench_test)
-  add_test(NAME bench.inputs_and_floor COMMAND rowgrad_bench_test)
+  add_test(NAME bench.floor_and_cache_models COMMAND rowgrad_bench_test)
 
   add_test(NAME bench.sweep COMMAND rowgrad_sweep batch)
   set_tests_properties(bench.sweep PROPERTIES PASS_REGULAR_EXPRESSION "\n16384 +[0-9]")

@@ -12,7 +12,9 @@
 #include <rowgrad/files.hpp>
 #include <rowgrad/rowgrad.hpp>
 
-#include "workloads/generate.hpp"
+#include "kit/arguments.hpp"
+#include "kit/samples.hpp"
+#include "kit/workload.hpp"
 
 namespace rowgrad::bench {
 namespace {
@@ -20,9 +22,9 @@ namespace {
 constexpr int cold_rounds = 3;
 constexpr int warm_rounds = 15;
 // Keeps the standard workloads' files under 2 GB.
-constexpr double share_of_rows = 0.8;
+constexpr double fraction_of_rows = 0.8;
 
-// It is written whole, since a hole needs no read, and it goes with this object.
+// A temporary file of floats. It is written whole, since reading a hole would not touch the disk.
 class Scratch {
  public:
   Scratch(const std::string& path, int64_t size) : array(path, size, FileMode::create) {
@@ -54,30 +56,15 @@ class Scratch {
   int descriptor_;
 };
 
-double median(std::vector<double> times) {
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2];
-}
-
-Tables tables_of(const Context& context, const Workload& workload) {
-  std::vector<Table> tables;
-  std::vector<Feature> features;
-  for (const TableShape& shape : workload.tables) {
-    features.push_back({detail::count_of(tables), workload.pooling});
-    tables.push_back({shape.rows, shape.width});
-  }
-  return {context, tables, features, {OptimizerKind::rowwise_adagrad}};
-}
-
 class Trainer {
  public:
-  Trainer(const std::string& folder, const Workload& workload)
-      : tables_(tables_of(context_, workload)),
+  Trainer(const std::string& folder, const kit::Problem& problem)
+      : tables_(context_, problem.tables, problem.features, problem.optimizer),
         weights_(folder + "/bench-weights", tables_.weight_size()),
         sums_(folder + "/bench-sums", tables_.state_size(0)),
         fetcher_(context_, tables_, {weights_.array, sums_.array}) {}
 
-  void report(const Workload& workload) {
+  void report(const kit::Workload& workload) {
     struct Way {
       int advice;
       bool fetches;
@@ -85,9 +72,9 @@ class Trainer {
       int64_t bytes = 0;
     };
     std::array<Way, 3> ways{{{MADV_NORMAL, false}, {MADV_RANDOM, false}, {MADV_RANDOM, true}}};
-    HostBatch batch;
+    kit::HostBatch batch;
     for (int round = 0; round < cold_rounds; ++round) {
-      batch = generate_batch(workload, round);
+      batch = kit::draw_batch(workload, round);
       for (Way& way : ways) {
         weights_.drop_pages(way.advice);
         sums_.drop_pages(way.advice);
@@ -99,18 +86,18 @@ class Trainer {
     for (int round = 0; round < 2 * warm_rounds; ++round) {
       warm[round % 2].push_back(step(batch, round % 2 == 1));
     }
-    const double plain = median(ways[0].times), ours = median(ways[2].times);
-    std::printf("%-9s %6ld %7ld %8ld %7ld %8.0f %8.0f %7.1f %6.1f %8.2f %8.2f\n",
-                workload.name.c_str(), static_cast<long>(workload.batch_size),
-                static_cast<long>(tables_.weight_bytes() >> 20),
-                static_cast<long>(ways[0].bytes >> 20), static_cast<long>(ways[2].bytes >> 20),
-                plain, median(ways[1].times), ours, plain / ours, median(warm[0]), median(warm[1]));
+    const double plain = kit::median(ways[0].times), ours = kit::median(ways[2].times);
+    std::printf(
+        "%-9s %6ld %7ld %8ld %7ld %8.0f %8.0f %7.1f %6.1f %8.2f %8.2f\n", workload.name.c_str(),
+        static_cast<long>(workload.batch_size), static_cast<long>(tables_.weight_bytes() >> 20),
+        static_cast<long>(ways[0].bytes >> 20), static_cast<long>(ways[2].bytes >> 20), plain,
+        kit::median(ways[1].times), ours, plain / ours, kit::median(warm[0]), kit::median(warm[1]));
     std::fflush(stdout);
   }
 
  private:
   // In milliseconds.
-  double step(const HostBatch& given, bool fetches) {
+  double step(const kit::HostBatch& given, bool fetches) {
     const Batch batch{given.ids, given.offsets};
     const int64_t rows = tables_.features()[0].pooling == Pooling::none
                              ? batch.ids.size
@@ -141,11 +128,10 @@ void run(std::vector<std::string> names) {
   names.erase(names.begin());
   double scale = 1;
   if (!names.empty() && names.front().rfind("--scale=", 0) == 0) {
-    scale = std::stod(names.front().substr(8));
+    scale = kit::parse_scale(names.front().substr(8));
     names.erase(names.begin());
   }
   if (names.empty()) names = {"zipf", "dlrm_v2", "kaggle"};
-  const std::vector<Workload> known = standard_workloads();
 
   std::puts(
       "                  MiB of  MiB read         ms, pages dropped       plain  ms, resident");
@@ -153,13 +139,11 @@ void run(std::vector<std::string> names) {
       "workload   batch weights    plain fetched    plain   random fetched /ours    plain  "
       "fetched");
   for (const std::string& name : names) {
-    const auto found = std::find_if(known.begin(), known.end(),
-                                    [&](const Workload& each) { return each.name == name; });
-    detail::require(found != known.end(), "there is no workload '", name, "'");
-    const Workload whole = scaled(*found, {share_of_rows * scale, scale});
-    Trainer trainer(folder, whole);
+    const kit::Workload whole =
+        kit::scaled(kit::standard_workload(name), {fraction_of_rows * scale, scale});
+    Trainer trainer(folder, kit::problem_of(whole, {OptimizerKind::rowwise_adagrad}));
     // The smaller batch is as sparse as the whole one would be in larger tables.
-    for (const double share : {1.0, 1.0 / 16}) trainer.report(scaled(whole, {1, share}));
+    for (const double fraction : {1.0, 1.0 / 16}) trainer.report(kit::scaled(whole, {1, fraction}));
   }
 }
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "cpu/threads.hpp"
-#include "workloads/samples.hpp"
+#include "kit/samples.hpp"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -140,10 +140,11 @@ ROWGRAD_FLAT uint32_t run_rows(const Piece& piece, Floor::Prefetch prefetch, uin
       __builtin_prefetch(regions[1].first + later * regions[1].stride);
       *reinterpret_cast<Word*>(regions[1].first + rows[next] * regions[1].stride) ^= mask;
     }
-    for (size_t slot = 1; !has_row_state && slot < regions.size() && regions[slot].bytes > 0;
-         ++slot) {
-      prefetch_row<0>(regions[slot], later, prefetch.into_l1);
-      rewrite_row<0>(regions[slot], rows[next], mask);
+    for (size_t state_index = 1;
+         !has_row_state && state_index < regions.size() && regions[state_index].bytes > 0;
+         ++state_index) {
+      prefetch_row<0>(regions[state_index], later, prefetch.into_l1);
+      rewrite_row<0>(regions[state_index], rows[next], mask);
     }
     if (lookup < lookups) read_lookups(lookup + lookups_per_row);
   }
@@ -172,14 +173,15 @@ Region region_of(void* buffer, const Placement& placement, int64_t values, int64
           placement.row_stride.value() * value_bytes, values * value_bytes};
 }
 
-Regions regions_of(Fixture& fixture, const Table& table) {
+Regions regions_of(const kit::Instance& instance, const Table& table) {
   Regions regions{
-      region_of(fixture.weights.data(), table.weights, table.width, size_of(table.dtype))};
-  for (int slot = 0; slot < detail::max_states; ++slot) {
-    const StateShape shape = state_shape(fixture.tables.optimizer().kind, slot);
-    if (shape == StateShape::none) continue;
-    regions[slot + 1] = region_of(fixture.state[slot].data(), detail::state_placement(table, slot),
-                                  shape == StateShape::row ? 1 : table.width, sizeof(float));
+      region_of(instance.storage.weights.data, table.weights, table.width, size_of(table.dtype))};
+  for (int state_index = 0; state_index < detail::max_states; ++state_index) {
+    const int64_t width = kit::state_width(instance.tables.optimizer(), table, state_index);
+    if (width == 0) continue;
+    regions[state_index + 1] =
+        region_of(detail::state_in(instance.storage, state_index).data,
+                  detail::state_placement(table, state_index), width, sizeof(float));
   }
   return regions;
 }
@@ -193,28 +195,29 @@ int64_t cost_of(const Piece& piece) {
          std::max(piece.gradient.bytes, line_bytes) * detail::count_of(piece.bags) / cached_share;
 }
 
-// The fixture's gradient, table after table. Without pooling it is that already.
-Buffer<float> gradient_by_table(const Fixture& fixture) {
-  const std::vector<float> gradient = fixture.gradient.read();
-  if (fixture.tables.features()[0].pooling == Pooling::none) return {fixture.context, gradient};
-  const int64_t stride = fixture.tables.output_width();
+// The runner's gradient, table after table. Without pooling it is that already.
+Buffer<float> gradient_by_table(const kit::Runner& runner) {
+  const kit::Instance& instance = runner.instance;
+  const std::vector<float> gradient = runner.gradient.read()[0];
+  if (instance.tables.features()[0].pooling == Pooling::none) return {instance.context, gradient};
+  const int64_t stride = instance.tables.output_width();
   std::vector<float> copy;
   int64_t column = 0;
-  for (const Table& table : fixture.tables.tables()) {
+  for (const Table& table : instance.tables.tables()) {
     for (int64_t at = column; at < detail::count_of(gradient); at += stride) {
       copy.insert(copy.end(), gradient.begin() + at, gradient.begin() + at + table.width);
     }
     column += table.width;
   }
-  return {fixture.context, copy};
+  return {instance.context, copy};
 }
 
 // One piece for each table. `gradient` may be null.
-std::vector<Piece> touched_rows(Fixture& fixture, const StoredBatch& batch, float* gradient) {
-  const std::vector<Table>& tables = fixture.tables.tables();
-  const bool is_pooled = fixture.tables.features()[0].pooling != Pooling::none;
-  const std::vector<int64_t> ids = batch.ids.read();
-  const std::vector<int64_t> offsets = batch.offsets.read();
+std::vector<Piece> touched_rows(const kit::Instance& instance, size_t batch, float* gradient) {
+  const std::vector<Table>& tables = instance.tables.tables();
+  const bool is_pooled = instance.tables.features()[0].pooling != Pooling::none;
+  const std::vector<int64_t> ids = instance.ids(batch);
+  const std::vector<int64_t> offsets = instance.offsets(batch);
   const size_t samples = (offsets.size() - 1) / tables.size();
   std::vector<Piece> pieces;
   for (size_t table = 0; table < tables.size(); ++table) {
@@ -225,14 +228,14 @@ std::vector<Piece> touched_rows(Fixture& fixture, const StoredBatch& batch, floa
       }
     }
     std::sort(lookups.begin(), lookups.end());
-    Piece& piece = pieces.emplace_back(Piece{regions_of(fixture, tables[table]), {}});
+    Piece& piece = pieces.emplace_back(Piece{regions_of(instance, tables[table]), {}});
     for (const auto& [row, bag] : lookups) {
       if (piece.rows.empty() || piece.rows.back() != row) piece.rows.push_back(row);
       if (gradient != nullptr) piece.bags.push_back(bag);
     }
     if (gradient == nullptr) continue;
     const int64_t width = tables[table].width;
-    piece.gradient = region_of(gradient, {0, is_pooled ? width : fixture.tables.output_width()},
+    piece.gradient = region_of(gradient, {0, is_pooled ? width : instance.tables.output_width()},
                                width, sizeof(float));
     if (is_pooled) gradient += samples * width;
   }
@@ -267,11 +270,13 @@ int threads_of([[maybe_unused]] const Context& context) {
 #endif
 }
 
-Floor::Floor(Fixture& fixture, Reads reads) : threads_(threads_of(fixture.context)) {
-  detail::require(sizes_for(fixture.context) == Sizes::cpu, "the floor needs host memory");
-  if (reads == Reads::gradients_too) gradient_ = gradient_by_table(fixture);
-  for (const StoredBatch& batch : fixture.batches) {
-    pieces_.push_back(cut_evenly(touched_rows(fixture, batch, gradient_.data()), threads_));
+Floor::Floor(kit::Runner& runner, Reads reads) : threads_(threads_of(runner.instance.context)) {
+  const kit::Instance& instance = runner.instance;
+  detail::require(kit::sizes_for(instance.context) == kit::Sizes::cpu,
+                  "the floor needs host memory");
+  if (reads == Reads::gradients_too) gradient_ = gradient_by_table(runner);
+  for (size_t batch = 0; batch < instance.batches.size(); ++batch) {
+    pieces_.push_back(cut_evenly(touched_rows(instance, batch, gradient_.data()), threads_));
   }
   choose_prefetch();
 }
@@ -304,7 +309,7 @@ void Floor::choose_prefetch() {
         settings.push_back({rows_ahead, into_l1, touches_pages});
     }
   }
-  std::vector<Samples> times(settings.size());
+  std::vector<kit::Samples> times(settings.size());
   for (size_t call = 0; call < rounds * settings.size(); ++call) {
     prefetch_ = settings[call % settings.size()];
     const auto start = std::chrono::steady_clock::now();
@@ -313,7 +318,7 @@ void Floor::choose_prefetch() {
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   const auto best = std::min_element(times.begin(), times.end(), [](const auto& a, const auto& b) {
-    return median(a) < median(b);
+    return kit::median(a) < kit::median(b);
   });
   prefetch_ = settings[best - times.begin()];
 }

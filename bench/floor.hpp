@@ -6,12 +6,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "workloads/fixture.hpp"
+#include "kit/runner.hpp"
 
 namespace rowgrad::bench {
 
 // Reads and writes each touched row and its state once, from a ready, sorted list, in the
-// fixture's own buffers and with its threads. It reads no ids and does no arithmetic.
+// runner's own buffers and with its threads. It reads no ids and does no arithmetic.
 class Floor {
  public:
   // Under skew, few rows take many lookups. So a second floor also reads each lookup's gradient, in
@@ -19,8 +19,8 @@ class Floor {
   enum class Reads : uint8_t { rows, gradients_too };
 
   // Times a range of prefetch settings and keeps the fastest, so that the floor is fair on any
-  // machine. The fixture must be in host memory, and must outlive this.
-  explicit Floor(Fixture& fixture, Reads reads = Reads::rows);
+  // machine. The runner must be in host memory, and must outlive this.
+  explicit Floor(kit::Runner& runner, Reads reads = Reads::rows);
 
   // Each byte is XORed with `flip`. Zero leaves the values as they were, and still stores them.
   // Returns the XOR of the words of the gradient that it read.

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "flags.hpp"
-#include "hardware/memory.hpp"
+#include "kit/arguments.hpp"
+#include "kit/gpu/memory.hpp"
 #include "summary.hpp"
 #include "timer.hpp"
 
@@ -20,14 +20,13 @@ namespace {
 
 struct Settings {
   Context context;
-  FixtureOptions fixture;
+  kit::RunnerOptions runner;
   double scale = 1;
   int rounds = 5;
 };
 
 void print_help() {
-  std::cout
-      << R"(Times WORKLOAD/OPERATION for each workload of bench/workloads/workloads.ini, and for
+  std::cout << R"(Times WORKLOAD/OPERATION for each workload of kit/workloads.ini, and for
 forward, plan, update, backward (plan and update), step (forward and backward), floor, and on
 the CPU gradient_floor, which also reads each lookup's gradient.
 A GPU gets the workloads' GPU sizes and is timed by its own events. Its floor is not run: it is
@@ -56,17 +55,16 @@ Settings parse_settings(const std::vector<std::string>& arguments) {
     if (flag == "--backend") {
       settings.context.backend = value;
     } else if (flag == "--threads") {
-      settings.context.threads = parse_number<int>(flag, value);
-      detail::require_range(settings.context.threads, 0, limits::threads, flag);
+      settings.context.threads =
+          static_cast<int>(kit::parse_integer(flag, value, 0, limits::threads));
     } else if (flag == "--optimizer") {
-      settings.fixture.optimizer.kind = detail::parse<OptimizerKind>(value, "optimizer");
+      settings.runner.optimizer.kind = detail::parse<OptimizerKind>(value, "optimizer");
     } else if (flag == "--dtype") {
-      settings.fixture.dtype = detail::parse<DType>(value, "dtype");
+      settings.runner.dtype = detail::parse<DType>(value, "dtype");
     } else if (flag == "--scale") {
-      settings.scale = parse_number<double>(flag, value);
+      settings.scale = kit::parse_scale(value);
     } else if (flag == "--rounds") {
-      settings.rounds = parse_number<int>(flag, value);
-      detail::require_range(settings.rounds, 1, 1000, flag);
+      settings.rounds = static_cast<int>(kit::parse_integer(flag, value, 1, 1000));
     } else {
       throw Error(ErrorKind::argument, detail::join("unknown flag '", flag, "'; see --help"));
     }
@@ -79,26 +77,26 @@ class Suite {
  public:
   explicit Suite(Settings settings)
       : settings_(std::move(settings)),
-        workloads_(standard_workloads(sizes_for(settings_.context))) {
-    if (sizes_for(settings_.context) == Sizes::cpu) return;
-    gpu_ = open_gpu(settings_.context);
+        workloads_(kit::standard_workloads(kit::sizes_for(settings_.context))) {
+    if (kit::sizes_for(settings_.context) == kit::Sizes::cpu) return;
+    gpu_ = kit::open_gpu(settings_.context);
     settings_.context.stream = gpu_->stream();
-    settings_.fixture.copy = copy_on(*gpu_);
-    bandwidth_ = median(copy_bandwidth(*gpu_, settings_.context));
+    settings_.runner.copy = kit::copy_on(*gpu_);
+    bandwidth_ = kit::median(kit::copy_bandwidth(*gpu_, settings_.context));
     benchmark::AddCustomContext("gpu", gpu_->facts().name);
-    benchmark::AddCustomContext("copy_gb_per_s", describe({bandwidth_ / 1e9}));
+    benchmark::AddCustomContext("copy_gb_per_s", kit::describe({bandwidth_ / 1e9}));
   }
 
   // Google Benchmark repeats one benchmark back to back, or shuffles all of them, which would
   // rebuild gigabytes each time. So each round is registered anew, under the same names.
   void register_benchmarks() {
-    for (const Workload& full : workloads_) {
+    for (const kit::Workload& full : workloads_) {
       if (!fits(full)) continue;
       for (int round = 0; round < settings_.rounds; ++round) {
-        for (size_t index = 0; index < operation_names.size(); ++index) {
-          add(full.name + "/" + operation_names[index],
+        for (size_t index = 0; index < kit::operation_names.size(); ++index) {
+          add(full.name + "/" + kit::operation_names[index],
               [this, &full, index](benchmark::State& state) {
-                timer_for(full).time(static_cast<Operation>(index), state);
+                timer_for(full).time(static_cast<kit::Operation>(index), state);
               });
         }
         add(full.name + "/floor", [this, &full](benchmark::State& state) {
@@ -113,31 +111,31 @@ class Suite {
   }
 
  private:
-  Workload timed(const Workload& full) const {
-    return scaled(full, {settings_.scale, settings_.scale});
+  kit::Workload timed(const kit::Workload& full) const {
+    return kit::scaled(full, {settings_.scale, settings_.scale});
   }
 
-  bool fits(const Workload& full) const {
+  bool fits(const kit::Workload& full) const {
     if (!gpu_) return true;
-    const std::string why_not =
-        why_no_room(*gpu_, bytes_needed(settings_.context, timed(full), settings_.fixture));
+    const std::string why_not = kit::why_no_room(
+        *gpu_, kit::bytes_needed(settings_.context, timed(full), settings_.runner));
     if (!why_not.empty())
       std::cerr << "rowgrad_bench: leaving out " << full.name << ": " << why_not << '\n';
     return why_not.empty();
   }
 
   void add(const std::string& name, const std::function<void(benchmark::State&)>& body) const {
-    auto* const entry = benchmark::RegisterBenchmark(name.c_str(), body);
-    (gpu_ ? entry->UseManualTime() : entry->UseRealTime())->Unit(benchmark::kMillisecond);
+    auto* const registered = benchmark::RegisterBenchmark(name.c_str(), body);
+    (gpu_ ? registered->UseManualTime() : registered->UseRealTime())->Unit(benchmark::kMillisecond);
   }
 
-  Timer& timer_for(const Workload& full) {
+  Timer& timer_for(const kit::Workload& full) {
     if (held_ != &full) {
       timer_.reset();
-      const Scale small{std::min(settings_.scale, comparison_scale.rows),
-                        std::min(settings_.scale, comparison_scale.batch)};
-      compare_with_reference(settings_.context, scaled(full, small), settings_.fixture);
-      timer_.emplace(Fixture(settings_.context, timed(full), settings_.fixture), gpu_.get(),
+      const kit::Scale small{std::min(settings_.scale, kit::comparison_scale.rows),
+                             std::min(settings_.scale, kit::comparison_scale.batch)};
+      kit::compare_with_reference(settings_.context, kit::scaled(full, small), settings_.runner);
+      timer_.emplace(kit::Runner(settings_.context, timed(full), settings_.runner), gpu_.get(),
                      bandwidth_);
       held_ = &full;
     }
@@ -145,16 +143,16 @@ class Suite {
   }
 
   Settings settings_;
-  std::vector<Workload> workloads_;
-  std::unique_ptr<Gpu> gpu_;  // null on the CPU
+  std::vector<kit::Workload> workloads_;
+  std::unique_ptr<kit::Gpu> gpu_;  // null on the CPU
   double bandwidth_ = 0;
-  const Workload* held_ = nullptr;
+  const kit::Workload* held_ = nullptr;
   std::optional<Timer> timer_;
 };
 
 void record_settings(const Settings& settings) {
-  const OptimizerKind optimizer = settings.fixture.optimizer.kind;
-  const DType dtype = settings.fixture.dtype;
+  const OptimizerKind optimizer = settings.runner.optimizer.kind;
+  const DType dtype = settings.runner.dtype;
   benchmark::AddCustomContext("kernel", explain(settings.context, {"", optimizer, dtype}).kernel);
   benchmark::AddCustomContext("threads", detail::join(threads_of(settings.context)));
   benchmark::AddCustomContext("optimizer", detail::name_of(optimizer));

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "kit/runner.hpp"
+#include "kit/samples.hpp"
 #include "virtual_cores.hpp"
-#include "workloads/runner.hpp"
-#include "workloads/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
@@ -17,13 +17,13 @@ namespace {
 constexpr int rounds = 9;
 
 // Rounds take turns between one worker and many, so that a drift in the machine's speed cancels.
-void report(const std::string& name, Runner& runner, VirtualCores& cores, Operation operation,
-            int workers) {
+void report(const std::string& name, kit::Runner& runner, VirtualCores& cores,
+            kit::Operation operation, int workers) {
   const auto time = [&](int threads) {
-    runner.fixture().context.threads = threads;
+    runner.instance.context.threads = threads;
     return cores.time([&] { runner.run_next(operation); });
   };
-  Samples alone, serial, barriers, largest, work, speed_up;
+  kit::Samples alone, serial, barriers, largest, work, speed_up;
   for (int round = 0; round < rounds; ++round) {
     const double one = time(1).elapsed;
     const Timeline many = time(workers);
@@ -35,18 +35,19 @@ void report(const std::string& name, Runner& runner, VirtualCores& cores, Operat
     speed_up.push_back(one / many.elapsed);
   }
   std::printf("%-16s %-9s %7d %10.2f %9.2f %9.0f %10.2f %7.2f %9.1f\n", name.c_str(),
-              operation_names[static_cast<size_t>(operation)], workers, median(alone),
-              median(serial), median(barriers), median(largest), median(work), median(speed_up));
+              kit::operation_names[static_cast<size_t>(operation)], workers, kit::median(alone),
+              kit::median(serial), kit::median(barriers), kit::median(largest), kit::median(work),
+              kit::median(speed_up));
   std::fflush(stdout);
 }
 
 int run(const std::vector<std::string>& names) {
-  const std::vector<Workload> workloads = standard_workloads();
+  const std::vector<kit::Workload> workloads = kit::standard_workloads();
   for (const std::string& name : names) {
-    const auto has_name = [&](const Workload& workload) { return workload.name == name; };
+    const auto has_name = [&](const kit::Workload& workload) { return workload.name == name; };
     if (std::any_of(workloads.begin(), workloads.end(), has_name)) continue;
     std::cerr << "usage: rowgrad_scaling [WORKLOADS], which are among:";
-    for (const Workload& workload : workloads) std::cerr << ' ' << workload.name;
+    for (const kit::Workload& workload : workloads) std::cerr << ' ' << workload.name;
     std::cerr << '\n';
     return name == "--help" ? 0 : 2;
   }
@@ -59,13 +60,13 @@ int run(const std::vector<std::string>& names) {
               "alone, ms", "serial, %", "barriers", "largest, %", "work", "speed-up");
   constexpr int most_workers = 64;
   VirtualCores cores(most_workers);
-  for (const Workload& workload : workloads) {
+  for (const kit::Workload& workload : workloads) {
     if (!names.empty() && std::count(names.begin(), names.end(), workload.name) == 0) continue;
     Context context;
     context.threads = most_workers;
     context.parallel_for = [&](int workers, Task task) { cores.run(workers, task); };
-    Runner runner(Fixture(context, workload));
-    for (const Operation operation : {Operation::forward, Operation::backward}) {
+    kit::Runner runner(context, workload);
+    for (const kit::Operation operation : {kit::Operation::forward, kit::Operation::backward}) {
       for (const int workers : {16, most_workers}) {
         report(workload.name, runner, cores, operation, workers);
       }

@@ -4,8 +4,8 @@
 #include <iomanip>
 #include <iostream>
 
-#include "workloads/runner.hpp"
-#include "workloads/samples.hpp"
+#include "kit/runner.hpp"
+#include "kit/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
@@ -44,27 +44,28 @@ void SummaryReporter::print(std::ostream& out) {
 
   out << "\nMilliseconds a call: the median of the rounds ~ half their range";
   label("workload");
-  for (const char* operation : operation_names) cell(operation);
+  for (const char* operation : kit::operation_names) cell(operation);
   cell("floor");
   cell("with gradient");
   cell("scratch MB");
   out << "  backward / floor  / with gradient";
   for (const std::string& workload : workloads_) {
     label(workload);
-    for (const char* operation : operation_names) {
-      cell(describe(milliseconds_[workload + "/" + operation]));
+    for (const char* operation : kit::operation_names) {
+      cell(kit::describe(milliseconds_[workload + "/" + operation]));
     }
-    cell(describe(milliseconds_[workload + "/floor"]));
-    cell(describe(milliseconds_[workload + "/gradient_floor"]));
-    cell(describe({scratch_bytes_[workload] / 1e6}));
+    cell(kit::describe(milliseconds_[workload + "/floor"]));
+    cell(kit::describe(milliseconds_[workload + "/gradient_floor"]));
+    cell(kit::describe({scratch_bytes_[workload] / 1e6}));
     for (const char* floor : {"/floor", "/gradient_floor"}) {
       out << "    ";
-      cell(
-          describe(ratios(milliseconds_[workload + "/backward"], milliseconds_[workload + floor])));
+      cell(kit::describe(
+          kit::ratios(milliseconds_[workload + "/backward"], milliseconds_[workload + floor])));
     }
   }
-  const Samples skew = ratios(milliseconds_["hot_row/backward"], milliseconds_["uniform/backward"]);
-  if (!skew.empty()) out << "\n\nbackward, hot_row / uniform: " << describe(skew);
+  const kit::Samples skew =
+      kit::ratios(milliseconds_["hot_row/backward"], milliseconds_["uniform/backward"]);
+  if (!skew.empty()) out << "\n\nbackward, hot_row / uniform: " << kit::describe(skew);
   out << '\n';
 }
 

@@ -10,38 +10,38 @@
 #include <vector>
 
 #include "floor.hpp"
-#include "workloads/runner.hpp"
-#include "workloads/samples.hpp"
+#include "kit/runner.hpp"
+#include "kit/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
 
-constexpr std::array operations{Operation::forward, Operation::backward};
+constexpr std::array operations{kit::Operation::forward, kit::Operation::backward};
 constexpr double cliff = 2;
 
 struct Point {
   std::string label;
-  Workload workload{"", std::vector<TableShape>(4, {50'000, 64, 16, 16}), 512, Distribution::zipf,
-                    1.05};
-  FixtureOptions options{};
+  kit::Workload workload{"", std::vector<kit::TableShape>(4, {50'000, 64, 16, 16}), 512,
+                         kit::Distribution::zipf, 1.05};
+  kit::RunnerOptions options{};
 };
 
 // The median of as many calls as fit in a short time.
 double seconds_of(const std::function<void()>& call) {
   using Clock = std::chrono::steady_clock;
-  Samples samples;
+  kit::Samples samples;
   const Clock::time_point end = Clock::now() + std::chrono::milliseconds(15);
   for (Clock::time_point start = Clock::now(); start < end || samples.size() < 5;
        start = Clock::now()) {
     call();
     samples.push_back(std::chrono::duration<double>(Clock::now() - start).count());
   }
-  return median(samples);
+  return kit::median(samples);
 }
 
 // The calls take turns, so that a drift in the machine's speed reaches all alike.
-std::vector<Samples> time_in_turn(const std::vector<std::function<void()>>& calls) {
-  std::vector<Samples> seconds(calls.size());
+std::vector<kit::Samples> time_in_turn(const std::vector<std::function<void()>>& calls) {
+  std::vector<kit::Samples> seconds(calls.size());
   for (int round = 0; round < 5; ++round) {
     for (size_t at = 0; at < calls.size(); ++at) seconds[at].push_back(seconds_of(calls[at]));
   }
@@ -50,14 +50,15 @@ std::vector<Samples> time_in_turn(const std::vector<std::function<void()>>& call
 
 // Each lookup's id and row, with state and gradient going backward, and each bag's offset and
 // output.
-double bytes_of(const Point& point, Operation operation) {
+double bytes_of(const Point& point, kit::Operation operation) {
   double bytes = 0;
-  for (const TableShape& table : point.workload.tables) {
+  for (const kit::TableShape& table : point.workload.tables) {
     int64_t lookup = 8 + table.width * size_of(point.options.dtype);
-    if (operation == Operation::backward) lookup += 4 * table.width;
-    for (int slot = 0; slot < detail::max_states && operation == Operation::backward; ++slot) {
-      const StateShape shape = state_shape(point.options.optimizer.kind, slot);
-      lookup += shape == StateShape::element ? 4 * table.width : shape == StateShape::row ? 4 : 0;
+    if (operation == kit::Operation::backward) lookup += 4 * table.width;
+    for (int state_index = 0;
+         state_index < detail::max_states && operation == kit::Operation::backward; ++state_index) {
+      lookup +=
+          4 * kit::state_width(point.options.optimizer, {table.rows, table.width}, state_index);
     }
     bytes += static_cast<double>(point.workload.batch_size *
                                  (table.longest_bag * lookup + 8 + 4 * table.width));
@@ -66,16 +67,15 @@ double bytes_of(const Point& point, Operation operation) {
 }
 
 void sweep(const char* title, const std::vector<Point>& points) {
-  std::vector<Runner> runners;
+  std::vector<kit::Runner> runners;
   runners.reserve(points.size());
-  for (const Point& point : points)
-    runners.emplace_back(Fixture({}, point.workload, point.options));
+  for (const Point& point : points) runners.emplace_back(Context{}, point.workload, point.options);
   std::vector<std::function<void()>> calls;
-  for (Runner& runner : runners) {
-    for (const Operation each : operations)
+  for (kit::Runner& runner : runners) {
+    for (const kit::Operation each : operations)
       calls.emplace_back([&, each] { runner.run_next(each); });
   }
-  const std::vector<Samples> seconds = time_in_turn(calls);
+  const std::vector<kit::Samples> seconds = time_in_turn(calls);
 
   std::printf("\n%-30s %12s %9s %12s %9s\n", title, "forward, us", "ps/byte", "backward, us",
               "ps/byte");
@@ -83,7 +83,7 @@ void sweep(const char* title, const std::vector<Point>& points) {
     std::printf("%-30s", points[at].label.c_str());
     bool is_cliff = false;
     for (size_t which = 0; which < operations.size(); ++which) {
-      const auto time = [&](size_t point) { return median(seconds[point * 2 + which]); };
+      const auto time = [&](size_t point) { return kit::median(seconds[point * 2 + which]); };
       const auto cost = [&](size_t point) {
         return time(point) / bytes_of(points[point], operations[which]);
       };
@@ -107,8 +107,8 @@ void sweep(const char* title, const std::vector<int64_t>& values, const Change& 
 void sweep_widths() {
   sweep("width", {1,  2,  3,  4,  5,   7,   8,   9,   12,  15,  16,  17,  24,  31,  32,   33,  48,
                   63, 64, 65, 96, 127, 128, 129, 160, 255, 256, 257, 384, 511, 512, 1023, 1024},
-        [](Workload& workload, int64_t width) {
-          for (TableShape& table : workload.tables) {
+        [](kit::Workload& workload, int64_t width) {
+          for (kit::TableShape& table : workload.tables) {
             table.width = width;
             table.rows = 10'000;  // all the points are held at once
           }
@@ -117,28 +117,29 @@ void sweep_widths() {
 
 void sweep_bags() {
   sweep("ids a bag", {1, 2, 3, 4, 6, 10, 16, 30, 64, 65, 100, 200, 400, 700, 1000},
-        [](Workload& workload, int64_t length) {
-          for (TableShape& table : workload.tables) table.shortest_bag = table.longest_bag = length;
+        [](kit::Workload& workload, int64_t length) {
+          for (kit::TableShape& table : workload.tables)
+            table.shortest_bag = table.longest_bag = length;
         });
 }
 
 void sweep_tables() {
   sweep("tables", {1, 2, 3, 5, 10, 20, 40, 80, 150, 300, 600, 1000},
-        [](Workload& workload, int64_t count) {
+        [](kit::Workload& workload, int64_t count) {
           workload.tables.assign(static_cast<size_t>(count), {2'000, 64, 4, 4});
         });
 }
 
 void sweep_batches() {
   sweep("batch", {1, 2, 3, 4, 6, 10, 16, 24, 40, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384},
-        [](Workload& workload, int64_t size) { workload.batch_size = size; });
+        [](kit::Workload& workload, int64_t size) { workload.batch_size = size; });
 }
 
 void sweep_optimizers() {
   for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
     std::vector<Point> points;
     for (size_t kind = 0; kind < detail::names(OptimizerKind{}).size(); ++kind) {
-      const FixtureOptions options{{static_cast<OptimizerKind>(kind)}, dtype};
+      const kit::RunnerOptions options{{static_cast<OptimizerKind>(kind)}, dtype};
       points.emplace_back(Point{detail::name_of(options.optimizer.kind)}).options = options;
     }
     sweep(detail::name_of(dtype), points);
@@ -147,18 +148,18 @@ void sweep_optimizers() {
 
 void scale_ids() {
   std::printf("\n%-30s %14s %14s %9s\n", "ten times the batch", "forward", "backward", "scratch");
-  for (const Workload& workload : standard_workloads()) {
-    Workload larger = workload;
+  for (const kit::Workload& workload : kit::standard_workloads()) {
+    kit::Workload larger = workload;
     larger.batch_size *= 10;
-    Runner few(Fixture({}, workload)), many(Fixture({}, larger));
+    kit::Runner few(Context{}, workload), many(Context{}, larger);
     std::printf("%-30s", workload.name.c_str());
-    for (const Operation each : operations) {
+    for (const kit::Operation each : operations) {
       const auto seconds =
           time_in_turn({[&] { many.run_next(each); }, [&] { few.run_next(each); }});
-      std::printf(" %14s", describe(ratios(seconds[0], seconds[1])).c_str());
+      std::printf(" %14s", kit::describe(kit::ratios(seconds[0], seconds[1])).c_str());
     }
-    std::printf(" %9.1f\n", static_cast<double>(many.fixture().workspace.size()) /
-                                static_cast<double>(few.fixture().workspace.size()));
+    std::printf(" %9.1f\n", static_cast<double>(many.instance.workspace.size) /
+                                static_cast<double>(few.instance.workspace.size));
   }
 }
 
@@ -166,19 +167,19 @@ void scale_threads() {
   std::printf("\n%-30s %14s %14s %14s\n", "one thread's time over all's", "forward", "backward",
               "floor");
   const int all = threads_of({});
-  for (const Workload& workload : standard_workloads()) {
-    Runner runner(Fixture({}, workload));
-    int& threads = runner.fixture().context.threads;
+  for (const kit::Workload& workload : kit::standard_workloads()) {
+    kit::Runner runner(Context{}, workload);
+    int& threads = runner.instance.context.threads;
     const auto print_gain = [&](const std::function<void()>& call) {
       const auto seconds =
           time_in_turn({[&] { threads = 1, call(); }, [&] { threads = all, call(); }});
-      std::printf(" %14s", describe(ratios(seconds[0], seconds[1])).c_str());
+      std::printf(" %14s", kit::describe(kit::ratios(seconds[0], seconds[1])).c_str());
     };
     std::printf("%-30s", workload.name.c_str());
-    for (const Operation each : operations) print_gain([&] { runner.run_next(each); });
-    const Floor together(runner.fixture());
+    for (const kit::Operation each : operations) print_gain([&] { runner.run_next(each); });
+    const Floor together(runner);
     threads = 1;
-    const Floor alone(runner.fixture());
+    const Floor alone(runner);
     print_gain([&] { (threads == 1 ? alone : together).run(runner.next_batch()); });
     std::puts("");
   }
@@ -200,7 +201,7 @@ void run(const std::vector<std::string>& chosen) {
     detail::require(std::any_of(sweeps.begin(), sweeps.end(), has_name), "there is no sweep '",
                     name, "'; there are:", names);
   }
-  detail::require(sizes_for({}) == Sizes::cpu, "the sweeps are for the CPU");
+  detail::require(kit::sizes_for({}) == kit::Sizes::cpu, "the sweeps are for the CPU");
   for (const auto& [name, start] : sweeps) {
     if (chosen.empty() || std::count(chosen.begin(), chosen.end(), name) > 0) start();
   }

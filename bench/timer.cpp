@@ -2,7 +2,7 @@
 
 #include <benchmark/benchmark.h>
 
-#include "hardware/memory.hpp"
+#include "kit/gpu/memory.hpp"
 
 namespace rowgrad::bench {
 namespace {
@@ -15,7 +15,7 @@ void set_counters(benchmark::State& state, int64_t lookups, int64_t scratch_byte
 
 }  // namespace
 
-void Timer::time(Operation operation, benchmark::State& state) {
+void Timer::time(kit::Operation operation, benchmark::State& state) {
   if (!std::exchange(warm_[static_cast<size_t>(operation)], true)) runner_.warm_up(operation);
   int64_t lookups = 0;
   // One wait for all the calls, so that a GPU's queue stays full as it does in training.
@@ -32,25 +32,24 @@ void Timer::time(Operation operation, benchmark::State& state) {
       run_all();
     }
   }
-  runner_.fixture().wait();
+  runner_.wait();
   set_counters(state, lookups,
-               operation == Operation::forward ? 0 : runner_.fixture().workspace.size());
+               operation == kit::Operation::forward ? 0 : runner_.instance.workspace.size);
 }
 
 void Timer::time_floor(Floor::Reads reads, benchmark::State& state) {
-  Fixture& fixture = runner_.fixture();
   std::optional<Floor>& cpu_floor = cpu_floors_[static_cast<size_t>(reads)];
   if (gpu_ != nullptr && !gpu_floor_seconds_) {
-    gpu_floor_seconds_ = least_backward_bytes(fixture) / copy_bandwidth_;
+    gpu_floor_seconds_ = kit::least_backward_bytes(runner_) / copy_bandwidth_;
   } else if (gpu_ == nullptr && !cpu_floor) {
-    cpu_floor.emplace(fixture, reads);
+    cpu_floor.emplace(runner_, reads);
   }
   int64_t lookups = 0;
   while (state.KeepRunning()) {
     const size_t batch = runner_.next_batch();
     if (cpu_floor) cpu_floor->run(batch);
     if (gpu_floor_seconds_) state.SetIterationTime(*gpu_floor_seconds_);
-    lookups += fixture.batches[batch].ids.size();
+    lookups += runner_.instance.batches[batch].ids.size;
   }
   set_counters(state, lookups, 0);
 }

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "floor.hpp"
-#include "hardware/gpu.hpp"
-#include "workloads/runner.hpp"
+#include "kit/gpu/gpu.hpp"
+#include "kit/runner.hpp"
 
 namespace benchmark {
 class State;
@@ -19,17 +19,17 @@ namespace rowgrad::bench {
 class Timer {
  public:
   // `gpu` is null on the CPU. With one, the benchmarks must use manual time.
-  Timer(Fixture fixture, Gpu* gpu, double copy_bandwidth)
-      : runner_(std::move(fixture)), gpu_(gpu), copy_bandwidth_(copy_bandwidth) {}
+  Timer(kit::Runner runner, kit::Gpu* gpu, double copy_bandwidth)
+      : runner_(std::move(runner)), gpu_(gpu), copy_bandwidth_(copy_bandwidth) {}
 
-  void time(Operation operation, benchmark::State& state);
+  void time(kit::Operation operation, benchmark::State& state);
   void time_floor(Floor::Reads reads, benchmark::State& state);
 
  private:
-  Runner runner_;
-  Gpu* gpu_;
+  kit::Runner runner_;
+  kit::Gpu* gpu_;
   double copy_bandwidth_;
-  std::array<bool, operation_names.size()> warm_{};
+  std::array<bool, kit::operation_names.size()> warm_{};
   std::array<std::optional<Floor>, 2> cpu_floors_;  // by what they read
   std::optional<double> gpu_floor_seconds_;
 };

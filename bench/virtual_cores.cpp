@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "cpu/threads.hpp"
-#include "workloads/samples.hpp"
+#include "kit/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
@@ -24,9 +24,9 @@ double thread_seconds() {
 
 VirtualCores::VirtualCores(int count, double (*clock)()) : clock_(clock), cores_(count) {
   for (Core& core : cores_) core.stack.resize(stack_bytes);
-  Samples empty(101);
+  kit::Samples empty(101);
   for (double& seconds : empty) seconds = lap();
-  clock_cost_ = median(empty);
+  clock_cost_ = kit::median(empty);
   current = this;
   detail::cpu::after_chunk = end_chunk;
 }

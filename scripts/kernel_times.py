@@ -120,7 +120,7 @@ def save(rows: Sequence[Figures], path: Path) -> None:
 
 def workload_names() -> list[str]:
     parser = configparser.ConfigParser()
-    parser.read(ROOT / "bench" / "workloads" / "workloads.ini")
+    parser.read(ROOT / "kit" / "workloads.ini")
     return parser.sections()
 
 

@@ -24,7 +24,7 @@ endfunction()
 add_library(rowgrad_map_trial STATIC support/map_oracle.cpp support/map_script.cpp
                                      support/map_trial.cpp)
 target_include_directories(rowgrad_map_trial PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(rowgrad_map_trial PUBLIC rowgrad_selftest)
+target_link_libraries(rowgrad_map_trial PUBLIC rowgrad_kit)
 rowgrad_compile_options(rowgrad_map_trial)
 
 add_library(rowgrad_test_support STATIC support/oracle.cpp support/support.cpp)
@@ -48,7 +48,7 @@ rowgrad_add_tests(behaviour_tests)
 target_link_libraries(behaviour_tests PRIVATE rowgrad_behaviour_objects GTest::gtest_main)
 
 rowgrad_add_tests(host_tests host/checked_test.cpp host/main.cpp host/manual_test.cpp
-                  host/fused_test.cpp host/select_test.cpp host/tables_test.cpp)
+                  host/fused_test.cpp host/kit_test.cpp host/select_test.cpp host/tables_test.cpp)
 target_include_directories(host_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 foreach(page files cpp gpu)
   set(path ${PROJECT_SOURCE_DIR}/docs/${page}.md)

@@ -1,4 +1,4 @@
-"""The shapes of ../workloads/workloads.ini, and batches drawn from them."""
+"""The shapes of kit/workloads.ini, and batches drawn from them."""
 
 import configparser
 import itertools
@@ -60,7 +60,7 @@ class Workload(NamedTuple):
 def standard_workloads(scale: float = 1, device: str = "cpu") -> list[Workload]:
     """`scale` is the fraction of the rows and of the batch to keep."""
     parser = configparser.ConfigParser()
-    parser.read(Path(__file__).parents[1] / "workloads" / "workloads.ini")
+    parser.read(Path(__file__).parents[2] / "kit" / "workloads.ini")
     return workloads_of(parser, scale, device)
 
 

@@ -4,14 +4,14 @@
 #include <utility>
 
 #include "exact_lru.hpp"
+#include "kit/workload.hpp"
 #include "mapped.hpp"
 #include "parts.hpp"
-#include "workloads/generate.hpp"
 
 namespace rowgrad::bench {
 namespace {
 
-constexpr int64_t share = 10;
+constexpr int64_t rows_per_slot = 10;
 constexpr size_t warm_batches = 64;
 constexpr size_t counted_batches = 32;
 
@@ -28,14 +28,14 @@ struct Outcome {
 
 class Trace {
  public:
-  explicit Trace(const Workload& workload) : workload_(workload) {
+  explicit Trace(const kit::Workload& workload) : workload_(workload) {
     for (size_t seed = 0; seed < warm_batches + counted_batches; ++seed) {
-      batches_.push_back(generate_batch(workload, seed));
+      batches_.push_back(kit::draw_batch(workload, seed));
       size_.ids = std::max(size_.ids, detail::count_of(batches_.back().ids));
     }
     size_.bags = detail::count_of(batches_[0].offsets) - 1;
     for (size_t table = 0; table < workload.tables.size(); ++table) {
-      const int64_t tenth = workload.tables[table].rows / share;
+      const int64_t tenth = workload.tables[table].rows / rows_per_slot;
       capacities_.push_back(most_distinct(table) <= tenth ? tenth : 0);
     }
   }
@@ -74,7 +74,7 @@ class Trace {
   Outcome run(const KeyedSettings& settings, Eviction eviction) const {
     std::vector<Table> list;
     for (const int64_t capacity : capacities_) {
-      const TableShape& shape = workload_.tables[list.size()];
+      const kit::TableShape& shape = workload_.tables[list.size()];
       const Table whole{shape.rows, shape.width};
       list.push_back(capacity > 0 ? cached_table(whole, capacity, eviction) : whole);
     }
@@ -112,8 +112,8 @@ class Trace {
     return most;
   }
 
-  const Workload& workload_;
-  std::vector<HostBatch> batches_;
+  const kit::Workload& workload_;
+  std::vector<kit::HostBatch> batches_;
   Capacity size_;
   std::vector<int64_t> capacities_;  // 0 for a table that stays plain
 };
@@ -121,7 +121,7 @@ class Trace {
 }  // namespace
 
 void measure_cache(const KeyedSettings& settings) {
-  for (const Workload& workload : settings.workloads) {
+  for (const kit::Workload& workload : settings.workloads) {
     const Trace trace(workload);
     if (!trace.describe()) continue;
     std::printf("%-22s %9s %12s %12s %12s %10s\n", "", "hit rate", "fetched", "sent home",

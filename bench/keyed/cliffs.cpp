@@ -4,10 +4,10 @@
 #include <cstdio>
 #include <numeric>
 
+#include "kit/random.hpp"
+#include "kit/samples.hpp"
 #include "mapped.hpp"
 #include "parts.hpp"
-#include "workloads/generate.hpp"
-#include "workloads/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
@@ -21,7 +21,7 @@ struct Pattern {
 };
 
 constexpr std::array<Pattern, 8> patterns{{
-    {"random", hashed},
+    {"random", kit::hashed},
     {"counter", [](int64_t number) { return number; }},
     {"down from the greatest", [](int64_t number) { return INT64_MAX - number; }},
     {"multiples of 2^10", [](int64_t number) { return number << 10; }},
@@ -29,7 +29,7 @@ constexpr std::array<Pattern, 8> patterns{{
     {"multiples of 2^42", [](int64_t number) { return number << 42; }},
     {"40 equal low bits", [](int64_t number) { return number << 40 | 0x5a5a5a5a5a; }},
     {"a counter and outliers",
-     [](int64_t number) { return number % 1000 == 0 ? hashed(number) : number; }},
+     [](int64_t number) { return number % 1000 == 0 ? kit::hashed(number) : number; }},
 }};
 
 double map_seconds(const KeyedSettings& settings, Mapped& table, const std::vector<int64_t>& keys) {
@@ -40,7 +40,7 @@ double map_seconds(const KeyedSettings& settings, Mapped& table, const std::vect
 // Maps as many keys as the table holds, and returns the nanoseconds for each.
 double map_a_tableful(const KeyedSettings& settings, Mapped& table, const Pattern& pattern,
                       int64_t first) {
-  const int64_t count = table.tables.tables()[0].rows - 1;
+  const int64_t count = table.instance.tables.tables()[0].rows - 1;
   double seconds = 0;
   for (int64_t done = 0; done < count;) {
     std::vector<int64_t> keys(std::min(count - done, table.slots.size()));
@@ -54,26 +54,26 @@ void churn(const KeyedSettings& settings, Eviction eviction, int64_t capacity) {
   constexpr int64_t new_keys = 8, recent = 64;
   Mapped table(settings.context, {keyed_table(capacity, width, eviction)}, {large_batch, 1});
   map_a_tableful(settings, table, patterns[0], 0);
-  Random random(1);
-  Samples micros(10 * settings.scaled(100'000));
+  kit::Random random(1);
+  kit::Samples micros(10 * settings.scaled(100'000));
   std::vector<int64_t> keys(2 * new_keys);
   int64_t next = capacity;
   for (double& step : micros) {
     for (int64_t index = 0; index < new_keys; ++index) {
-      keys[2 * index] = hashed(next++);
-      keys[2 * index + 1] = hashed(next - 1 - static_cast<int64_t>(random() % recent));
+      keys[2 * index] = kit::hashed(next++);
+      keys[2 * index + 1] = kit::hashed(next - 1 - random.below(recent));
     }
     step = 1e6 * map_seconds(settings, table, keys);
   }
   const int64_t evicted = table.counts().evictions;
   detail::require(evicted >= next - capacity, "only ", evicted, " keys were evicted");
   const auto tenth = static_cast<ptrdiff_t>(micros.size() / 10);
-  const auto mean = [&](Samples::iterator first) {
+  const auto mean = [&](kit::Samples::iterator first) {
     return std::accumulate(first, first + tenth, 0.0) / static_cast<double>(tenth);
   };
   std::printf("%-9s %9s %14.1f %14.1f %12.1f %12.0f\n", detail::name_of(eviction),
               detail::join(capacity).c_str(), mean(micros.begin()), mean(micros.end() - tenth),
-              median(micros), *std::max_element(micros.begin(), micros.end()));
+              kit::median(micros), *std::max_element(micros.begin(), micros.end()));
 }
 
 }  // namespace
@@ -81,7 +81,7 @@ void churn(const KeyedSettings& settings, Eviction eviction, int64_t capacity) {
 void time_patterns(const KeyedSettings& settings) {
   const int64_t capacity = settings.scaled(1 << 20);
   const int64_t batch = settings.scaled(large_batch);
-  std::array<std::array<Samples, 3>, patterns.size()> nanos;
+  std::array<std::array<kit::Samples, 3>, patterns.size()> nanos;
   for (int round = 0; round < settings.rounds; ++round) {
     for (size_t index = 0; index < patterns.size(); ++index) {
       Mapped table(settings.context, {keyed_table(capacity, width, Eviction::lru)}, {batch, 1});
@@ -97,7 +97,7 @@ void time_patterns(const KeyedSettings& settings) {
   std::printf("%-24s %12s %12s %12s\n", "ns a key", "new", "found", "evicting");
   for (size_t index = 0; index < patterns.size(); ++index) {
     std::printf("%-24s", patterns[index].name);
-    for (const Samples& pass : nanos[index]) std::printf(" %12s", describe(pass).c_str());
+    for (const kit::Samples& pass : nanos[index]) std::printf(" %12s", kit::describe(pass).c_str());
     std::puts("");
   }
 }

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "flags.hpp"
+#include "kit/arguments.hpp"
 #include "parts.hpp"
 #include "rowgrad/rowgrad.hpp"
 
@@ -20,7 +20,7 @@ constexpr const char* usage = R"(usage: ./run bench-keyed [PARTS] [WORKLOADS] [F
   patterns  counters, multiples of powers of two and other regular keys, beside random ones
   churn     a million small steps of a table that is full and evicting
 
-Without PARTS it runs them all. WORKLOADS are those of bench/workloads/workloads.ini, for `steps`
+Without PARTS it runs them all. WORKLOADS are those of kit/workloads.ini, for `steps`
 (default: zipf dlrm_v2 kaggle) and for `cache` (default: dlrm_v2).
 
   --threads=N  (default: OpenMP's)
@@ -41,7 +41,7 @@ void run(const std::vector<std::string>& arguments) {
                                    {"cache", measure_cache, {"dlrm_v2"}},
                                    {"patterns", time_patterns},
                                    {"churn", time_churn}}};
-  const std::vector<Workload> workloads = standard_workloads();
+  const std::vector<kit::Workload> workloads = kit::standard_workloads();
   KeyedSettings settings;
   std::set<std::string> chosen_parts, chosen_workloads;
   for (const std::string& argument : arguments) {
@@ -50,13 +50,12 @@ void run(const std::vector<std::string>& arguments) {
     const auto is_named = [&](const auto& each) { return argument == each.name; };
     if (argument == "--help") return static_cast<void>(std::fputs(usage, stdout));
     if (flag == "--threads") {
-      settings.context.threads = parse_number<int>(flag, value);
-      detail::require_range(settings.context.threads, 0, limits::threads, flag);
+      settings.context.threads =
+          static_cast<int>(kit::parse_integer(flag, value, 0, limits::threads));
     } else if (flag == "--scale") {
-      settings.scale = parse_number<double>(flag, value);
+      settings.scale = kit::parse_scale(value);
     } else if (flag == "--rounds") {
-      settings.rounds = parse_number<int>(flag, value);
-      detail::require_range(settings.rounds, 1, 1000, flag);
+      settings.rounds = static_cast<int>(kit::parse_integer(flag, value, 1, 1000));
     } else if (argument == "--cpu-time") {
       settings.clock = CLOCK_PROCESS_CPUTIME_ID;
     } else if (std::any_of(parts.begin(), parts.end(), is_named)) {
@@ -70,8 +69,8 @@ void run(const std::vector<std::string>& arguments) {
   for (const Part& part : parts) {
     if (!chosen_parts.empty() && chosen_parts.count(part.name) == 0) continue;
     settings.workloads.clear();
-    for (const Workload& workload : workloads) {
-      Workload sized = scaled(workload, {settings.scale, settings.scale});
+    for (const kit::Workload& workload : workloads) {
+      kit::Workload sized = kit::scaled(workload, {settings.scale, settings.scale});
       if ((chosen_workloads.empty() ? part.workloads : chosen_workloads).count(sized.name) > 0) {
         settings.workloads.push_back(std::move(sized));
       }

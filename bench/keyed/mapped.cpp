@@ -4,32 +4,29 @@
 
 namespace rowgrad::bench {
 
-Mapped::Mapped(Context where, std::vector<Table> list, const Capacity& capacity)
-    : context(std::move(where)),
-      tables(context, std::move(list), {}, {OptimizerKind::rowwise_adagrad}),
-      weights(context, tables.weight_bytes()),
-      home_weights(context, tables.home_weight_bytes()),
-      map(context, tables.map_bytes()),
-      workspace(context, workspace_size(context, tables, capacity)),
-      state(context, tables.state_size(0)),
-      home_state(context, tables.home_state_size(0)),
+Mapped::Mapped(const Context& context, std::vector<Table> list, const Capacity& capacity)
+    : instance(context, {std::move(list), {}, {OptimizerKind::rowwise_adagrad}}, capacity),
+      home_weights(context, instance.tables.home_weight_bytes()),
+      home_state(context, instance.tables.home_state_size(0)),
       slots(context, capacity.ids) {}
 
 Batch Mapped::map_keys(const Batch& keys, bool trains) {
-  return rowgrad::map_keys(context, tables, {weights, state, {}, {}, map}, keys, slots, workspace,
-                           {trains, 0, {home_weights, home_state}});
+  return rowgrad::map_keys(instance.context, instance.tables, instance.storage, keys, slots,
+                           instance.workspace, {trains, 0, {home_weights, home_state}});
 }
 
-void Mapped::train(const Batch& mapped, Buffer<float>& output, const Buffer<float>& gradient) {
-  forward(context, tables, weights, mapped, output);
-  backward(context, tables, {weights, state, {}, {}, map}, mapped, gradient, workspace);
+void Mapped::train(const Batch& mapped, const Output& output, const Input& gradient) {
+  forward(instance.context, instance.tables, instance.storage.weights, mapped, output);
+  backward(instance.context, instance.tables, instance.storage, mapped, gradient,
+           instance.workspace);
 }
 
 MapCounts Mapped::counts() const {
+  const Tables& tables = instance.tables;
   MapCounts sum;
   for (int64_t table = 0; table < detail::count_of(tables.tables()); ++table) {
     if (!tables.tables()[table].mapping) continue;
-    const MapCounts own = map_counts(context, tables, map, table);
+    const MapCounts own = map_counts(instance.context, tables, instance.storage.map, table);
     for (const auto count :
          {&MapCounts::size, &MapCounts::hits, &MapCounts::misses, &MapCounts::insertions,
           &MapCounts::evictions, &MapCounts::write_backs}) {

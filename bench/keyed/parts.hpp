@@ -6,14 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "kit/workload.hpp"
 #include "rowgrad/context.hpp"
-#include "workloads/workload.hpp"
 
 namespace rowgrad::bench {
 
 struct KeyedSettings {
   Context context{"cpu"};
-  std::vector<Workload> workloads{};  // scaled already
+  std::vector<kit::Workload> workloads{};  // scaled already
   double scale = 1;
   int rounds = 5;
   clockid_t clock = CLOCK_MONOTONIC;

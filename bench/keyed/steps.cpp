@@ -3,23 +3,23 @@
 #include <cstdio>
 #include <utility>
 
+#include "kit/runner.hpp"
+#include "kit/samples.hpp"
 #include "mapped.hpp"
 #include "parts.hpp"
-#include "workloads/fixture.hpp"
-#include "workloads/samples.hpp"
 
 namespace rowgrad::bench {
 namespace {
 
 // Gives every id of every table a slot, so that the index is at its fullest and the rows lie as far
 // apart as a plain table's. Otherwise the few keys of the batches would lie side by side.
-void fill(Mapped& keyed, const Workload& workload) {
+void fill(Mapped& keyed, const kit::Workload& workload) {
   const int64_t tables = detail::count_of(workload.tables);
   for (int64_t table = 0; table < tables; ++table) {
     const int64_t rows = workload.tables[table].rows;
     for (int64_t id = 0; id < rows;) {
       std::vector<int64_t> keys(std::min(rows - id, keyed.slots.size())), offsets(tables + 1);
-      for (int64_t& key : keys) key = hashed(id++);
+      for (int64_t& key : keys) key = kit::hashed(id++);
       std::fill(offsets.begin() + table + 1, offsets.end(), detail::count_of(keys));
       keyed.map_keys({keys, offsets});
     }
@@ -28,19 +28,19 @@ void fill(Mapped& keyed, const Workload& workload) {
 
 class Contest {
  public:
-  Contest(const KeyedSettings& settings, const Workload& workload)
+  Contest(const KeyedSettings& settings, const kit::Workload& workload)
       : settings_(settings), workload_(workload), plain_(settings.context, workload) {
-    for (const StoredBatch& batch : plain_.batches) {
-      std::vector<int64_t> keys = batch.ids.read();
-      for (int64_t& key : keys) key = hashed(key);
+    for (const Batch& batch : plain_.instance.batches) {
+      std::vector<int64_t> keys = plain_.instance.ids(keys_.size());
+      for (int64_t& key : keys) key = kit::hashed(key);
       keys_.emplace_back(settings.context, keys);
-      capacity_ = {std::max(capacity_.ids, batch.ids.size()), batch.offsets.size() - 1};
+      capacity_ = {std::max(capacity_.ids, batch.ids.size), batch.offsets.size - 1};
     }
   }
 
   void run(Eviction eviction, bool is_full) {
     std::vector<Table> list;
-    for (const TableShape& shape : workload_.tables) {
+    for (const kit::TableShape& shape : workload_.tables) {
       list.push_back(keyed_table(shape.rows, shape.width, eviction));
     }
     Mapped keyed(settings_.context, std::move(list), capacity_);
@@ -48,46 +48,46 @@ class Contest {
     for (size_t batch = 0; batch < keys_.size(); ++batch) map_keys(keyed, batch);
     const int64_t misses = keyed.counts().misses;
 
-    Samples plain_ms, keyed_ms, map_ms;
+    kit::Samples plain_ms, keyed_ms, map_ms;
     for (int round = 0; round < settings_.rounds; ++round) {
       plain_ms.push_back(milliseconds([&](size_t batch) {
         plain_.forward(batch);
         plain_.backward(batch);
       }));
-      Samples mapping;
+      kit::Samples mapping;
       keyed_ms.push_back(milliseconds([&](size_t batch) {
         Batch mapped;
         mapping.push_back(1e3 * settings_.seconds_of([&] { mapped = map_keys(keyed, batch); }));
-        keyed.train(mapped, plain_.output, plain_.gradient);
+        keyed.train(mapped, plain_.output.as_rows(), Input(plain_.gradient.as_rows()));
       }));
-      map_ms.push_back(median(mapping));
+      map_ms.push_back(kit::median(mapping));
     }
     detail::require(keyed.counts().misses == misses, workload_.name, ": a warm step missed a key");
-    std::printf("%-10s %-7s %-9s %12s %12s %12s %14s\n", workload_.name.c_str(),
-                is_full ? "full" : "young", detail::name_of(eviction), describe(plain_ms).c_str(),
-                describe(keyed_ms).c_str(), describe(map_ms).c_str(),
-                describe(ratios(keyed_ms, plain_ms)).c_str());
+    std::printf(
+        "%-10s %-7s %-9s %12s %12s %12s %14s\n", workload_.name.c_str(), is_full ? "full" : "young",
+        detail::name_of(eviction), kit::describe(plain_ms).c_str(), kit::describe(keyed_ms).c_str(),
+        kit::describe(map_ms).c_str(), kit::describe(kit::ratios(keyed_ms, plain_ms)).c_str());
   }
 
  private:
   Batch map_keys(Mapped& keyed, size_t batch) const {
-    return keyed.map_keys({keys_[batch], plain_.batches[batch].offsets});
+    return keyed.map_keys({keys_[batch], plain_.instance.batches[batch].offsets});
   }
 
   // The median step of a second pass over the batches. The first drives out the other's memory.
   template <class Step>
   double milliseconds(const Step& step) const {
-    Samples samples;
+    kit::Samples samples;
     for (size_t batch = 0; batch < keys_.size(); ++batch) step(batch);
     for (size_t batch = 0; batch < keys_.size(); ++batch) {
       samples.push_back(1e3 * settings_.seconds_of([&] { step(batch); }));
     }
-    return median(samples);
+    return kit::median(samples);
   }
 
   const KeyedSettings& settings_;
-  const Workload& workload_;
-  Fixture plain_;
+  const kit::Workload& workload_;
+  kit::Runner plain_;
   std::vector<Buffer<int64_t>> keys_;
   Capacity capacity_;
 };
@@ -97,7 +97,7 @@ class Contest {
 void time_steps(const KeyedSettings& settings) {
   std::printf("%-10s %-7s %-9s %12s %12s %12s %14s\n", "workload", "table", "eviction", "plain ms",
               "keyed ms", "its map ms", "keyed / plain");
-  for (const Workload& workload : settings.workloads) {
+  for (const kit::Workload& workload : settings.workloads) {
     detail::require(workload.pooling == Pooling::sum, workload.name, " is not pooled by sum");
     Contest contest(settings, workload);
     for (const bool is_full : {false, true}) {

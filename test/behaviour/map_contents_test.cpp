@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "selftest/mapped.hpp"
+#include "kit/mapped.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <set>
 
-#include "selftest/mapped.hpp"
+#include "kit/mapped.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {

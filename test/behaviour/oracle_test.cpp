@@ -95,8 +95,9 @@ TEST_P(Generated, EveryOptimizerFollowsTheOracleForThreeSteps) {
       instance.backward();
       oracle.step();
       ASSERT_TRUE(close(instance.weights(), oracle.weights));
-      for (int slot = 0; slot < detail::state_slots; ++slot) {
-        ASSERT_TRUE(close(instance.state(slot), oracle.state[slot])) << "slot " << slot;
+      for (int state_index = 0; state_index < detail::state_slots; ++state_index) {
+        ASSERT_TRUE(close(instance.state(state_index), oracle.state[state_index]))
+            << "state_index " << state_index;
       }
       ASSERT_EQ(instance.count(), problem.step.count + step);
     }

@@ -13,7 +13,7 @@ namespace {
 
 namespace hip_tuned = detail::hip_tuned;
 using detail::name_of;
-using selftest::Problem;
+using kit::Problem;
 
 enum Status : uint8_t { passed, wrong, misused, not_ahead, unmodelled };
 
@@ -43,11 +43,11 @@ struct Case {
 
   Problem problem() const {
     constexpr int64_t bag_size = 8;
-    selftest::Random random(1);
+    kit::Random random(1);
     Problem problem{
         {{rows(), width, dtype}}, {{0}}, {optimizer, 0.1f}, {random.reals(rows() * width)}};
     problem.gradient.dtype = dtype;
-    selftest::HostBatch& batch = problem.batches.emplace_back();
+    kit::HostBatch& batch = problem.batches.emplace_back();
     for (int64_t position = 0; position <= rows() * path.lookups; ++position) {
       if (position % bag_size == 0) batch.offsets.push_back(position);
       if (position < rows() * path.lookups) batch.ids.push_back(position % rows());
@@ -64,16 +64,15 @@ struct Cost {
   double kilobytes_in_flight;
 };
 
-selftest::Records after_step(const char* kernel, const Problem& problem) {
-  selftest::Instance instance(Context{kernel}, problem);
+kit::Records after_step(const char* kernel, const Problem& problem) {
+  kit::Instance instance(Context{kernel}, problem);
   instance.backward();
-  return selftest::snapshot(instance);
+  return kit::snapshot(instance);
 }
 
-void require_same(const selftest::Records& actual, const selftest::Records& expected,
-                  const char* kernel, const Problem& problem) {
-  const std::string difference = selftest::first_difference(actual, expected);
-  detail::require(difference.empty(), kernel, " (", describe(problem), "): ", difference);
+void require_same(const kit::Records& actual, const kit::Records& expected, const char* kernel,
+                  const Problem& problem) {
+  kit::require_same(actual, expected, detail::join(kernel, " (", describe(problem), ")"));
 }
 
 // By Little's law, the bytes in flight are those loaded for each stall of each resident wave.
@@ -87,7 +86,7 @@ Cost measure(Machine& machine, const char* kernel, const Case& of, const Problem
   };
   int64_t bytes = of.width * size_of(of.dtype) * (of.path.is_long() ? 1 : 1 + of.path.lookups);
   for (int slot = 0; slot < detail::max_states && !of.path.is_long(); ++slot) {
-    bytes += 4 * state_width(problem, problem.tables[0], slot);
+    bytes += 4 * state_width(problem.optimizer, problem.tables[0], slot);
   }
   const Counts& counts = launch.counts;
   return {each(counts.vector), each(counts.scalar), each(counts.memory),
@@ -138,9 +137,9 @@ std::vector<Case> cases(bool all) {
 // Every operation on problems of any kind, and the update on those that the tuned kernels serve.
 void check_bits(uint64_t problems) {
   for (uint64_t seed = 0; seed < problems; ++seed) {
-    const Problem any = selftest::generate(seed, selftest::Scope::small);
-    require_same(selftest::run_all(Context{"cdna_shared"}, any),
-                 selftest::run_all(Context{"reference"}, any), "cdna_shared", any);
+    const Problem any = kit::generate(seed, kit::Scope::small);
+    require_same(kit::run_all(Context{"cdna_shared"}, any), kit::run_all(Context{"reference"}, any),
+                 "cdna_shared", any);
     const Problem served = test::varied_problem(seed);
     for (const char* kernel : {"cdna_shared", "cdna_tuned"}) {
       require_same(after_step(kernel, served), after_step("reference", served), kernel, served);

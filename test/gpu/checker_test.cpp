@@ -7,8 +7,8 @@
 
 #include "gpu/backend.hpp"
 #include "gpu_check/cases.hpp"
-#include "hardware/memory.hpp"
 #include "host/wrong_backend.hpp"
+#include "kit/gpu/memory.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {
@@ -17,11 +17,11 @@ namespace {
 using gpu_check::Side;
 
 // Its clock is made up: any work takes 8 ms.
-class StandIn : public bench::Gpu {
+class StandIn : public kit::Gpu {
  public:
   int64_t room = int64_t{16} << 20;
 
-  bench::GpuFacts facts() const override { return {"a stand-in, not a GPU", "none"}; }
+  kit::GpuFacts facts() const override { return {"a stand-in, not a GPU", "none"}; }
   int64_t free_bytes() const override { return room; }
   void* stream() const override { return nullptr; }
   void copy(void* target, const void* source, int64_t bytes) override {
@@ -79,7 +79,7 @@ class Checker : public testing::Test {
   }
   void TearDown() override { simulated.reads = Hasty::Reads::nothing; }
 
-  bool run(bench::Gpu& gpu, const std::vector<Side>& sides) {
+  bool run(kit::Gpu& gpu, const std::vector<Side>& sides) {
     std::ostringstream out;
     const bool passed = gpu_check::run(gpu, sides, options, out);
     report = out.str();
@@ -104,8 +104,8 @@ TEST_F(Checker, PassesInTheSimulator) {
 TEST_F(Checker, TakesEveryWorkloadAndSkipsWhatDoesNotFit) {
   StandIn gpu;
   options.workloads.clear();
-  for (const bench::Workload& full : bench::standard_workloads(bench::Sizes::gpu)) {
-    options.workloads.push_back(bench::scaled(full, {full.name == "zipf" ? 1e-2 : 1e-5, 1e-5}));
+  for (const kit::Workload& full : kit::standard_workloads(kit::Sizes::gpu)) {
+    options.workloads.push_back(kit::scaled(full, {full.name == "zipf" ? 1e-2 : 1e-5, 1e-5}));
   }
   EXPECT_TRUE(run(gpu, {side("reference")})) << report;
   EXPECT_TRUE(contains(report, {"skipped: it needs 0.2", "\ntokens fp16 ", "0 failed, 3 skipped"}));
@@ -120,9 +120,10 @@ TEST_F(Checker, FailsAWrongKernelAtEveryStepAndGoesOn) {
   options.workloads[1].name = "next";
   options.scale = 0.01;
   EXPECT_FALSE(run(gpu, {side("wrong_sign")}));
-  EXPECT_TRUE(contains(
-      report, {" of 3 cases match", "seed ", "workload 'tiny': byte", "workload 'next': byte",
-               "next fp16            wrong_sign", "FAILED: 5 steps passed, 11 failed"}));
+  EXPECT_TRUE(
+      contains(report, {" of 3 cases match", "seed ", "workload 'tiny': weights of table",
+                        "workload 'next': weights of table", "next fp16            wrong_sign",
+                        "FAILED: 5 steps passed, 11 failed"}));
   EXPECT_NO_THROW(gpu_check::check_large_table(Context{"reference"}));
 }
 
@@ -152,7 +153,7 @@ TEST_F(Checker, FailsIfNothingWasChecked) {
 TEST_F(Checker, SetsBothSidesBesideTheFloor) {
   StandIn gpu;
   gpu.room = 256 << 10;
-  options.workloads = {{"hot", {{4, 256, 1, 1}}, 8, bench::Distribution::same}};
+  options.workloads = {{"hot", {{4, 256, 1, 1}}, 8, kit::Distribution::same}};
   EXPECT_TRUE(run(gpu, {side("reference"), side("twin")})) << report;
   const std::string times = "1.00 ~0%    1.00 ~0%    1.00 ~0%    1.00 ~0%    0.157       16%";
   EXPECT_TRUE(contains(
@@ -163,15 +164,16 @@ TEST_F(Checker, SetsBothSidesBesideTheFloor) {
 
 TEST_F(Checker, GraphReplayCatchesEachValueThatACaptureFroze) {
   Simulated gpu;
-  for (const auto& [reads, message] : {std::pair{Hasty::Reads::rate, "new ids and rate"},
-                                       {Hasty::Reads::count, "step count"},
-                                       {Hasty::Reads::adams_count, "Adam: byte"},
-                                       {Hasty::Reads::roundings_count, "rounding: byte"}}) {
+  for (const auto& [reads, message] :
+       {std::pair{Hasty::Reads::rate, "new ids and rate"},
+        {Hasty::Reads::count, "step count"},
+        {Hasty::Reads::adams_count, "Adam: weights of table"},
+        {Hasty::Reads::roundings_count, "rounding: weights of table"}}) {
     simulated.reads = reads;
     const auto replay = [&] { gpu_check::check_graph_replay(gpu, Context{"simulated"}); };
     EXPECT_TRUE(throws(ErrorKind::mismatch, {message}, replay));
     // The values must show it, and not only the count that stood still.
-    EXPECT_FALSE(throws(ErrorKind::mismatch, {"of the step count"}, replay));
+    EXPECT_FALSE(throws(ErrorKind::mismatch, {": step count"}, replay));
   }
 }
 
@@ -189,17 +191,17 @@ TEST(Sides, HipHasBothOfItsGateAndSaysWhyOneIsIdle) {
 }
 
 TEST(OpenGpu, RefusesTheHost) {
-  EXPECT_TRUE(throws(ErrorKind::argument, {"not a GPU"}, [] { bench::open_gpu({"reference"}); }));
+  EXPECT_TRUE(throws(ErrorKind::argument, {"not a GPU"}, [] { kit::open_gpu({"reference"}); }));
 }
 
-TEST(Fixture, CopiesOnTheDeviceGiveTheSameValuesAsUploads) {
+TEST(Runner, CopiesOnTheDeviceGiveTheSameValuesAsUploads) {
   StandIn gpu;
   const Context context{"reference"};
-  const bench::Workload workload{"several_blocks", {{100003, 14, 1, 3}}, 4};
-  bench::FixtureOptions options;
-  const bench::Fixture uploaded(context, workload, options);
-  options.copy = bench::copy_on(gpu);
-  EXPECT_NO_THROW(bench::require_same({context, workload, options}, uploaded, "copied"));
+  const kit::Workload workload{"several_patterns", {{100003, 14, 1, 3}}, 4};
+  kit::RunnerOptions options;
+  const kit::Runner uploaded(context, workload, options);
+  options.copy = kit::copy_on(gpu);
+  EXPECT_TRUE(same_results(kit::Runner(context, workload, options).results(), uploaded.results()));
 }
 
 }  // namespace

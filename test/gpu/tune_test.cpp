@@ -13,7 +13,7 @@ using detail::gpu::Tuning;
 using gpu_tune::Row;
 using gpu_tune::Trial;
 
-class Tuner : public testing::Test, public gpu_tune::Lab, public bench::Gpu {
+class Tuner : public testing::Test, public gpu_tune::Lab, public kit::Gpu {
  protected:
   static constexpr Row current{4, 5, 4, 3, 1, 32, 384, 256, 4, 8, 20};
 
@@ -22,7 +22,7 @@ class Tuner : public testing::Test, public gpu_tune::Lab, public bench::Gpu {
     detail::add_kernel({"other_bits", "reference", "debug", "", &wrong});
   }
 
-  bench::GpuFacts facts() const override { return {}; }
+  kit::GpuFacts facts() const override { return {}; }
   int64_t free_bytes() const override { return int64_t{1} << 30; }
   void* stream() const override { return nullptr; }
   void copy(void* target, const void* source, int64_t bytes) override {

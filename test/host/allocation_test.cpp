@@ -4,7 +4,7 @@
 #include <new>
 
 #include "host/allocation_count.hpp"
-#include "selftest/mapped.hpp"
+#include "kit/mapped.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {

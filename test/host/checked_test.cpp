@@ -5,7 +5,7 @@
 #include <set>
 #include <sstream>
 
-#include "selftest/selftest.hpp"
+#include "kit/selftest.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {

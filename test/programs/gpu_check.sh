@@ -168,7 +168,7 @@ test_runs_each_sanitizer_or_says_why_not() {
 test_sets_each_launch_beside_its_model() {
   [[ -n $real_python ]] || skip "there is no python3"
   install -D "$root/scripts/kernel_times.py" scripts/kernel_times.py
-  install -D <(printf '[%s]\n' crashes differs agrees) bench/workloads/workloads.ini
+  install -D <(printf '[%s]\n' crashes differs agrees) kit/workloads.ini
   mock test/emugpu/emugpu 'printf "%s\t%s\t%s\t%s\n" blocks threads model_us name 0 0 9 fill \
     4 128 10 "void gpu::entry<gpu::Forward>(int)" >"$2"'
   mock launches 'echo a size; case $3 in

@@ -1,5 +1,5 @@
 # Programs that run for as long as you let them, on every kernel and the simulated GPUs.
-add_executable(property_tests properties.cpp ${PROJECT_SOURCE_DIR}/tools/command/arguments.cpp)
+add_executable(property_tests properties.cpp)
 target_link_libraries(property_tests PRIVATE rowgrad_map_trial rowgrad_simulator)
 rowgrad_test_options(property_tests)
 add_test(NAME properties COMMAND property_tests)

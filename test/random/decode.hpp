@@ -5,17 +5,17 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "selftest/instance.hpp"
-#include "selftest/problem.hpp"
+#include "kit/instance.hpp"
+#include "kit/problem.hpp"
 
 namespace rowgrad::test {
 
 struct Decoded {
   size_t kernel = 0;
   // Without weights, state or gradients, whose shapes exist only if the descriptors are sound.
-  selftest::Problem problem;
+  kit::Problem problem;
   // Misstates the size, stride, type or address of one argument. It may be null.
-  void (*spoil)(selftest::Instance&) = nullptr;
+  void (*spoil)(kit::Instance&) = nullptr;
 };
 
 Decoded decode(const uint8_t* data, size_t size);

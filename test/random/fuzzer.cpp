@@ -5,16 +5,16 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "kit/generate.hpp"
+#include "kit/selftest.hpp"
 #include "random/decode.hpp"
 #include "random/kernels.hpp"
-#include "selftest/generate.hpp"
-#include "selftest/records.hpp"
 #include "support/map_script.hpp"
 
 namespace rowgrad::test {
 namespace {
 
-using namespace selftest;  // NOLINT(google-build-using-namespace)
+using namespace kit;  // NOLINT(google-build-using-namespace)
 using detail::count_of;
 
 const Context reference{"reference"};

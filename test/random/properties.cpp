@@ -4,16 +4,16 @@
 #include <iostream>
 #include <limits>
 
-#include "command/arguments.hpp"
+#include "kit/arguments.hpp"
+#include "kit/generate.hpp"
+#include "kit/selftest.hpp"
 #include "random/kernels.hpp"
-#include "selftest/generate.hpp"
-#include "selftest/records.hpp"
 #include "support/map_script.hpp"
 
 namespace rowgrad::test {
 namespace {
 
-using namespace selftest;  // NOLINT(google-build-using-namespace)
+using namespace kit;  // NOLINT(google-build-using-namespace)
 
 // Problems of full size cost dozens of times as much. A prime, so that they meet every optimizer.
 constexpr uint64_t full_size_every = 251;
@@ -53,8 +53,7 @@ bool holds(uint64_t seed, const std::vector<Context>& contexts) {
 }
 
 int run(const std::vector<std::string>& words) {
-  const command::Arguments arguments({{"--cases", "N", "500", ""}, {"--seed", "N", "1", ""}},
-                                     words);
+  const kit::Arguments arguments({{"--cases", "N", "500", ""}, {"--seed", "N", "1", ""}}, words);
   constexpr uint64_t most = std::numeric_limits<uint64_t>::max();
   const uint64_t cases = arguments.number("--cases", 1, most);
   const uint64_t first = arguments.number("--seed", 0, most);
@@ -72,7 +71,7 @@ int run(const std::vector<std::string>& words) {
 
 int main(int argc, char** argv) try {
   return rowgrad::test::run({argv + 1, argv + argc});
-} catch (const rowgrad::command::UsageError& error) {
+} catch (const rowgrad::kit::UsageError& error) {
   std::cerr << error.what() << "\nusage: property_tests [--cases N] [--seed N]\n";
   return 2;
 }

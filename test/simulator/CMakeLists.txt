@@ -1,16 +1,13 @@
 # The GPU kernels, compiled for the lane simulator.
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
 include(${PROJECT_SOURCE_DIR}/src/gpu/Sources.cmake)
-if(NOT TARGET rowgrad_workloads)
-  add_subdirectory(${PROJECT_SOURCE_DIR}/bench/workloads workloads)
-endif()
 
 add_library(
   rowgrad_simulator STATIC
   access.cpp devices.cpp fiber.cpp heap.cpp meter.cpp runtime.cpp scheduler.cpp traffic.cpp
   ${ROWGRAD_GPU_SOURCES} ${PROJECT_SOURCE_DIR}/src/hip/tuned.cpp)
 target_include_directories(rowgrad_simulator PUBLIC . .. ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(rowgrad_simulator PUBLIC rowgrad_workloads Boost::context)
+target_link_libraries(rowgrad_simulator PUBLIC rowgrad_kit Boost::context)
 rowgrad_compile_options(rowgrad_simulator)
 target_compile_options(rowgrad_simulator PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2>)
 

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <utility>
 
-#include "selftest/mapped.hpp"
+#include "kit/mapped.hpp"
 #include "simulator/runtime.hpp"
 #include "support/support.hpp"
 
@@ -107,14 +107,14 @@ TEST_P(Capture, ReplaysMapNewKeysEvictAndGoOnAfterAnOverflow) {
   for (size_t index = 0; index < batches.size(); ++index) {
     // Only the fifth batch has more distinct keys than the first table has slots.
     if (index != 4) batches[index].ids[0] = batches[index].ids[1];
-    replayed.write_keys(0, batches[index].ids);
+    replayed.in.write_ids(0, batches[index].ids);
     graph.replay();
     if (index == 4) {
       EXPECT_TRUE(throws(ErrorKind::table_full, {"20 rows"},
                          [&] { check(context(), replayed.in.tables); }));
       continue;
     }
-    expected.write_keys(0, batches[index].ids);
+    expected.in.write_ids(0, batches[index].ids);
     step(expected.in.context, expected, expected_norm.data());
     EXPECT_EQ(norm.read(), expected_norm.read());
   }

@@ -14,23 +14,26 @@ using detail::count_of;
 // The bytes that a batch needs, worked out from its ids alone.
 class Needs {
  public:
-  explicit Needs(const bench::Fixture& fixture) {
-    const std::vector<int64_t> ids = fixture.batches[0].ids.read();
-    const std::vector<int64_t> offsets = fixture.batches[0].offsets.read();
-    const detail::Layout& layout = detail::layout_of(fixture.tables);
+  explicit Needs(kit::Runner& runner) {
+    const kit::Instance& instance = runner.instance;
+    const float* const output = runner.output.as_floats().data;
+    const float* const gradient = runner.gradient.as_floats().data;
+    const std::vector<int64_t> ids = instance.ids();
+    const std::vector<int64_t> offsets = instance.offsets();
+    const detail::Layout& layout = detail::layout_of(instance.tables);
     const int64_t samples = (count_of(offsets) - 1) / count_of(layout.features);
     for (int64_t bag = 0; bag + 1 < count_of(offsets); ++bag) {
       const detail::FeatureLayout& feature = layout.features[bag / samples];
       const detail::TableLayout& table = layout.tables[feature.table];
       const int64_t pooled = bag % samples * layout.output_width + feature.column;
-      if (!layout.unpooled) add(Role::output, fixture.output.data(), pooled, table.width);
+      if (!layout.unpooled) add(Role::output, output, pooled, table.width);
       for (int64_t position = offsets[bag]; position < offsets[bag + 1]; ++position) {
         const int64_t start = layout.unpooled ? position * layout.output_width : pooled;
-        add(Role::output, fixture.output.data(), start, table.width);
-        add(Role::gradient, fixture.gradient.data(), start, table.width);
+        add(Role::output, output, start, table.width);
+        add(Role::gradient, gradient, start, table.width);
         const int64_t seen = ++lookups_[table.first_sort_key + ids[position]];
         most_lookups = std::max(most_lookups, seen);
-        if (seen == 1) add_row(fixture, table, ids[position]);
+        if (seen == 1) add_row(instance.storage, table, ids[position]);
       }
     }
   }
@@ -48,14 +51,14 @@ class Needs {
     extents_[static_cast<size_t>(role)].emplace_back(start, start + count * size_of(dtype));
   }
 
-  void add_row(const bench::Fixture& fixture, const detail::TableLayout& table, int64_t id) {
-    add(Role::table, fixture.weights.data(), table.weights.offset + id * table.weights.stride,
+  void add_row(const Storage& storage, const detail::TableLayout& table, int64_t id) {
+    add(Role::table, storage.weights.data, table.weights.offset + id * table.weights.stride,
         table.width, table.dtype);
-    for (int slot = 0; slot < detail::max_states; ++slot) {
-      const StateShape shape = state_shape(table.optimizer.kind, slot);
+    for (int state_index = 0; state_index < detail::max_states; ++state_index) {
+      const StateShape shape = state_shape(table.optimizer.kind, state_index);
       if (shape == StateShape::none) continue;
-      add(Role::state, fixture.state[slot].data(),
-          table.state[slot].offset + id * table.state[slot].stride,
+      add(Role::state, detail::state_in(storage, state_index).data,
+          table.state[state_index].offset + id * table.state[state_index].stride,
           shape == StateShape::row ? 1 : table.width);
     }
   }
@@ -65,8 +68,8 @@ class Needs {
 };
 
 template <class T>
-void name(Meter& meter, Role role, const Buffer<T>& buffer) {
-  meter.name(role, buffer.data(), buffer.size() * int64_t{sizeof(T)});
+void name(Meter& meter, Role role, Span<T> array) {
+  meter.name(role, array.data, array.size * int64_t{sizeof(T)});
 }
 
 double fraction(int64_t part, int64_t whole) {
@@ -111,21 +114,21 @@ int64_t CallCounts::most_gradient_bytes_in_a_block() const {
   return most;
 }
 
-std::vector<bench::Workload> small_workloads() {
+std::vector<kit::Workload> small_workloads() {
   constexpr int64_t most_lookups = 100'000;
   constexpr int64_t most_elements = 6'000'000;
-  std::vector<bench::Workload> workloads = bench::standard_workloads(bench::Sizes::gpu);
-  for (bench::Workload& workload : workloads) {
+  std::vector<kit::Workload> workloads = kit::standard_workloads(kit::Sizes::gpu);
+  for (kit::Workload& workload : workloads) {
     int64_t lookups = 0;
     int64_t elements = 0;
-    for (const bench::TableShape& table : workload.tables) {
+    for (const kit::TableShape& table : workload.tables) {
       const int64_t own = workload.batch_size * (table.shortest_bag + table.longest_bag) / 2;
       lookups += own;
       elements += own * table.width;
     }
     const double scale =
         std::min({1.0, fraction(most_lookups, lookups), fraction(most_elements, elements)});
-    workload = bench::scaled(workload, {scale, scale});
+    workload = kit::scaled(workload, {scale, scale});
   }
   return workloads;
 }
@@ -137,31 +140,33 @@ void add_metered_devices() {
   add_device("metered64", "metered", {"sim64", 64, 1, tuning});
 }
 
-StepCounts count_step(const bench::Workload& workload, int wave_size,
-                      bench::FixtureOptions options) {
+StepCounts count_step(const kit::Workload& workload, int wave_size, kit::RunnerOptions options) {
   options.batches = 1;
-  bench::Fixture fixture(Context{detail::join("metered", wave_size)}, workload, options);
+  kit::Runner runner(Context{detail::join("metered", wave_size)}, workload, options);
   Meter meter;
-  name(meter, Role::gradient, fixture.gradient);
-  name(meter, Role::table, fixture.weights);
-  name(meter, Role::scratch, fixture.workspace);
-  name(meter, Role::output, fixture.output);
-  for (const Buffer<float>& state : fixture.state) name(meter, Role::state, state);
+  const kit::Instance& instance = runner.instance;
+  name(meter, Role::gradient, runner.gradient.as_floats());
+  meter.name(Role::table, instance.storage.weights.data, instance.storage.weights.bytes);
+  name(meter, Role::scratch, instance.workspace);
+  name(meter, Role::output, runner.output.as_floats());
+  for (int state_index = 0; state_index < detail::max_states; ++state_index) {
+    name(meter, Role::state, detail::state_in(instance.storage, state_index));
+  }
 
-  Needs needs(fixture);
-  fixture.forward(0);
+  Needs needs(runner);
+  runner.forward(0);
   CallCounts forward{"forward", meter.take()};
   needs.charge(forward, Role::table, 1);
   needs.charge(forward, Role::output, 1);
-  const Plan ready = fixture.plan(0, fixture.workspace);
+  const Plan ready = runner.plan(0);
   const CallCounts plan{"plan", meter.take()};
-  fixture.update(ready);
+  runner.update(ready);
   CallCounts update{"update", meter.take()};
   needs.charge(update, Role::table, 2);
   needs.charge(update, Role::state, 2);
   needs.charge(update, Role::gradient, 1);
-  fixture.wait();
-  return {fixture.batches[0].ids.size(), needs.most_lookups, forward, plan, update};
+  runner.wait();
+  return {instance.batches[0].ids.size, needs.most_lookups, forward, plan, update};
 }
 
 }  // namespace rowgrad::simulator

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kit/runner.hpp"
 #include "simulator/meter.hpp"
-#include "workloads/fixture.hpp"
 
 namespace rowgrad::simulator {
 
@@ -34,11 +34,11 @@ struct StepCounts {
 };
 
 // The GPU workloads, with rows and batch cut by one fraction, which keeps the lookups per row.
-std::vector<bench::Workload> small_workloads();
+std::vector<kit::Workload> small_workloads();
 
 // Call it once, before any other call into the library.
 void add_metered_devices();
-StepCounts count_step(const bench::Workload& workload, int wave_size,
-                      bench::FixtureOptions options = {});
+StepCounts count_step(const kit::Workload& workload, int wave_size,
+                      kit::RunnerOptions options = {});
 
 }  // namespace rowgrad::simulator

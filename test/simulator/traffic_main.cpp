@@ -29,7 +29,7 @@ void print_percent(double fraction) {
   std::isnan(fraction) ? std::printf(" |") : std::printf(" %.1f%% |", 100 * fraction);
 }
 
-void print_step(const bench::Workload& workload, int wave_size) {
+void print_step(const kit::Workload& workload, int wave_size) {
   const StepCounts step = count_step(workload, wave_size);
   for (const CallCounts* call : {&step.forward, &step.plan, &step.update}) {
     std::printf("| %s | %d | %s |", workload.name.c_str(), wave_size, call->call);
@@ -50,7 +50,7 @@ int main() {
   using namespace rowgrad::simulator;  // NOLINT(google-build-using-namespace)
   add_metered_devices();
   std::printf("%s", heading);
-  for (const rowgrad::bench::Workload& workload : small_workloads()) {
+  for (const rowgrad::kit::Workload& workload : small_workloads()) {
     for (const int wave_size : {32, 64}) print_step(workload, wave_size);
   }
 }

@@ -13,7 +13,7 @@ void PrintTo(const Workload& workload, std::ostream* out) { *out << workload.nam
 namespace rowgrad::simulator {
 namespace {
 
-using Case = std::tuple<bench::Workload, int>;
+using Case = std::tuple<kit::Workload, int>;
 
 class Counts : public testing::TestWithParam<Case> {};
 

@@ -4,15 +4,15 @@
 #include <utility>
 #include <vector>
 
-#include "selftest/mapped.hpp"
+#include "kit/mapped.hpp"
 
 namespace rowgrad::test {
 
 using detail::count_of;
-using selftest::Floats;
-using selftest::Integers;
-using selftest::is_cached;
-using selftest::is_keyed;
+using kit::Floats;
+using kit::Integers;
+using kit::is_cached;
+using kit::is_keyed;
 
 bool MapOracle::is_key(int64_t id) const {
   if (is_keyed(table_)) return true;

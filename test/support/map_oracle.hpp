@@ -5,7 +5,7 @@
 #include <map>
 #include <optional>
 
-#include "selftest/problem.hpp"
+#include "kit/problem.hpp"
 
 namespace rowgrad::test {
 
@@ -21,14 +21,14 @@ class MapOracle {
 
   // One call that advances the clock. `ids` are this table's, and may include padding and skipped
   // ids. After an overflow the oracle is spoilt, so call this on a copy.
-  std::optional<Overflow> look_up(const selftest::Integers& ids, const MapOptions& options);
+  std::optional<Overflow> look_up(const kit::Integers& ids, const MapOptions& options);
   // A step of Adagrad, with a gradient of 1 for each of the lookups.
-  void train(const selftest::Integers& ids);
+  void train(const kit::Integers& ids);
 
   bool has_row(int64_t key) const { return rows_.count(key) != 0; }
   MapContents contents() const;
   // Adagrad's sum for each row in the order of the keys; for all ids unless the table is keyed.
-  selftest::Floats sums() const;
+  kit::Floats sums() const;
 
  private:
   struct Entry {
@@ -39,7 +39,7 @@ class MapOracle {
   using Entries = std::map<int64_t, Entry>;
 
   bool is_key(int64_t id) const;
-  std::map<int64_t, int64_t> times_of(const selftest::Integers& ids) const;
+  std::map<int64_t, int64_t> times_of(const kit::Integers& ids) const;
   // Removes what must go for `added` to fit, and returns that. If too little can go, it returns
   // nothing and sets `needed`.
   Entries make_room(Entries& entries, int64_t capacity, int64_t added, Eviction eviction,

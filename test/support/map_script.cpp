@@ -4,12 +4,12 @@
 #include <iterator>
 #include <utility>
 
-#include "selftest/generate.hpp"
+#include "kit/generate.hpp"
 
 namespace rowgrad::test {
 namespace {
 
-using namespace selftest;  // NOLINT(google-build-using-namespace)
+using namespace kit;  // NOLINT(google-build-using-namespace)
 using detail::count_of;
 
 // The first few are the extremes, and the rest are multiples of `stride`, of either sign.

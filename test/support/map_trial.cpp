@@ -6,7 +6,7 @@
 namespace rowgrad::test {
 namespace {
 
-using namespace selftest;  // NOLINT(google-build-using-namespace)
+using namespace kit;  // NOLINT(google-build-using-namespace)
 using detail::count_of;
 using detail::join;
 

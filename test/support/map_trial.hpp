@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "selftest/mapped.hpp"
+#include "kit/mapped.hpp"
 #include "support/map_oracle.hpp"
 
 namespace rowgrad::test {
 
 struct MapCall {
-  selftest::HostBatch batch;  // without a gradient
+  kit::HostBatch batch;  // without a gradient
   bool trains = true;
   int64_t held = 0;
   bool renews = false;
@@ -29,20 +29,20 @@ class MapTrial {
   // Returns the first difference from the oracle, or else nothing.
   std::string call(const MapCall& call);
 
-  const selftest::MappedInstance& instance() const { return instance_; }
+  const kit::MappedInstance& instance() const { return instance_; }
   // Of the last call.
   std::optional<ErrorKind> error() const { return error_; }
 
  private:
-  selftest::Record expect(const MapCall& call);
-  selftest::Record attempt(const MapCall& call);
-  std::string compare_maps(const selftest::HostBatch& batch);
+  kit::Record expect(const MapCall& call);
+  kit::Record attempt(const MapCall& call);
+  std::string compare_maps(const kit::HostBatch& batch);
   std::string compare_sums() const;
 
-  selftest::Problem problem_;
-  selftest::MappedInstance instance_;
+  kit::Problem problem_;
+  kit::MappedInstance instance_;
   std::vector<MapOracle> oracles_;
-  std::vector<selftest::Integers> keys_;  // of each table, by slot
+  std::vector<kit::Integers> keys_;  // of each table, by slot
   std::optional<ErrorKind> error_;
 };
 

@@ -157,23 +157,25 @@ void store_row(Doubles& values, const Table& table, int64_t row, const Row& sour
 
 }  // namespace
 
-Oracle::Oracle(const selftest::Problem& problem) : problem_(problem), steps_(problem.step.count) {
+Oracle::Oracle(const kit::Problem& problem) : problem_(problem), steps_(problem.step.count) {
   for (size_t index = 0; index < problem.tables.size(); ++index) {
     const Table& table = problem.tables[index];
     weights.emplace_back(problem.weights[index].begin(), problem.weights[index].end());
-    for (int slot = 0; slot < detail::max_states; ++slot) {
-      Doubles& values = state[slot].emplace_back(table.rows * state_width(problem, table, slot));
-      if (problem.state[slot].empty()) continue;
-      values.assign(problem.state[slot][index].begin(), problem.state[slot][index].end());
+    for (int state_index = 0; state_index < detail::max_states; ++state_index) {
+      Doubles& values = state[state_index].emplace_back(
+          table.rows * state_width(problem.optimizer, table, state_index));
+      if (problem.state[state_index].empty()) continue;
+      values.assign(problem.state[state_index][index].begin(),
+                    problem.state[state_index][index].end());
     }
   }
-  for (const selftest::HostBatch& batch : problem.batches) {
+  for (const kit::HostBatch& batch : problem.batches) {
     sample_weights.emplace_back(batch.sample_weights.begin(), batch.sample_weights.end())
         .resize(batch.ids.size(), 1);
   }
 }
 
-std::vector<Oracle::Rows> Oracle::output_rows(const selftest::HostBatch& batch) const {
+std::vector<Oracle::Rows> Oracle::output_rows(const kit::HostBatch& batch) const {
   const bool has_matrix =
       batch.sizes.empty() || (has_sequences(problem_) && batch.output_starts.empty());
   const auto is_in_matrix = [&](const Feature& feature) {
@@ -205,7 +207,7 @@ std::vector<Oracle::Rows> Oracle::output_rows(const selftest::HostBatch& batch) 
 }
 
 std::vector<Oracle::Bag> Oracle::bags(size_t batch) const {
-  const selftest::HostBatch& given = problem_.batches[batch];
+  const kit::HostBatch& given = problem_.batches[batch];
   const int64_t unpooled_width = is_unpooled(problem_) ? output_shape(problem_, given).width : 0;
   const std::vector<Rows> rows = output_rows(given);
   std::vector<Bag> result;
@@ -318,7 +320,7 @@ Oracle::RowGradients Oracle::row_gradients() const {
 void Oracle::update_row(int64_t table, int64_t row, const Doubles& g) {
   const Table& given = problem_.tables[table];
   const Optimizer settings = given.optimizer.value_or(problem_.optimizer);
-  const selftest::HostStep& step = problem_.step;
+  const kit::HostStep& step = problem_.step;
   RowUpdate update{settings,
                    step.table_rates.empty() ? step.learning_rate.value_or(settings.learning_rate)
                                             : step.table_rates[table],

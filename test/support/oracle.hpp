@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "selftest/problem.hpp"
+#include "kit/problem.hpp"
 
 namespace rowgrad::test {
 
@@ -18,7 +18,7 @@ class Oracle {
   // By table and row.
   using RowGradients = std::map<std::pair<int64_t, int64_t>, Doubles>;
 
-  explicit Oracle(const selftest::Problem& problem);
+  explicit Oracle(const kit::Problem& problem);
 
   // Elements that belong to no bag hold `unwritten`.
   Doubles forward(size_t batch, double unwritten = 0) const;
@@ -47,7 +47,7 @@ class Oracle {
     int64_t stride;
   };
 
-  std::vector<Rows> output_rows(const selftest::HostBatch& batch) const;
+  std::vector<Rows> output_rows(const kit::HostBatch& batch) const;
   std::vector<Bag> bags(size_t batch) const;
   double sample_weight(size_t batch, const Bag& bag, int64_t position) const;
   double weight(size_t batch, const Bag& bag, int64_t position, int64_t column) const;
@@ -56,7 +56,7 @@ class Oracle {
   double gradient(size_t batch, int64_t element) const;
   void update_row(int64_t table, int64_t row, const Doubles& g);
 
-  const selftest::Problem& problem_;
+  const kit::Problem& problem_;
   int64_t steps_;
 };
 

@@ -9,12 +9,12 @@
 #include <string>
 #include <vector>
 
-#include "selftest/generate.hpp"
-#include "selftest/records.hpp"
+#include "kit/generate.hpp"
+#include "kit/selftest.hpp"
 
 namespace rowgrad::test {
 
-using namespace selftest;  // NOLINT(google-build-using-namespace)
+using namespace kit;  // NOLINT(google-build-using-namespace)
 using detail::count_of;
 using detail::join;
 using detail::name_of;

@@ -11,13 +11,16 @@
 #include <string>
 #include <vector>
 
-#include "arguments.hpp"
-#include "selftest/selftest.hpp"
+#include "kit/arguments.hpp"
+#include "kit/selftest.hpp"
 
 namespace rowgrad::command {
 namespace {
 
 using detail::join;
+using kit::Arguments;
+using kit::Option;
+using kit::UsageError;
 
 constexpr int failure = 1, misuse = 2;
 
@@ -80,10 +83,10 @@ int explain_call(const Arguments& arguments) {
 }
 
 int run_selftest(const Arguments& arguments) {
-  const selftest::Options options{
+  const kit::SelftestOptions options{
       static_cast<int>(arguments.number("--cases", 1, std::numeric_limits<int>::max())),
       arguments.number("--seed", 0, std::numeric_limits<uint64_t>::max())};
-  return selftest::run(Context{arguments.text("--backend")}, options, std::cout) ? 0 : failure;
+  return kit::run_selftest(Context{arguments.text("--backend")}, options, std::cout) ? 0 : failure;
 }
 
 struct Command {
@@ -102,7 +105,7 @@ Option choice(const std::string& name, Enum fallback) {
 
 std::vector<Command> commands() {
   const Query query;
-  const selftest::Options options;
+  const kit::SelftestOptions options;
   const Option backend{"--backend", "NAME", "",
                        "a kernel or back end from 'rowgrad info', in place of ROWGRAD_BACKEND"};
   return {
@@ -172,7 +175,7 @@ int run(const std::vector<std::string>& words) {
 
 int main(int argc, char** argv) try {
   return rowgrad::command::run({argv + 1, argv + argc});
-} catch (const rowgrad::command::UsageError& error) {
+} catch (const rowgrad::kit::UsageError& error) {
   std::cerr << "rowgrad: " << error.what() << "; see 'rowgrad --help'\n";
   return rowgrad::command::misuse;
 } catch (const std::exception& error) {

@@ -1,10 +1,6 @@
-if(NOT TARGET rowgrad_hardware)
-  add_subdirectory(${PROJECT_SOURCE_DIR}/bench/hardware hardware)
-endif()
-
-add_library(rowgrad_gpu_checks STATIC cases.cpp checker.cpp options.cpp report.cpp timing.cpp
-                                      ../command/arguments.cpp)
-target_link_libraries(rowgrad_gpu_checks PUBLIC rowgrad_hardware rowgrad_selftest)
+add_library(rowgrad_gpu_checks STATIC cases.cpp checker.cpp options.cpp report.cpp timing.cpp)
+target_include_directories(rowgrad_gpu_checks PUBLIC ..)
+target_link_libraries(rowgrad_gpu_checks PUBLIC rowgrad_kit_gpu)
 rowgrad_compile_options(rowgrad_gpu_checks)
 
 add_executable(rowgrad_gpu_check main.cpp)

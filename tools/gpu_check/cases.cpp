@@ -4,23 +4,17 @@
 #include <string>
 #include <vector>
 
-#include "selftest/generate.hpp"
-#include "selftest/mapped.hpp"
-#include "selftest/records.hpp"
-#include "workloads/fixture.hpp"
+#include "kit/mapped.hpp"
+#include "kit/random.hpp"
+#include "kit/runner.hpp"
 
 namespace rowgrad::gpu_check {
 namespace {
 
-using selftest::Floats;
-
-void expect(const selftest::Record& actual, const selftest::Record& expected) {
-  const std::string difference = selftest::first_difference({actual}, {expected});
-  if (!difference.empty()) throw Error(ErrorKind::mismatch, difference);
-}
+using kit::Floats;
 
 void expect(const char* what, const Floats& actual, const Floats& expected) {
-  expect({what, actual}, {what, expected});
+  kit::require_same({{what, actual}}, {{what, expected}});
 }
 
 Context on_stream(Context context, void* stream) {
@@ -28,7 +22,7 @@ Context on_stream(Context context, void* stream) {
   return context;
 }
 
-void replay_with_new_inputs(bench::Gpu& gpu, const Context& context) {
+void replay_with_new_inputs(kit::Gpu& gpu, const Context& context) {
   constexpr int32_t times = 4096;
   const auto rows = [](float one, float two) {
     return Floats{5, 5, 5, 5, one, one, one, one, two, two, two, two};
@@ -43,7 +37,7 @@ void replay_with_new_inputs(bench::Gpu& gpu, const Context& context) {
   const Batch batch{ids, offsets};
   Buffer<std::byte> workspace(context, workspace_size(context, tables, batch));
 
-  const bench::Gpu::Replay replay = gpu.capture([&](void* stream) {
+  const kit::Gpu::Replay replay = gpu.capture([&](void* stream) {
     backward(on_stream(context, stream), tables, {weights}, batch, gradient, workspace,
              {count.data(), rate.data()});
   });
@@ -56,38 +50,38 @@ void replay_with_new_inputs(bench::Gpu& gpu, const Context& context) {
   replay();
   expect("the weights after a replay with new ids and rate", weights.read(), rows(9, 18));
   const char* const counted = "the step count after a replay from 40";
-  expect({counted, {}, count.read()}, {counted, {}, {41}});
+  kit::require_same({{counted, {}, count.read()}}, {{counted, {}, {41}}});
   check(context, tables);
 }
 
 // Replays forward and backward, on another batch each time, beside plain calls of the reference.
-void replay_beside_reference(bench::Gpu& gpu, const Context& context, OptimizerKind optimizer,
+void replay_beside_reference(kit::Gpu& gpu, const Context& context, OptimizerKind optimizer,
                              DType dtype, const char* subject) {
-  const bench::Workload workload{"replayed", {{3, 20, 4, 4}, {90, 8, 2, 2}}, 70};
-  const bench::FixtureOptions options{{optimizer}, dtype, 3};
-  bench::Fixture actual(context, workload, options);
-  bench::Fixture expected(Context{"reference"}, workload, options);
-  const bench::Gpu::Replay replay = gpu.capture([&](void* stream) {
-    actual.context.stream = stream;
+  const kit::Workload workload{"replayed", {{3, 20, 4, 4}, {90, 8, 2, 2}}, 70};
+  const kit::RunnerOptions options{{optimizer}, dtype, 3};
+  kit::Runner actual(context, workload, options);
+  kit::Runner expected(Context{"reference"}, workload, options);
+  const kit::Gpu::Replay replay = gpu.capture([&](void* stream) {
+    actual.instance.context.stream = stream;
     actual.forward(0);
     actual.backward(0);
-    actual.context.stream = context.stream;
+    actual.instance.context.stream = context.stream;
   });
-  for (size_t batch = 0; batch < expected.batches.size(); ++batch) {
-    actual.batches[0].ids.write(expected.batches[batch].ids.read());
+  for (size_t batch = 0; batch < expected.instance.batches.size(); ++batch) {
+    actual.instance.write_ids(0, expected.instance.ids(batch));
     replay();
     actual.wait();
     expected.forward(batch);
     expected.backward(batch);
   }
-  bench::require_same(actual, expected, subject);
+  kit::require_same(actual.results(), expected.results(), subject);
 }
 
 // The sparse gradient of a table of width 1, which needs no weights. `run` makes the calls.
 template <class Run>
-selftest::Record sparse_sums(const Context& context, int64_t rows, int64_t count, const Run& run) {
-  selftest::Random random(1);
-  selftest::Integers values(count);
+kit::Record sparse_sums(const Context& context, int64_t rows, int64_t count, const Run& run) {
+  kit::Random random(1);
+  kit::Integers values(count);
   for (int64_t& id : values) id = random.below(rows) >> random.below(34);
   const Tables tables(context, {{rows, 1}}, {{0, Pooling::none}});
   const Buffer<int64_t> ids(context, values);
@@ -116,7 +110,7 @@ Floats widened(const std::vector<Half>& values) {
 
 }  // namespace
 
-void check_graph_replay(bench::Gpu& gpu, const Context& context) {
+void check_graph_replay(kit::Gpu& gpu, const Context& context) {
   replay_with_new_inputs(gpu, context);
   // The count decides Adam's correction in the first, and only the rounding in the second.
   replay_beside_reference(gpu, context, OptimizerKind::adam, DType::fp32, "replays of Adam");
@@ -124,24 +118,23 @@ void check_graph_replay(bench::Gpu& gpu, const Context& context) {
                           "replays with stochastic rounding");
 }
 
-void check_replayed_sort(bench::Gpu& gpu, const Context& context, int64_t ids) {
+void check_replayed_sort(kit::Gpu& gpu, const Context& context, int64_t ids) {
   const auto replay_twice = [&](const auto& calls) {
-    const bench::Gpu::Replay replay = gpu.capture(calls);
+    const kit::Gpu::Replay replay = gpu.capture(calls);
     replay();
     replay();
   };
   for (const int64_t rows : {int64_t{1} << 27, limits::rows}) {
-    expect(sparse_sums(context, rows, ids, replay_twice),
-           sparse_sums(Context{"reference"}, rows, ids, [](const auto& calls) { calls(nullptr); }));
+    kit::require_same(
+        {sparse_sums(context, rows, ids, replay_twice)},
+        {sparse_sums(Context{"reference"}, rows, ids, [](const auto& calls) { calls(nullptr); })});
   }
 }
 
 void check_maps(const Context& context, int64_t samples) {
-  const selftest::Problem problem = selftest::evicting_problem(samples, 12);
-  const std::string difference =
-      selftest::first_difference(selftest::run_prefetching(context, problem),
-                                 selftest::run_prefetching(Context{"reference"}, problem));
-  if (!difference.empty()) throw Error(ErrorKind::mismatch, difference);
+  const kit::Problem problem = kit::evicting_problem(samples, 12);
+  kit::require_same(kit::run_prefetching(context, problem),
+                    kit::run_prefetching(Context{"reference"}, problem));
 }
 
 void check_large_table(const Context& context) {

@@ -4,17 +4,17 @@
 
 #include <cstdint>
 
-#include "hardware/gpu.hpp"
+#include "kit/gpu/gpu.hpp"
 
 namespace rowgrad::gpu_check {
 
 // A captured step must see new ids, a new rate and a new step count in device memory, and each
 // replay must advance Adam's step and the rounding seed.
-void check_graph_replay(bench::Gpu& gpu, const Context& context);
+void check_graph_replay(kit::Gpu& gpu, const Context& context);
 
-// The vendors' sorts and scans change method with the count, and are separate code for keys of 32
-// and of 64 bits.
-void check_replayed_sort(bench::Gpu& gpu, const Context& context, int64_t ids);
+// The vendors' sorts and scans change method with the count, and are separate code for sort keys of
+// 32 and of 64 bits.
+void check_replayed_sort(kit::Gpu& gpu, const Context& context, int64_t ids);
 
 // Keyed and cached tables that evict, with thousands of lanes racing for the same keys and buckets.
 void check_maps(const Context& context, int64_t samples);

@@ -5,21 +5,21 @@
 
 #include "gpu_check/cases.hpp"
 #include "gpu_check/timing.hpp"
-#include "selftest/selftest.hpp"
+#include "kit/selftest.hpp"
 
 namespace rowgrad::gpu_check {
 namespace {
 
 using detail::join;
 
-// The reference has one thread, which is what limits these.
+// The reference has one thread, so the workloads are compared with it at a fraction of their size.
 struct Comparison {
   OptimizerKind optimizer;
   DType dtype;
-  bench::Scale scale;
+  kit::Scale scale;
 };
 constexpr Comparison comparisons[] = {
-    {OptimizerKind::rowwise_adagrad, DType::fp32, bench::comparison_scale},
+    {OptimizerKind::rowwise_adagrad, DType::fp32, kit::comparison_scale},
     {OptimizerKind::rowwise_adagrad, DType::fp16, {1.0 / 512, 1.0 / 64}},
     {OptimizerKind::adam, DType::bf16, {1.0 / 512, 1.0 / 64}},
 };
@@ -27,9 +27,9 @@ constexpr Comparison comparisons[] = {
 // Each step's result is written as it ends, so a crash loses few.
 constexpr int cases_per_step = 100;
 
-void run_selftest(const Context& context, const selftest::Options& options) {
+void require_selftest(const Context& context, const kit::SelftestOptions& options) {
   std::ostringstream stream;
-  if (selftest::run(context, options, stream)) return;
+  if (kit::run_selftest(context, options, stream)) return;
   // The summary is the last line, and a report keeps only the first few.
   const std::string log = stream.str();
   const size_t summary = log.rfind('\n', log.size() - 2) + 1;
@@ -38,10 +38,10 @@ void run_selftest(const Context& context, const selftest::Options& options) {
 
 void check_cases(const Context& context, const Options& options, Report& report) {
   for (int done = 0; done < options.cases; done += cases_per_step) {
-    const selftest::Options own{std::min(cases_per_step, options.cases - done),
-                                options.seed + static_cast<uint64_t>(done)};
+    const kit::SelftestOptions own{std::min(cases_per_step, options.cases - done),
+                                   options.seed + static_cast<uint64_t>(done)};
     report.step(join("generated cases, seeds ", own.seed, " to ", own.seed + own.cases - 1),
-                [&] { run_selftest(context, own); });
+                [&] { require_selftest(context, own); });
   }
   // One case is asked for to repeat a seed.
   if (options.cases == 1) return;
@@ -51,18 +51,18 @@ void check_cases(const Context& context, const Options& options, Report& report)
 
 void check_workloads(const Context& context, const Options& options, Report& report) {
   for (const Comparison& comparison : comparisons) {
-    for (const bench::Workload& workload : options.workloads) {
+    for (const kit::Workload& workload : options.workloads) {
       const std::string name = join(workload.name, ", ", detail::name_of(comparison.optimizer),
                                     ", ", detail::name_of(comparison.dtype));
       report.step(name, [&] {
-        bench::compare_with_reference(context, options.shrunk(workload, comparison.scale),
-                                      {{comparison.optimizer}, comparison.dtype});
+        kit::compare_with_reference(context, options.shrunk(workload, comparison.scale),
+                                    {{comparison.optimizer}, comparison.dtype});
       });
     }
   }
 }
 
-void check_side(bench::Gpu& gpu, const Context& context, const Options& options, Report& report) {
+void check_side(kit::Gpu& gpu, const Context& context, const Options& options, Report& report) {
   if (options.has(Part::cases)) check_cases(context, options, report);
   if (options.has(Part::workloads)) check_workloads(context, options, report);
   if (options.has(Part::large_table)) {
@@ -104,15 +104,14 @@ std::vector<Side> sides_of(const std::string& backend, const std::string& archit
   return {{backend, Context{backend}}};
 }
 
-void describe_gpu(const bench::Gpu& gpu, const Context& context, std::ostream& out) {
-  const bench::GpuFacts facts = gpu.facts();
+void describe_gpu(const kit::Gpu& gpu, const Context& context, std::ostream& out) {
+  const kit::GpuFacts facts = gpu.facts();
   out << "gpu:       " << facts.name << " (" << detail::backend_for(context).architecture(context)
       << ", " << facts.multiprocessors << " multiprocessors, " << (gpu.free_bytes() >> 20)
       << " MiB free)\nruntime:   " << facts.versions << "\nrowgrad:   " << version() << '\n';
 }
 
-bool run(bench::Gpu& gpu, const std::vector<Side>& sides, const Options& options,
-         std::ostream& out) {
+bool run(kit::Gpu& gpu, const std::vector<Side>& sides, const Options& options, std::ostream& out) {
   Report report(out);
   std::vector<Context> contexts;
   for (const Side& side : sides) {

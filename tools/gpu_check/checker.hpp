@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "gpu_check/options.hpp"
-#include "hardware/gpu.hpp"
-#include "workloads/fixture.hpp"
+#include "kit/gpu/gpu.hpp"
+#include "kit/runner.hpp"
 
 namespace rowgrad::gpu_check {
 
@@ -21,10 +21,9 @@ struct Side {
 // For "cuda" or "hip". It needs no device.
 std::vector<Side> sides_of(const std::string& backend, const std::string& architecture);
 
-void describe_gpu(const bench::Gpu& gpu, const Context& context, std::ostream& out);
+void describe_gpu(const kit::Gpu& gpu, const Context& context, std::ostream& out);
 
 // Writes the report, and returns whether all of it passed. A failed step stops no other.
-bool run(bench::Gpu& gpu, const std::vector<Side>& sides, const Options& options,
-         std::ostream& out);
+bool run(kit::Gpu& gpu, const std::vector<Side>& sides, const Options& options, std::ostream& out);
 
 }  // namespace rowgrad::gpu_check

@@ -15,37 +15,37 @@
 
 #include "gpu_check/launch_clock.hpp"
 #include "gpu_check/options.hpp"
-#include "hardware/memory.hpp"
-#include "workloads/runner.hpp"
+#include "kit/gpu/memory.hpp"
+#include "kit/runner.hpp"
 
 namespace rowgrad::gpu_check {
 namespace {
 
-using bench::Operation;
+using kit::Operation;
 
 // Enough to fill the chip and overflow its cache, and few enough to emulate.
 constexpr double most_lookups = 1.5e6;
-// Over a millisecond on an H100.
+// Copies that hold the stream up while a step is queued. They take over a millisecond on an H100.
 constexpr int64_t delay_bytes = int64_t{128} << 20;
 constexpr int delay_copies = 16;
 
-bench::Workload sized(const Options& options) {
-  const bench::Workload& full = options.workloads.at(0);
+kit::Workload sized(const Options& options) {
+  const kit::Workload& full = options.workloads.at(0);
   double lookups = 0;
-  for (const bench::TableShape& table : full.tables) {
+  for (const kit::TableShape& table : full.tables) {
     lookups += static_cast<double>(full.batch_size * (table.shortest_bag + table.longest_bag)) / 2;
   }
   const double fraction = std::min(1.0, most_lookups / lookups);
   return options.shrunk(full, {fraction, fraction});
 }
 
-void step(bench::Fixture& fixture, int& call) {
+void step(kit::Runner& runner, int& call) {
   call = static_cast<int>(Operation::forward);
-  fixture.forward(0);
+  runner.forward(0);
   call = static_cast<int>(Operation::plan);
-  const Plan plan = fixture.plan(0, fixture.workspace);
+  const Plan plan = runner.plan(0);
   call = static_cast<int>(Operation::update);
-  fixture.update(plan);
+  runner.update(plan);
 }
 
 std::string demangled(const std::string& symbol) {
@@ -54,11 +54,11 @@ std::string demangled(const std::string& symbol) {
   return name != nullptr ? name.get() : symbol;
 }
 
-void print_times(bench::Gpu& gpu, bench::Fixture& fixture, int rounds) {
-  const auto timed_step = [&] { return time_launches([&](int& call) { step(fixture, call); }); };
+void print_times(kit::Gpu& gpu, kit::Runner& runner, int rounds) {
+  const auto timed_step = [&] { return time_launches([&](int& call) { step(runner, call); }); };
   const std::vector<LaunchTime> launches = timed_step();  // which loads the kernels
-  std::vector<bench::Samples> times(launches.size());
-  Buffer<std::byte> room(fixture.context, 2 * delay_bytes);
+  std::vector<kit::Samples> times(launches.size());
+  Buffer<std::byte> room(runner.instance.context, 2 * delay_bytes);
   for (int round = 0; round < rounds; ++round) {
     // The copies take the last round's rows out of the cache. Meanwhile the whole step is queued,
     // so no launch waits for the host.
@@ -68,37 +68,37 @@ void print_times(bench::Gpu& gpu, bench::Fixture& fixture, int rounds) {
     const std::vector<LaunchTime> latest = timed_step();
     for (size_t at = 0; at < times.size(); ++at) times[at].push_back(latest.at(at).microseconds);
   }
-  fixture.wait();
+  runner.wait();
   for (size_t at = 0; at < times.size(); ++at) {
-    std::cout << bench::operation_names.at(static_cast<size_t>(launches[at].call)) << ' '
+    std::cout << kit::operation_names.at(static_cast<size_t>(launches[at].call)) << ' '
               << launches[at].blocks << ' ' << launches[at].threads;
     for (const double time : times[at]) std::cout << ' ' << time;
     std::cout << '\t' << demangled(launches[at].kernel) << '\n';
   }
 }
 
-void mark_step(bench::Fixture& fixture) {
+void mark_step(kit::Runner& runner) {
   int call = 0;
-  fixture.wait();
+  runner.wait();
   vendor::set_profiling(true);
-  step(fixture, call);
-  fixture.wait();
+  step(runner, call);
+  runner.wait();
   vendor::set_profiling(false);
 }
 
 void run(bool marks, const Options& options) {
   Context context{vendor::backend};
-  const auto gpu = bench::open_gpu(context);
+  const auto gpu = kit::open_gpu(context);
   context.stream = gpu->stream();
-  bench::FixtureOptions settings;
+  kit::RunnerOptions settings;
   settings.batches = 1;
-  settings.copy = bench::copy_on(*gpu);
-  const bench::Workload workload = sized(options);
-  bench::Fixture fixture(context, workload, settings);
-  std::cout << "a batch of " << workload.batch_size << ", " << fixture.batches[0].ids.size()
-            << " ids, " << fixture.tables.weight_bytes() / 1000000 << " MB of tables\n";
-  if (marks) return mark_step(fixture);
-  print_times(*gpu, fixture, options.rounds);
+  settings.copy = kit::copy_on(*gpu);
+  const kit::Workload workload = sized(options);
+  kit::Runner runner(context, workload, settings);
+  std::cout << "a batch of " << workload.batch_size << ", " << runner.instance.batches[0].ids.size
+            << " ids, " << runner.instance.tables.weight_bytes() / 1000000 << " MB of tables\n";
+  if (marks) return mark_step(runner);
+  print_times(*gpu, runner, options.rounds);
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ int main(int argc, char** argv) try {
   const auto options = gpu_check::parse_options({argv + (describes ? 3 : 2), argv + argc});
   rowgrad::Context context{backend};
   context.hip_backward = false;  // whatever the environment says
-  const auto gpu = rowgrad::bench::open_gpu(context);
+  const auto gpu = rowgrad::kit::open_gpu(context);
   const auto sides =
       gpu_check::sides_of(backend, rowgrad::detail::backend_for(context).architecture(context));
   if (describes) {

@@ -2,16 +2,15 @@
 
 #include <algorithm>
 #include <limits>
-#include <sstream>
 
-#include "command/arguments.hpp"
+#include "kit/arguments.hpp"
 #include "rowgrad/error.hpp"
 
 namespace rowgrad::gpu_check {
 namespace {
 
-using command::UsageError;
 using detail::join;
+using kit::UsageError;
 
 constexpr uint64_t most_repeats = 100000;
 
@@ -24,32 +23,25 @@ size_t index_of(const std::string& name, const std::vector<std::string>& names,
   throw UsageError(message);
 }
 
-double parse_scale(const std::string& text) {
-  std::istringstream stream(text);
-  double scale = 0;
-  if (stream >> scale && stream.eof() && scale > 0 && scale <= 1) return scale;
-  throw UsageError(join("--scale is '", text, "', but must be above 0 and at most 1"));
-}
-
 }  // namespace
 
-bench::Workload Options::shrunk(const bench::Workload& workload, const bench::Scale& own) const {
-  return bench::scaled(workload, {std::min(own.rows, scale), std::min(own.batch, scale)});
+kit::Workload Options::shrunk(const kit::Workload& workload, const kit::Scale& own) const {
+  return kit::scaled(workload, {std::min(own.rows, scale), std::min(own.batch, scale)});
 }
 
 Options parse_options(const std::vector<std::string>& words) {
   Options options;
-  const command::Arguments arguments({{"--only", "", "", ""},
-                                      {"--seed", "", join(options.seed), ""},
-                                      {"--cases", "", join(options.cases), ""},
-                                      {"--workload", "", "", ""},
-                                      {"--scale", "", "1", ""},
-                                      {"--rounds", "", join(options.rounds), ""}},
-                                     words);
+  const kit::Arguments arguments({{"--only", "", "", ""},
+                                  {"--seed", "", join(options.seed), ""},
+                                  {"--cases", "", join(options.cases), ""},
+                                  {"--workload", "", "", ""},
+                                  {"--scale", "", "1", ""},
+                                  {"--rounds", "", join(options.rounds), ""}},
+                                 words);
   options.seed = arguments.number("--seed", 0, std::numeric_limits<int64_t>::max());
   options.cases = static_cast<int>(arguments.number("--cases", 1, most_repeats));
   options.rounds = static_cast<int>(arguments.number("--rounds", 1, most_repeats));
-  options.scale = parse_scale(arguments.text("--scale"));
+  options.scale = kit::parse_scale(arguments.text("--scale"));
   if (const std::string& name = arguments.text("--only"); !name.empty()) {
     options.only = static_cast<Part>(
         index_of(name, {"cases", "workloads", "large-table", "graphs", "timings"}, "--only"));
@@ -57,7 +49,7 @@ Options parse_options(const std::vector<std::string>& words) {
   if (const std::string& name = arguments.text("--workload"); !name.empty()) {
     std::vector<std::string> names;
     names.reserve(options.workloads.size());
-    for (const bench::Workload& workload : options.workloads) names.push_back(workload.name);
+    for (const kit::Workload& workload : options.workloads) names.push_back(workload.name);
     options.workloads = {options.workloads[index_of(name, names, "--workload")]};
   }
   return options;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "workloads/workload.hpp"
+#include "kit/workload.hpp"
 
 namespace rowgrad::gpu_check {
 
@@ -14,7 +14,7 @@ enum class Part : uint8_t { cases, workloads, large_table, graphs, timings };
 
 struct Options {
   int cases = 1000;  // of the self-test
-  std::vector<bench::Workload> workloads = bench::standard_workloads(bench::Sizes::gpu);
+  std::vector<kit::Workload> workloads = kit::standard_workloads(kit::Sizes::gpu);
   int rounds = 7;
   uint64_t seed = 1;  // of the first case
   double scale = 1;   // the most that any step keeps of a workload's rows and batch
@@ -22,7 +22,7 @@ struct Options {
 
   bool has(Part part) const { return !only || *only == part; }
   // With a step's own fractions, or with `scale` where that is smaller.
-  bench::Workload shrunk(const bench::Workload& workload, const bench::Scale& own = {}) const;
+  kit::Workload shrunk(const kit::Workload& workload, const kit::Scale& own = {}) const;
 };
 
 inline constexpr const char* options_usage =

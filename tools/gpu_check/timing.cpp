@@ -4,27 +4,27 @@
 #include <cmath>
 #include <string>
 
-#include "hardware/memory.hpp"
-#include "workloads/runner.hpp"
+#include "kit/gpu/memory.hpp"
+#include "kit/runner.hpp"
 
 namespace rowgrad::gpu_check {
 namespace {
 
-using bench::describe;
-using bench::Operation;
-using bench::Samples;
 using detail::join;
+using kit::describe;
+using kit::Operation;
+using kit::Samples;
 
 constexpr std::array operations{Operation::forward, Operation::plan, Operation::update,
                                 Operation::backward};
-// Of device time. A slow GPU gets fewer rounds instead of a longer check.
+// This counts device time. A slow GPU gets fewer rounds instead of a longer check.
 constexpr double seconds_per_workload = 4;
 constexpr size_t name_width = 21;
 
-// Of one workload under one Context.
+// The times of one workload under one Context.
 struct Timing {
   std::string kernel;
-  std::array<Samples, bench::operation_names.size()> milliseconds{};
+  std::array<Samples, kit::operation_names.size()> milliseconds{};
 
   Samples& of(Operation operation) { return milliseconds[static_cast<size_t>(operation)]; }
 };
@@ -36,21 +36,21 @@ std::string kernel_for(const Context& context, const Tables& tables) {
   return explain(context, query).kernel;
 }
 
-std::vector<Timing> time_rounds(bench::Gpu& gpu, const std::vector<Context>& contexts,
-                                bench::Runner& runner, int rounds) {
-  bench::Fixture& fixture = runner.fixture();
+std::vector<Timing> time_rounds(kit::Gpu& gpu, const std::vector<Context>& contexts,
+                                kit::Runner& runner, int rounds) {
+  kit::Instance& instance = runner.instance;
   std::vector<Timing> timings;
   for (const Context& context : contexts) {
-    timings.push_back({kernel_for(context, fixture.tables)});
-    fixture.context = context;
+    timings.push_back({kernel_for(context, instance.tables)});
+    instance.context = context;
     for (const Operation operation : operations) runner.warm_up(operation);
   }
-  const size_t calls = fixture.batches.size();
+  const size_t calls = instance.batches.size();
   double spent = 0;
   for (int round = 0; round < rounds && spent < seconds_per_workload; ++round) {
     for (const Operation operation : operations) {
       for (size_t side = 0; side < contexts.size(); ++side) {
-        fixture.context = contexts[side];
+        instance.context = contexts[side];
         const double seconds = gpu.seconds([&] {
           for (size_t call = 0; call < calls; ++call) runner.run_next(operation);
         });
@@ -59,7 +59,7 @@ std::vector<Timing> time_rounds(bench::Gpu& gpu, const std::vector<Context>& con
       }
     }
   }
-  fixture.wait();
+  runner.wait();
   return timings;
 }
 
@@ -91,9 +91,9 @@ std::string rows(const std::string& name, double floor_milliseconds, std::vector
     for (const Operation operation : operations) cells.push_back(describe(timing.of(operation)));
     const Samples& update = timing.of(Operation::update);
     cells.push_back(describe({floor_milliseconds}));
-    cells.push_back(join(std::lround(100 * floor_milliseconds / bench::median(update)), "%"));
+    cells.push_back(join(std::lround(100 * floor_milliseconds / kit::median(update)), "%"));
     if (Timing& first = timings.front(); &timing != &first) {
-      cells.push_back(describe(bench::ratios(first.of(Operation::update), update)));
+      cells.push_back(describe(kit::ratios(first.of(Operation::update), update)));
       text += "\n" + padded(name, name_width);
     }
     text += row(timing.kernel, cells);
@@ -103,13 +103,13 @@ std::string rows(const std::string& name, double floor_milliseconds, std::vector
 
 }  // namespace
 
-void time_workloads(bench::Gpu& gpu, const std::vector<Context>& contexts, const Options& options,
+void time_workloads(kit::Gpu& gpu, const std::vector<Context>& contexts, const Options& options,
                     Report& report) {
   const Context& context = contexts.at(0);
   double bandwidth = 0;
   const bool has_bandwidth = report.measure("Copy bandwidth: ", [&] {
-    Samples rates = bench::copy_bandwidth(gpu, context, options.scale);
-    bandwidth = bench::median(rates);
+    Samples rates = kit::copy_bandwidth(gpu, context, options.scale);
+    bandwidth = kit::median(rates);
     for (double& rate : rates) rate /= 1e9;
     return describe(rates) + " GB/s, read plus written";
   });
@@ -117,26 +117,26 @@ void time_workloads(bench::Gpu& gpu, const std::vector<Context>& contexts, const
 
   print_heads(contexts.size() > 1, report);
   for (const DType dtype : {DType::fp32, DType::fp16}) {
-    bench::FixtureOptions fixture;
-    fixture.dtype = dtype;
-    fixture.copy = bench::copy_on(gpu);
+    kit::RunnerOptions settings;
+    settings.dtype = dtype;
+    settings.copy = kit::copy_on(gpu);
     // Many batches keep the rows out of the cache, which tables this small fit in anyway.
-    if (options.scale < 0.01) fixture.batches = 2;
-    for (const bench::Workload& full : options.workloads) {
-      const bench::Workload workload = options.shrunk(full);
+    if (options.scale < 0.01) settings.batches = 2;
+    for (const kit::Workload& full : options.workloads) {
+      const kit::Workload workload = options.shrunk(full);
       const std::string name = join(workload.name, " ", detail::name_of(dtype));
       report.measure(padded(name, name_width), [&] {
-        require_room(gpu, bench::bytes_needed(context, workload, fixture));
-        bench::Runner runner(bench::Fixture(context, workload, fixture));
-        const double floor = bench::least_backward_bytes(runner.fixture()) / bandwidth;
+        require_room(gpu, kit::bytes_needed(context, workload, settings));
+        kit::Runner runner(context, workload, settings);
+        const double floor = kit::least_backward_bytes(runner) / bandwidth;
         return rows(name, 1e3 * floor, time_rounds(gpu, contexts, runner, options.rounds));
       });
     }
   }
 }
 
-void require_room(const bench::Gpu& gpu, int64_t bytes) {
-  const std::string why_not = bench::why_no_room(gpu, bytes);
+void require_room(const kit::Gpu& gpu, int64_t bytes) {
+  const std::string why_not = kit::why_no_room(gpu, bytes);
   if (!why_not.empty()) throw Skip(why_not);
 }
 

@@ -8,10 +8,10 @@
 #include <iostream>
 #include <set>
 
-#include "command/arguments.hpp"
 #include "gpu/vendor_runtime.hpp"
 #include "gpu_check/checker.hpp"
 #include "gpu_tune/measure.hpp"
+#include "kit/arguments.hpp"
 #include "rowgrad/detail/select.hpp"
 
 namespace rowgrad::gpu_tune {
@@ -27,7 +27,7 @@ class Card final : public Lab {
  public:
   Card(Context context, Clock::time_point deadline, const gpu_check::Options& options)
       : context_(std::move(context)), deadline_(deadline), options_(options) {
-    gpu = bench::open_gpu(context_);
+    gpu = kit::open_gpu(context_);
     context_.stream = gpu->stream();
     runtime_ = &static_cast<const VendorRuntime&>(detail::backend_for(context_).memory());
     // The runtime's own record, which is mutable. Only this program has reason to change it.
@@ -77,7 +77,7 @@ class Card final : public Lab {
                       ready);
   }
 
-  std::unique_ptr<bench::Gpu> gpu;
+  std::unique_ptr<kit::Gpu> gpu;
   detail::gpu::Device* device;
 
  private:
@@ -104,15 +104,15 @@ gpu_check::Side side_of(const std::string& backend, bool gate) {
 }
 
 void tune(const std::vector<std::string>& words) {
-  const command::Arguments given({{"--backend", "", "cuda", ""},
-                                  {"--gate", "", "0", ""},
-                                  {"--limit", "", "300", ""},
-                                  {"--times", "", "measured", ""},
-                                  {"--only", "", "", ""},
-                                  {"--workload", "", "", ""},
-                                  {"--scale", "", "1", ""},
-                                  {"--rounds", "", "5", ""}},
-                                 words);
+  const kit::Arguments given({{"--backend", "", "cuda", ""},
+                              {"--gate", "", "0", ""},
+                              {"--limit", "", "300", ""},
+                              {"--times", "", "measured", ""},
+                              {"--only", "", "", ""},
+                              {"--workload", "", "", ""},
+                              {"--scale", "", "1", ""},
+                              {"--rounds", "", "5", ""}},
+                             words);
   std::vector<std::string> sizes;
   for (const char* name : {"--workload", "--scale", "--rounds"})
     sizes.push_back(join(name, "=", given.text(name)));

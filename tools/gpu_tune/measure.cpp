@@ -3,35 +3,35 @@
 #include <algorithm>
 #include <cmath>
 
-#include "hardware/memory.hpp"
-#include "workloads/runner.hpp"
+#include "kit/gpu/memory.hpp"
+#include "kit/runner.hpp"
 
 namespace rowgrad::gpu_tune {
 namespace {
 
-using bench::Operation;
+using kit::Operation;
 
-// Bits are read back, so they are compared on a small share of the batch. The grids are sized for
-// the same share of the chip, so that a wave has as much to do as in the timings.
-constexpr int share = 32;
-constexpr bench::Scale bits_scale{1.0 / 1024, 1.0 / share};
+// Bits are read back, so they are compared on a small fraction of the batch. The grids are sized
+// for the same fraction of the chip, so that a wave has as much to do as in the timings.
+constexpr int reduction = 32;
+constexpr kit::Scale bits_scale{1.0 / 1024, 1.0 / reduction};
 
 struct Case {
-  bench::Workload workload;
-  bench::FixtureOptions fixture;
+  kit::Workload workload;
+  kit::RunnerOptions settings;
 };
 
 std::vector<Case> cases_of(const Rig& rig) {
   std::vector<Case> cases;
-  for (const bench::Workload& workload : rig.options.workloads) {
-    bench::FixtureOptions fixture{{OptimizerKind::rowwise_adagrad}, DType::fp32, 2};
-    fixture.copy = bench::copy_on(rig.gpu);
-    cases.push_back({workload, fixture});
+  for (const kit::Workload& workload : rig.options.workloads) {
+    kit::RunnerOptions settings{{OptimizerKind::rowwise_adagrad}, DType::fp32, 2};
+    settings.copy = kit::copy_on(rig.gpu);
+    cases.push_back({workload, settings});
     if (workload.name != "uniform" && workload.name != "zipf" && workload.name != "mixed") continue;
     // Only state for each element brings state_blocks into play.
-    fixture.optimizer = {OptimizerKind::adam};
-    fixture.dtype = DType::fp16;
-    cases.push_back({workload, fixture});
+    settings.optimizer = {OptimizerKind::adam};
+    settings.dtype = DType::fp16;
+    cases.push_back({workload, settings});
   }
   return cases;
 }
@@ -44,20 +44,19 @@ Context take(const Rig& rig, const Row& row) {
 void compare_bits(const Rig& rig, const Case& each, const Row& current,
                   const std::vector<Trial*>& trials) {
   const auto step = [&](const Row& row) {
-    bench::Fixture fixture(take(rig, row), rig.options.shrunk(each.workload, bits_scale),
-                           each.fixture);
-    fixture.forward(0);
-    fixture.backward(0);
-    fixture.wait();
-    return fixture;
+    kit::Runner runner(take(rig, row), rig.options.shrunk(each.workload, bits_scale),
+                       each.settings);
+    runner.run_next(Operation::step);
+    runner.wait();
+    return runner.results();
   };
-  const bench::Fixture expected = step(current);
+  const kit::Records expected = step(current);
   const std::string subject = detail::join("other bits on ", each.workload.name, " with ",
-                                           detail::name_of(each.fixture.optimizer.kind));
+                                           detail::name_of(each.settings.optimizer.kind));
   for (Trial* trial : trials) {
     if (!trial->rejection.empty() || rig.seconds_left() <= 0) continue;
     try {
-      bench::require_same(step(trial->row), expected, subject);
+      kit::require_same(step(trial->row), expected, subject);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::mismatch) throw;
       trial->rejection = error.what();
@@ -69,19 +68,19 @@ void compare_bits(const Rig& rig, const Case& each, const Row& current,
 void time_case(const Rig& rig, const Case& each, const Row& current, double power,
                std::vector<Trial>& trials) {
   const Context context = take(rig, current);
-  bench::Workload workload = rig.options.shrunk(each.workload);
+  kit::Workload workload = rig.options.shrunk(each.workload);
   for (int halved = 0; halved < 8; ++halved) {
-    if (bench::why_no_room(rig.gpu, bench::bytes_needed(context, workload, each.fixture)).empty())
+    if (kit::why_no_room(rig.gpu, kit::bytes_needed(context, workload, each.settings)).empty())
       break;
-    workload = bench::scaled(workload, {0.5, 1});
+    workload = kit::scaled(workload, {0.5, 1});
   }
-  bench::Runner runner(bench::Fixture(context, workload, each.fixture));
+  kit::Runner runner(context, workload, each.settings);
   const auto seconds = [&](const Row& row, Operation operation) {
-    runner.fixture().context = take(rig, row);
+    runner.instance.context = take(rig, row);
     // The first call loads the kernels, and keeps the device busy while the others are queued.
     runner.run_next(operation);
     return rig.gpu.seconds([&] {
-      for (int64_t call = 0; call < each.fixture.batches; ++call) runner.run_next(operation);
+      for (int64_t call = 0; call < each.settings.batches; ++call) runner.run_next(operation);
     });
   };
   for (const Operation operation : {Operation::forward, Operation::backward}) {
@@ -89,7 +88,7 @@ void time_case(const Rig& rig, const Case& each, const Row& current, double powe
     for (int round = 0; round < rig.options.rounds; ++round) {
       // The current row takes a turn among the others, and each round starts with another, so that
       // neither drift nor a place in the order favours one.
-      bench::Samples times(trials.size() + 1);
+      kit::Samples times(trials.size() + 1);
       for (size_t turn = 0; turn < times.size(); ++turn) {
         if (rig.seconds_left() <= 0) return;
         const size_t at = (turn + round * times.size() / rig.options.rounds) % times.size();
@@ -102,7 +101,7 @@ void time_case(const Rig& rig, const Case& each, const Row& current, double powe
       }
     }
   }
-  runner.fixture().wait();
+  runner.wait();
 }
 
 }  // namespace
@@ -111,14 +110,14 @@ void measure(const Rig& rig, const std::vector<Trial*>& trials) {
   const detail::gpu::Device whole = rig.device;
   const Row current = row_of(whole.tuning);
   const std::vector<Case> cases = cases_of(rig);
-  rig.device.processors = std::max(1, whole.processors / share);
+  rig.device.processors = std::max(1, whole.processors / reduction);
   for (const Case& each : cases) {
     if (!trials.empty() && rig.seconds_left() > 0) compare_bits(rig, each, current, trials);
   }
   rig.device = whole;
 
   std::vector<Trial> timed;
-  const bench::Samples ones(rig.options.rounds, 1);
+  const kit::Samples ones(rig.options.rounds, 1);
   for (const Trial* trial : trials) {
     if (trial->rejection.empty()) timed.push_back({trial->row, "", ones, ones});
   }

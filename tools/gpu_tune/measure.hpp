@@ -7,12 +7,12 @@
 #include "gpu/device.hpp"
 #include "gpu_check/options.hpp"
 #include "gpu_tune/search.hpp"
-#include "hardware/gpu.hpp"
+#include "kit/gpu/gpu.hpp"
 
 namespace rowgrad::gpu_tune {
 
 struct Rig {
-  bench::Gpu& gpu;
+  kit::Gpu& gpu;
   detail::gpu::Device& device;  // what every back end below sizes its grids by
   gpu_check::Options options;   // for the workloads, their scale and the rounds
   // On the Gpu's stream, with the row's kernels.

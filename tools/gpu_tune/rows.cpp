@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "command/arguments.hpp"
+#include "kit/arguments.hpp"
 #include "rowgrad/error.hpp"
 
 namespace rowgrad::gpu_tune {
@@ -23,11 +23,11 @@ std::vector<int> neighbours(size_t field, int value) {
 
 int parse_value(size_t field, const std::string& word) {
   const std::string name = field_names[field];
-  const command::Arguments given({{name, "", "", ""}}, {word});
+  const kit::Arguments given({{name, "", "", ""}}, {word});
   if (field == streams) return static_cast<int>(given.number(name, 0, 1));
   const auto value = static_cast<int>(given.number(name, 1, field < compiled_fields ? 16 : 4096));
   if (field == rows_in_flight && value != 4 && value != 8)
-    throw command::UsageError(join(name, " is ", value, ", but must be 4 or 8"));
+    throw kit::UsageError(join(name, " is ", value, ", but must be 4 or 8"));
   return value;
 }
 
@@ -76,7 +76,7 @@ std::vector<Row> variants_of(const Row& current, const std::string& only) {
     const size_t field =
         std::find(field_names.begin(), field_names.end(), name) - field_names.begin();
     if (field == field_names.size())
-      throw command::UsageError(join("--only names '", name, "', but the fields are ", all));
+      throw kit::UsageError(join("--only names '", name, "', but the fields are ", all));
     Row row = current;
     for (const int value :
          name == word ? neighbours(field, current[field]) : std::vector{parse_value(field, word)}) {

@@ -11,15 +11,15 @@ namespace {
 constexpr double least_gain = 1.01;
 
 // Of the rounds, the worst first.
-bench::Samples scores(const Trial& trial) {
-  bench::Samples result = trial.forward;
+kit::Samples scores(const Trial& trial) {
+  kit::Samples result = trial.forward;
   for (size_t round = 0; round < result.size(); ++round)
     result[round] = std::sqrt(result[round] * trial.backward[round]);
   std::sort(result.begin(), result.end());
   return result;
 }
 
-double score(const Trial& trial) { return bench::median(scores(trial)); }
+double score(const Trial& trial) { return kit::median(scores(trial)); }
 
 bool is_timed(const Trial& trial) { return trial.rejection.empty() && !trial.forward.empty(); }
 
@@ -64,7 +64,7 @@ std::string describe(const Trial& trial) {
   std::ostringstream text;
   text << std::fixed << std::setprecision(3) << "score " << score(trial) << " ("
        << scores(trial).front() << " to " << scores(trial).back() << "), forward "
-       << bench::median(trial.forward) << ", backward " << bench::median(trial.backward);
+       << kit::median(trial.forward) << ", backward " << kit::median(trial.backward);
   return text.str();
 }
 

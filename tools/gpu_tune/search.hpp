@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gpu_tune/rows.hpp"
-#include "workloads/samples.hpp"
+#include "kit/samples.hpp"
 
 namespace rowgrad::gpu_tune {
 
@@ -14,7 +14,7 @@ struct Trial {
   Row row;
   std::string rejection{};
   // For each round, the current row's time over this one's. Empty if it was not timed.
-  bench::Samples forward{}, backward{};
+  kit::Samples forward{}, backward{};
 };
 
 class Lab {
