@@ -29,13 +29,13 @@ namespace {
 
 using Region = Floor::Region;
 using Regions = Floor::Regions;
-using Piece = Floor::Piece;
+using Chunk = Floor::Chunk;
 
 constexpr int64_t line_bytes = 64;
-// Threads claim pieces as they finish: enough for balance, few enough that prefetch seldom
+// Threads claim chunks as they finish: enough for balance, few enough that prefetch seldom
 // restarts.
-constexpr int64_t pieces_per_thread = 32;
-constexpr int64_t least_piece_bytes = 32 << 10;
+constexpr int64_t chunks_per_thread = 32;
+constexpr int64_t least_chunk_bytes = 32 << 10;
 
 // Rows of 16-bit tables are only 2-byte aligned.
 using Word __attribute__((may_alias, aligned(2))) = uint32_t;
@@ -57,12 +57,13 @@ ROWGRAD_FLAT void prefetch_row(const Region& region, int64_t row, bool into_l1) 
   }
 }
 
-// Rewrites as many whole chunks as fit from `at` to `end`. A chunk compiles to whole vectors.
-template <int64_t chunk_bytes>
-ROWGRAD_FLAT void rewrite_chunks(std::byte*& at, const std::byte* end, uint32_t mask) {
-  for (; end - at >= chunk_bytes; at += chunk_bytes) {
+// Rewrites `Bytes` at a time, which compiles to whole vectors, for as long as that fits before
+// `end`.
+template <int64_t Bytes>
+ROWGRAD_FLAT void rewrite_vectors(std::byte*& at, const std::byte* end, uint32_t mask) {
+  for (; end - at >= Bytes; at += Bytes) {
     Word* words = reinterpret_cast<Word*>(at);
-    for (int64_t index = 0; index < chunk_bytes / 4; ++index) words[index] ^= mask;
+    for (int64_t index = 0; index < Bytes / 4; ++index) words[index] ^= mask;
     asm volatile("" ::: "memory");  // else the outer loop is vectorised too, with shuffles
   }
 }
@@ -71,13 +72,13 @@ template <int Lines>
 ROWGRAD_FLAT void rewrite_row(const Region& region, int64_t row, uint32_t mask) {
   std::byte* at = region.first + row * region.stride;
   if constexpr (Lines > 0) {
-    rewrite_chunks<Lines * line_bytes>(at, at + Lines * line_bytes, mask);
+    rewrite_vectors<Lines * line_bytes>(at, at + Lines * line_bytes, mask);
   } else {
     const std::byte* end = at + region.bytes;
-    rewrite_chunks<line_bytes>(at, end, mask);
+    rewrite_vectors<line_bytes>(at, end, mask);
     if (at == end) return;
-    rewrite_chunks<16>(at, end, mask);
-    rewrite_chunks<4>(at, end, mask);
+    rewrite_vectors<16>(at, end, mask);
+    rewrite_vectors<4>(at, end, mask);
     if (at != end) *reinterpret_cast<HalfWord*>(at) ^= static_cast<uint16_t>(mask);
   }
 }
@@ -104,16 +105,16 @@ struct Digest {
 // Time follows the instructions for a row, so common widths get their own loops, and state of one
 // value a row takes no loop at all. The lookups are spread evenly among the rows.
 template <int Lines>
-ROWGRAD_FLAT uint32_t run_rows(const Piece& piece, Floor::Prefetch prefetch, uint32_t mask) {
+ROWGRAD_FLAT uint32_t run_rows(const Chunk& chunk, Floor::Prefetch prefetch, uint32_t mask) {
   constexpr size_t pages_together = 8;
-  const Regions regions = piece.regions;
-  const Region gradient = piece.gradient;
+  const Regions regions = chunk.regions;
+  const Region gradient = chunk.gradient;
   const bool has_row_state = regions[1].bytes == 4 && regions[2].bytes == 0;
   const bool gradient_is_alike = gradient.bytes == regions[0].bytes;
-  const uint32_t* const rows = piece.rows.data();
-  const uint32_t* const bags = piece.bags.data();
-  const size_t count = piece.rows.size();
-  const size_t lookups = piece.bags.size();
+  const uint32_t* const rows = chunk.rows.data();
+  const uint32_t* const bags = chunk.bags.data();
+  const size_t count = chunk.rows.size();
+  const size_t lookups = chunk.bags.size();
   const size_t lookups_per_row = lookups / std::max<size_t>(count, 1) + 1;
   Digest digest;
   size_t lookup = 0;
@@ -153,19 +154,19 @@ ROWGRAD_FLAT uint32_t run_rows(const Piece& piece, Floor::Prefetch prefetch, uin
   return digest.rest;
 }
 
-ROWGRAD_WIDEST_VECTORS uint32_t run_piece(const Piece& piece, Floor::Prefetch prefetch,
+ROWGRAD_WIDEST_VECTORS uint32_t run_chunk(const Chunk& chunk, Floor::Prefetch prefetch,
                                           uint32_t mask) {
-  const Region& weights = piece.regions[0];
+  const Region& weights = chunk.regions[0];
   const bool is_aligned =
       (reinterpret_cast<uintptr_t>(weights.first) | weights.stride) % line_bytes == 0;
   const auto has_lines = [&](int lines) {
     return is_aligned && weights.bytes == lines * line_bytes;
   };
-  if (has_lines(1)) return run_rows<1>(piece, prefetch, mask);
-  if (has_lines(2)) return run_rows<2>(piece, prefetch, mask);
-  if (has_lines(4)) return run_rows<4>(piece, prefetch, mask);
-  if (has_lines(8)) return run_rows<8>(piece, prefetch, mask);
-  return run_rows<0>(piece, prefetch, mask);
+  if (has_lines(1)) return run_rows<1>(chunk, prefetch, mask);
+  if (has_lines(2)) return run_rows<2>(chunk, prefetch, mask);
+  if (has_lines(4)) return run_rows<4>(chunk, prefetch, mask);
+  if (has_lines(8)) return run_rows<8>(chunk, prefetch, mask);
+  return run_rows<0>(chunk, prefetch, mask);
 }
 
 Region region_of(void* buffer, const Placement& placement, int64_t values, int64_t value_bytes) {
@@ -187,12 +188,12 @@ Regions regions_of(const kit::Instance& instance, const Table& table) {
 }
 
 // Rows narrower than a cache line cost a whole one. A lookup's gradient is mostly in a cache.
-int64_t cost_of(const Piece& piece) {
-  constexpr int64_t cached_share = 8;
+int64_t cost_of(const Chunk& chunk) {
+  constexpr int64_t cache_discount = 8;
   int64_t bytes = 0;
-  for (const Region& region : piece.regions) bytes += region.bytes;
-  return std::max(bytes, line_bytes) * detail::count_of(piece.rows) +
-         std::max(piece.gradient.bytes, line_bytes) * detail::count_of(piece.bags) / cached_share;
+  for (const Region& region : chunk.regions) bytes += region.bytes;
+  return std::max(bytes, line_bytes) * detail::count_of(chunk.rows) +
+         std::max(chunk.gradient.bytes, line_bytes) * detail::count_of(chunk.bags) / cache_discount;
 }
 
 // The runner's gradient, table after table. Without pooling it is that already.
@@ -212,14 +213,14 @@ Buffer<float> gradient_by_table(const kit::Runner& runner) {
   return {instance.context, copy};
 }
 
-// One piece for each table. `gradient` may be null.
-std::vector<Piece> touched_rows(const kit::Instance& instance, size_t batch, float* gradient) {
+// One chunk for each table. `gradient` may be null.
+std::vector<Chunk> touched_rows(const kit::Instance& instance, size_t batch, float* gradient) {
   const std::vector<Table>& tables = instance.tables.tables();
   const bool is_pooled = instance.tables.features()[0].pooling != Pooling::none;
   const std::vector<int64_t> ids = instance.ids(batch);
   const std::vector<int64_t> offsets = instance.offsets(batch);
   const size_t samples = (offsets.size() - 1) / tables.size();
-  std::vector<Piece> pieces;
+  std::vector<Chunk> chunks;
   for (size_t table = 0; table < tables.size(); ++table) {
     std::vector<std::pair<uint32_t, uint32_t>> lookups;
     for (size_t sample = 0, bag = table * samples; sample < samples; ++sample, ++bag) {
@@ -228,36 +229,36 @@ std::vector<Piece> touched_rows(const kit::Instance& instance, size_t batch, flo
       }
     }
     std::sort(lookups.begin(), lookups.end());
-    Piece& piece = pieces.emplace_back(Piece{regions_of(instance, tables[table]), {}});
+    Chunk& chunk = chunks.emplace_back(Chunk{regions_of(instance, tables[table]), {}});
     for (const auto& [row, bag] : lookups) {
-      if (piece.rows.empty() || piece.rows.back() != row) piece.rows.push_back(row);
-      if (gradient != nullptr) piece.bags.push_back(bag);
+      if (chunk.rows.empty() || chunk.rows.back() != row) chunk.rows.push_back(row);
+      if (gradient != nullptr) chunk.bags.push_back(bag);
     }
     if (gradient == nullptr) continue;
     const int64_t width = tables[table].width;
-    piece.gradient = region_of(gradient, {0, is_pooled ? width : instance.tables.output_width()},
+    chunk.gradient = region_of(gradient, {0, is_pooled ? width : instance.tables.output_width()},
                                width, sizeof(float));
     if (is_pooled) gradient += samples * width;
   }
-  return pieces;
+  return chunks;
 }
 
-std::vector<Piece> cut_evenly(const std::vector<Piece>& tables, int threads) {
+std::vector<Chunk> cut_evenly(const std::vector<Chunk>& tables, int threads) {
   int64_t total = 0;
-  for (const Piece& table : tables) total += cost_of(table);
-  const int64_t piece_bytes = std::max(total / (threads * pieces_per_thread), least_piece_bytes);
-  std::vector<Piece> pieces;
-  for (const Piece& table : tables) {
-    const int64_t count = cost_of(table) / piece_bytes + 1;
+  for (const Chunk& table : tables) total += cost_of(table);
+  const int64_t chunk_bytes = std::max(total / (threads * chunks_per_thread), least_chunk_bytes);
+  std::vector<Chunk> chunks;
+  for (const Chunk& table : tables) {
+    const int64_t count = cost_of(table) / chunk_bytes + 1;
     for (int64_t index = 0; index < count; ++index) {
       const auto part = [&](const std::vector<uint32_t>& all) {
         return std::vector(all.begin() + detail::count_of(all) * index / count,
                            all.begin() + detail::count_of(all) * (index + 1) / count);
       };
-      pieces.push_back({table.regions, part(table.rows), table.gradient, part(table.bags)});
+      chunks.push_back({table.regions, part(table.rows), table.gradient, part(table.bags)});
     }
   }
-  return pieces;
+  return chunks;
 }
 
 }  // namespace
@@ -276,25 +277,25 @@ Floor::Floor(kit::Runner& runner, Reads reads) : threads_(threads_of(runner.inst
                   "the floor needs host memory");
   if (reads == Reads::gradients_too) gradient_ = gradient_by_table(runner);
   for (size_t batch = 0; batch < instance.batches.size(); ++batch) {
-    pieces_.push_back(cut_evenly(touched_rows(instance, batch, gradient_.data()), threads_));
+    chunks_.push_back(cut_evenly(touched_rows(instance, batch, gradient_.data()), threads_));
   }
   choose_prefetch();
 }
 
 uint32_t Floor::run(size_t batch, uint8_t flip) const {
-  const std::vector<Piece>& pieces = pieces_.at(batch);
+  const std::vector<Chunk>& chunks = chunks_.at(batch);
   // Hidden from the optimizer, which could drop the stores if it knew that this is zero.
   const volatile uint32_t hidden_mask = flip * 0x01010101U;
   const uint32_t mask = hidden_mask;
   uint32_t digest = 0;
-  // Each thread has its own stretch of pieces, and so its own tables' gradients, unless it is done.
-  detail::cpu::ChunkQueue shares(detail::count_of(pieces), threads_);
+  // Each thread has its own range of chunks, and so its own tables' gradients, until that is done.
+  detail::cpu::ChunkQueue queue(detail::count_of(chunks), threads_);
 #ifdef _OPENMP
 #pragma omp parallel for num_threads(threads_) reduction(^ : digest)
 #endif
   for (int thread = 0; thread < threads_; ++thread) {
-    shares.drain(thread,
-                 [&](int64_t index) { digest ^= run_piece(pieces[index], prefetch_, mask); });
+    queue.drain(thread,
+                [&](int64_t index) { digest ^= run_chunk(chunks[index], prefetch_, mask); });
   }
   return digest;
 }
@@ -313,7 +314,7 @@ void Floor::choose_prefetch() {
   for (size_t call = 0; call < rounds * settings.size(); ++call) {
     prefetch_ = settings[call % settings.size()];
     const auto start = std::chrono::steady_clock::now();
-    run(call % pieces_.size());
+    run(call % chunks_.size());
     times[call % settings.size()].push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }

@@ -36,7 +36,7 @@ class Floor {
   using Regions = std::array<Region, 1 + detail::max_states>;  // the weights, then each state
 
   // A thread's unit of work: distinct rows of one table, ascending.
-  struct Piece {
+  struct Chunk {
     Regions regions;
     std::vector<uint32_t> rows;
     Region gradient{};
@@ -55,7 +55,7 @@ class Floor {
   int threads_;
   Prefetch prefetch_;
   Buffer<float> gradient_;
-  std::vector<std::vector<Piece>> pieces_;  // for each batch
+  std::vector<std::vector<Chunk>> chunks_;  // for each batch
 };
 
 // How many OpenMP threads a call with this Context gets.

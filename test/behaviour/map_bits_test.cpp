@@ -65,12 +65,12 @@ Records trained_on(MappedInstance& instance, Schedule schedule) {
 // The most distinct rows of the table that are in use at once.
 int64_t rows_in_use(Problem problem, int64_t table, Schedule schedule) {
   const Table& whole = problem.tables[table];
-  const size_t window = schedule == Schedule::each_alone ? 1 : 2;
+  const size_t held_batches = schedule == Schedule::each_alone ? 1 : 2;
   int64_t most = 1;
-  for (size_t first = 0; first + window <= batch_count;
+  for (size_t first = 0; first + held_batches <= batch_count;
        first += schedule == Schedule::accumulating ? 2 : 1) {
     std::set<int64_t> rows;
-    for (size_t batch = first; batch < first + window; ++batch) {
+    for (size_t batch = first; batch < first + held_batches; ++batch) {
       for_each_id(problem, problem.batches[batch], [&](int64_t owner, int64_t id) {
         if (owner == table && id >= 0 && id < whole.rows && id != whole.padding_id) rows.insert(id);
       });

@@ -97,7 +97,7 @@ TEST_P(Generated, EveryOptimizerFollowsTheOracleForThreeSteps) {
       ASSERT_TRUE(close(instance.weights(), oracle.weights));
       for (int state_index = 0; state_index < detail::state_slots; ++state_index) {
         ASSERT_TRUE(close(instance.state(state_index), oracle.state[state_index]))
-            << "state_index " << state_index;
+            << "state " << state_index;
       }
       ASSERT_EQ(instance.count(), problem.step.count + step);
     }

@@ -10,19 +10,21 @@ namespace {
 
 ROWGRAD_SUITE(Order, all_targets());
 
-float in_order(const Floats& terms) { return std::accumulate(terms.begin(), terms.end(), -0.0f); }
-
-float in_groups(Floats terms, size_t group) {
-  while (terms.size() > 1) {
-    Floats sums((terms.size() + group - 1) / group, -0.0f);
-    for (size_t at = 0; at < terms.size(); ++at) sums[at / group] += terms[at];
-    terms = sums;
-  }
-  return terms.at(0);
+float in_order(const Floats& addends) {
+  return std::accumulate(addends.begin(), addends.end(), -0.0f);
 }
 
-float in_runs(const Floats& terms) { return in_groups(terms, 64); }
-float in_pairs(const Floats& terms) { return in_groups(terms, 2); }
+float in_groups(Floats addends, size_t group) {
+  while (addends.size() > 1) {
+    Floats sums((addends.size() + group - 1) / group, -0.0f);
+    for (size_t at = 0; at < addends.size(); ++at) sums[at / group] += addends[at];
+    addends = sums;
+  }
+  return addends.at(0);
+}
+
+float in_runs(const Floats& addends) { return in_groups(addends, 64); }
+float in_pairs(const Floats& addends) { return in_groups(addends, 2); }
 
 Floats column_of(const Floats& values, int64_t column, int64_t width) {
   Floats result;
@@ -58,31 +60,31 @@ Floats expected_sums(const Floats& rows) {
   return sums;
 }
 
-TEST_P(Order, ABagIsSummedInRunsOf64WherePaddingKeepsItsSlot) {
+TEST_P(Order, ABagIsSummedInRunsOf64WherePaddingKeepsItsPlace) {
   for (const int64_t length : lengths) {
     SCOPED_TRACE(length);
     Problem problem = random_problem({{20, width}}, 1, length, OptimizerKind::sgd);
     problem.tables[0].padding_id = 7;
     HostBatch& batch = problem.batches[0];
     batch.sample_weights = Random(2).reals(length);
-    Floats terms;
+    Floats addends;
     for (int64_t position = 0; position < length; ++position) {
       const int64_t id = batch.ids[position];
       for (const float value : row_of(problem.weights[0], id, width)) {
-        terms.push_back(id == 7 ? -0.0f : batch.sample_weights[position] * value);
+        addends.push_back(id == 7 ? -0.0f : batch.sample_weights[position] * value);
       }
     }
-    const Floats sums = expected_sums(terms);
+    const Floats sums = expected_sums(addends);
     EXPECT_TRUE(same_bits(Instance(context(), problem).forward(), sums));
 
     problem.features[0].pooling = Pooling::mean;
-    const auto members = length - std::count(batch.ids.begin(), batch.ids.end(), 7);
+    const auto lookups = length - std::count(batch.ids.begin(), batch.ids.end(), 7);
     EXPECT_TRUE(same_bits(Instance(context(), problem).forward(),
-                          products(sums, Floats(width, 1 / static_cast<float>(members)))));
+                          products(sums, Floats(width, 1 / static_cast<float>(lookups)))));
   }
 }
 
-TEST_P(Order, ARowsOccurrencesAreSummedInRunsOf64) {
+TEST_P(Order, ARowsLookupsAreSummedInRunsOf64) {
   for (const int64_t length : lengths) {
     SCOPED_TRACE(length);
     // Row 0 comes first in sorted order, so runs counted from the start of the list would show.
@@ -90,14 +92,14 @@ TEST_P(Order, ARowsOccurrencesAreSummedInRunsOf64) {
     HostBatch& batch = problem.batches[0];
     batch.ids.assign(length, 1);
     batch.ids.resize(length + 5, 0);
-    const Floats terms = row_of(batch.gradient, 0, length * width);
+    const Floats addends = row_of(batch.gradient, 0, length * width);
     Instance instance(context(), problem);
     EXPECT_TRUE(same_bits(row_of(instance.sparse_gradient(instance.plan()).values, 1, width),
-                          expected_sums(terms)));
+                          expected_sums(addends)));
   }
 }
 
-TEST_P(Order, OccurrencesGoByBatchThenPositionAcrossSharingFeatures) {
+TEST_P(Order, LookupsGoByBatchThenPositionAcrossSharingFeatures) {
   constexpr int64_t samples = 50;
   constexpr int64_t bag_size = 3;
   Problem problem =
@@ -107,7 +109,7 @@ TEST_P(Order, OccurrencesGoByBatchThenPositionAcrossSharingFeatures) {
   problem.step.clamp = 0.6f;
   problem.batches.push_back(problem.batches[0]);
   Random random(3);
-  Floats terms;
+  Floats addends;
   for (HostBatch& batch : problem.batches) {
     batch.gradient = random.reals(count_of(batch.gradient));
     batch.sample_weights = random.reals(count_of(batch.ids));
@@ -116,14 +118,14 @@ TEST_P(Order, OccurrencesGoByBatchThenPositionAcrossSharingFeatures) {
       const int64_t sample = position / bag_size % samples;
       if (feature == 1) continue;
       for (const float g : row_of(batch.gradient, sample * 3 + feature, width)) {
-        terms.push_back(std::clamp(g * 0.7f, -0.6f, 0.6f) *
-                        (batch.sample_weights[position] * (1.0f / bag_size)));
+        addends.push_back(std::clamp(g * 0.7f, -0.6f, 0.6f) *
+                          (batch.sample_weights[position] * (1.0f / bag_size)));
       }
     }
   }
   Instance instance(context(), problem);
   EXPECT_TRUE(same_bits(row_of(instance.sparse_gradient(instance.plan()).values, 0, width),
-                        expected_sums(terms)));
+                        expected_sums(addends)));
 }
 
 TEST_P(Order, ARowIsSummedInAdjacentPairsAtAnyWidth) {
@@ -134,10 +136,10 @@ TEST_P(Order, ARowIsSummedInAdjacentPairsAtAnyWidth) {
     Floats paired;
     Floats serial;
     for (int64_t sample = 0; sample < samples; ++sample) {
-      const Floats terms =
+      const Floats addends =
           products(row_of(problem.batches[0].gradient, sample, columns), problem.weights[0]);
-      paired.push_back(in_pairs(terms));
-      serial.push_back(in_order(terms));
+      paired.push_back(in_pairs(addends));
+      serial.push_back(in_order(addends));
     }
     ASSERT_NE(paired, serial);
     EXPECT_TRUE(same_bits(Instance(context(), problem).sample_weight_gradient(), paired));

@@ -86,7 +86,7 @@ Cost measure(Machine& machine, const char* kernel, const Case& of, const Problem
   };
   int64_t bytes = of.width * size_of(of.dtype) * (of.path.is_long() ? 1 : 1 + of.path.lookups);
   for (int slot = 0; slot < detail::max_states && !of.path.is_long(); ++slot) {
-    bytes += 4 * state_width(problem.optimizer, problem.tables[0], slot);
+    bytes += 4 * kit::state_width(problem.optimizer, problem.tables[0], slot);
   }
   const Counts& counts = launch.counts;
   return {each(counts.vector), each(counts.scalar), each(counts.memory),

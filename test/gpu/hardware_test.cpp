@@ -47,13 +47,13 @@ TEST_P(Hardware, ManyLookupsOfManyRowsKeepTheirOrder) {
     const Tables tables(where, {{40'000'000, 1}}, {{0, Pooling::none}});
     const Buffer<int64_t> stored(where, ids);
     const Buffer<int64_t> offsets(where, {0, lookups});
-    const Buffer<float> terms(where, gradient);
+    const Buffer<float> gradients(where, gradient);
     const Batch batch{stored, offsets};
     Buffer<std::byte> workspace(where, workspace_size(where, tables, batch));
     Buffer<int64_t> rows(where, lookups);
     Buffer<int64_t> starts(where, 2);
     Buffer<float> values(where, lookups);
-    sparse_gradient(where, tables, plan(where, tables, batch, workspace), Input(terms),
+    sparse_gradient(where, tables, plan(where, tables, batch, workspace), Input(gradients),
                     {rows, values, starts});
     EXPECT_EQ(starts.read()[1], distinct);
     return values.read(0, distinct);

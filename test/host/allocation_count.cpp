@@ -75,7 +75,7 @@ bool can_count_allocations() { return counting; }
 Allocated allocated_in(const std::function<void()>& calls) {
   const Allocated before{allocations, allocated_bytes};
   calls();
-  return {allocations - before.blocks, allocated_bytes - before.bytes};
+  return {allocations - before.count, allocated_bytes - before.bytes};
 }
 
 }  // namespace rowgrad::test

@@ -7,7 +7,7 @@
 namespace rowgrad::test {
 
 struct Allocated {
-  int64_t blocks;
+  int64_t count;
   int64_t bytes;
 };
 

@@ -15,14 +15,14 @@ ROWGRAD_SUITE(Allocation, cpu_targets());
 TEST(AllocationCount, SeesMallocAndBothKindsOfNew) {
   if (!can_count_allocations()) GTEST_SKIP() << cannot_count;
   const Allocated allocated = allocated_in([] {
-    void* volatile block = std::malloc(8);
-    std::free(block);
-    block = ::operator new(16);
-    ::operator delete(block);
-    block = ::operator new (256, std::align_val_t{256});
-    ::operator delete (block, std::align_val_t{256});
+    void* volatile memory = std::malloc(8);
+    std::free(memory);
+    memory = ::operator new(16);
+    ::operator delete(memory);
+    memory = ::operator new (256, std::align_val_t{256});
+    ::operator delete (memory, std::align_val_t{256});
   });
-  EXPECT_EQ(allocated.blocks, 3);
+  EXPECT_EQ(allocated.count, 3);
   EXPECT_EQ(allocated.bytes, 8 + 16 + 256);
 }
 
@@ -56,7 +56,7 @@ void expect_no_allocation(const Context& context, const Problem& problem, bool h
     in.backward();
   };
   if (has_pool) every_call();
-  EXPECT_EQ(allocated_in(every_call).blocks, 0)
+  EXPECT_EQ(allocated_in(every_call).count, 0)
       << context.threads << " threads: " << describe(problem);
 }
 
@@ -103,7 +103,7 @@ TEST_P(Allocation, NoneInAStepThatMapsKeys) {
       flush(in.context, in.tables, in.storage, mapped.home);
     }
   };
-  EXPECT_EQ(allocated_in(steps).blocks, 0);
+  EXPECT_EQ(allocated_in(steps).count, 0);
   EXPECT_GT(mapped.contents(2).counts.write_backs, 0);
 }
 

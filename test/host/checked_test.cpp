@@ -62,23 +62,24 @@ TEST(Checked, RefusesAPlanThatItDidNotSeeMade) {
 
 TEST(Selftest, PassesOnTheCheckedDefaultBackEnd) {
   std::ostringstream log;
-  EXPECT_TRUE(run(Context{"checked"}, {40, 1000}, log)) << log.str();
+  EXPECT_TRUE(run_selftest(Context{"checked"}, {40, 1000}, log)) << log.str();
   EXPECT_TRUE(contains(log.str(), {"40 of 40"}));
 }
 
 TEST(Selftest, FailsOnAWrongBackEndAndGivesTheSeed) {
   for (const char* name : {"wrong", "checked:wrong"}) {
     std::ostringstream log;
-    EXPECT_FALSE(run(Context{name}, {3, 70}, log));
+    EXPECT_FALSE(run_selftest(Context{name}, {3, 70}, log));
     EXPECT_TRUE(contains(log.str(), {"seed 71", "wrong_sign", "of 3"}));
   }
 }
 
 TEST(Selftest, RefusesToPassWithoutRunning) {
   std::ostringstream log;
-  EXPECT_TRUE(throws(ErrorKind::argument, {"0"}, [&] { run(Context{"reference"}, {0}, log); }));
   EXPECT_TRUE(
-      throws(ErrorKind::unavailable, {"no such chip"}, [&] { run(Context{"absent"}, {}, log); }));
+      throws(ErrorKind::argument, {"0"}, [&] { run_selftest(Context{"reference"}, {0}, log); }));
+  EXPECT_TRUE(throws(ErrorKind::unavailable, {"no such chip"},
+                     [&] { run_selftest(Context{"absent"}, {}, log); }));
 }
 
 TEST(Selftest, NamesTheFirstDifferentElement) {
@@ -116,9 +117,9 @@ void note_shapes(const Problem& problem, std::set<std::string>& seen) {
   }
   for (const Feature& feature : problem.features) seen.insert(name_of(feature.pooling));
   for (const HostBatch& batch : problem.batches) {
-    std::map<int64_t, int> occurrences;
+    std::map<int64_t, int> lookups;
     for (const int64_t id : batch.ids) {
-      if (++occurrences[id] > 4096 && problem.features.size() == 1) seen.insert("hot row");
+      if (++lookups[id] > 4096 && problem.features.size() == 1) seen.insert("hot row");
     }
     for (size_t bag = 1; bag < batch.offsets.size(); ++bag) {
       const int64_t length = batch.offsets[bag] - batch.offsets[bag - 1];
@@ -130,7 +131,7 @@ void note_shapes(const Problem& problem, std::set<std::string>& seen) {
 
 TEST(Selftest, TheDefaultCasesReachTheRareShapes) {
   std::set<std::string> seen;
-  const Options options;
+  const SelftestOptions options;
   for (int index = 0; index < options.cases; ++index) {
     note_shapes(generate(options.seed + index), seen);
   }

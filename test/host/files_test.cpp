@@ -253,7 +253,7 @@ TEST_F(Files, FetchPassesOverBadDataAndDoesNotAllocate) {
     int64_t count = 0;
     const auto fetch = [&] { count = fetcher.fetch({ids, offsets}); };
     if (!can_count_allocations()) fetch();
-    EXPECT_EQ(can_count_allocations() ? allocated_in(fetch).blocks : 0, 0);
+    EXPECT_EQ(can_count_allocations() ? allocated_in(fetch).count : 0, 0);
     return count;
   };
   EXPECT_EQ(pages({0, 4, 4}), 0);

@@ -111,10 +111,10 @@ TEST_F(AtTheLimit, TheLastOfTheMostIdsAreLookedUpAndTrained) {
     const Tables tables = tables_for({{0, pooling}});
     Floats output(2);
     forward(host, tables, weights, batch, output);
-    const float terms = pooling == Pooling::sum ? 4096 : 1;
-    EXPECT_EQ(output, (Floats{5 * terms, 7})) << name_of(pooling);
+    const float lookups = pooling == Pooling::sum ? 4096 : 1;
+    EXPECT_EQ(output, (Floats{5 * lookups, 7})) << name_of(pooling);
     train(tables, batch, {output.data(), 2});
-    EXPECT_EQ(weights, (Floats{5 - 5 * terms * terms, 0})) << name_of(pooling);
+    EXPECT_EQ(weights, (Floats{5 - 5 * lookups * lookups, 0})) << name_of(pooling);
   }
 }
 

@@ -6,9 +6,9 @@
 #include <ostream>
 #include <tuple>
 
-namespace rowgrad::bench {
+namespace rowgrad::kit {
 void PrintTo(const Workload& workload, std::ostream* out) { *out << workload.name; }
-}  // namespace rowgrad::bench
+}  // namespace rowgrad::kit
 
 namespace rowgrad::simulator {
 namespace {

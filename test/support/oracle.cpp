@@ -163,7 +163,7 @@ Oracle::Oracle(const kit::Problem& problem) : problem_(problem), steps_(problem.
     weights.emplace_back(problem.weights[index].begin(), problem.weights[index].end());
     for (int state_index = 0; state_index < detail::max_states; ++state_index) {
       Doubles& values = state[state_index].emplace_back(
-          table.rows * state_width(problem.optimizer, table, state_index));
+          table.rows * kit::state_width(problem.optimizer, table, state_index));
       if (problem.state[state_index].empty()) continue;
       values.assign(problem.state[state_index][index].begin(),
                     problem.state[state_index][index].end());
@@ -225,7 +225,7 @@ std::vector<Oracle::Bag> Oracle::bags(size_t batch) const {
         if (unpooled_width > 0) result.push_back({feature, position * unpooled_width, {}});
         const int64_t id = given.ids[position];
         const bool left_out = id == table.padding_id && !keeps_padding;
-        if (id >= 0 && id < table.rows && !left_out) result.back().members.push_back(position);
+        if (id >= 0 && id < table.rows && !left_out) result.back().lookups.push_back(position);
       }
     }
   }
@@ -242,16 +242,16 @@ double Oracle::weight(size_t batch, const Bag& bag, int64_t position, int64_t co
   return weights[table][row * problem_.tables[table].width + column];
 }
 
-Doubles Oracle::shares(size_t batch, const Bag& bag, int64_t column) const {
-  const size_t count = bag.members.size();
+Doubles Oracle::derivatives(size_t batch, const Bag& bag, int64_t column) const {
+  const size_t count = bag.lookups.size();
   if (bag.feature.pooling == Pooling::mean) return Doubles(count, 1 / static_cast<double>(count));
   if (bag.feature.pooling != Pooling::max || count == 0) return Doubles(count, 1);
   const auto greatest =
-      std::max_element(bag.members.begin(), bag.members.end(), [&](int64_t a, int64_t b) {
+      std::max_element(bag.lookups.begin(), bag.lookups.end(), [&](int64_t a, int64_t b) {
         return weight(batch, bag, a, column) < weight(batch, bag, b, column);
       });
   Doubles result(count, 0);
-  result[greatest - bag.members.begin()] = 1;
+  result[greatest - bag.lookups.begin()] = 1;
   return result;
 }
 
@@ -268,10 +268,10 @@ Doubles Oracle::forward(size_t batch, double unwritten) const {
     const int64_t width = problem_.tables[bag.feature.table].width;
     std::fill_n(&output[bag.output], is_unpooled(problem_) ? shape.width : width, 0);
     for (int64_t column = 0; column < width; ++column) {
-      const Doubles share = shares(batch, bag, column);
-      for (size_t member = 0; member < share.size(); ++member) {
-        const int64_t position = bag.members[member];
-        output[bag.output + column] += share[member] * sample_weight(batch, bag, position) *
+      const Doubles derivative = derivatives(batch, bag, column);
+      for (size_t lookup = 0; lookup < derivative.size(); ++lookup) {
+        const int64_t position = bag.lookups[lookup];
+        output[bag.output + column] += derivative[lookup] * sample_weight(batch, bag, position) *
                                        weight(batch, bag, position, column);
       }
     }
@@ -284,10 +284,10 @@ Doubles Oracle::sample_weight_gradient(size_t batch) const {
   for (const Bag& bag : bags(batch)) {
     if (bag.feature.pooling == Pooling::max) continue;
     for (int64_t column = 0; column < problem_.tables[bag.feature.table].width; ++column) {
-      const Doubles share = shares(batch, bag, column);
-      for (size_t member = 0; member < share.size(); ++member) {
-        const int64_t position = bag.members[member];
-        result[position] += share[member] * gradient(batch, bag.output + column) *
+      const Doubles derivative = derivatives(batch, bag, column);
+      for (size_t lookup = 0; lookup < derivative.size(); ++lookup) {
+        const int64_t position = bag.lookups[lookup];
+        result[position] += derivative[lookup] * gradient(batch, bag.output + column) *
                             weight(batch, bag, position, column);
       }
     }
@@ -301,14 +301,14 @@ Oracle::RowGradients Oracle::row_gradients() const {
     for (const Bag& bag : bags(batch)) {
       const Table& table = problem_.tables[bag.feature.table];
       for (int64_t column = 0; !table.frozen && column < table.width; ++column) {
-        const Doubles share = shares(batch, bag, column);
-        for (size_t member = 0; member < share.size(); ++member) {
-          const int64_t position = bag.members[member];
+        const Doubles derivative = derivatives(batch, bag, column);
+        for (size_t lookup = 0; lookup < derivative.size(); ++lookup) {
+          const int64_t position = bag.lookups[lookup];
           const int64_t id = problem_.batches[batch].ids[position];
           if (id == table.padding_id || id < table.frozen_rows) continue;
           Doubles& row = rows[{bag.feature.table, id}];
           row.resize(table.width);
-          row[column] += share[member] * sample_weight(batch, bag, position) *
+          row[column] += derivative[lookup] * sample_weight(batch, bag, position) *
                          gradient(batch, bag.output + column);
         }
       }

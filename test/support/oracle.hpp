@@ -37,7 +37,7 @@ class Oracle {
   struct Bag {
     Feature feature;
     int64_t output;                // its first element
-    std::vector<int64_t> members;  // positions of the ids that take part
+    std::vector<int64_t> lookups;  // positions of the ids that take part
   };
 
   // Where a feature's bags have their rows in the output.
@@ -51,8 +51,8 @@ class Oracle {
   std::vector<Bag> bags(size_t batch) const;
   double sample_weight(size_t batch, const Bag& bag, int64_t position) const;
   double weight(size_t batch, const Bag& bag, int64_t position, int64_t column) const;
-  // The derivative of the bag's output in this column by each member's weighted row.
-  Doubles shares(size_t batch, const Bag& bag, int64_t column) const;
+  // The derivative of the bag's output in this column by each lookup's weighted row.
+  Doubles derivatives(size_t batch, const Bag& bag, int64_t column) const;
   double gradient(size_t batch, int64_t element) const;
   void update_row(int64_t table, int64_t row, const Doubles& g);
 

@@ -76,7 +76,7 @@ Problem random_problem(const std::vector<Table>& tables, int64_t bags, int64_t b
     problem.features.push_back({count_of(problem.features)});
     problem.weights.push_back(random.reals(table.rows * table.width));
     for (int64_t bag = 0; bag < bags; ++bag) {
-      for (int64_t member = 0; member < bag_size; ++member) {
+      for (int64_t lookup = 0; lookup < bag_size; ++lookup) {
         batch.ids.push_back(random.below(table.rows));
       }
       batch.offsets.push_back(count_of(batch.ids));
