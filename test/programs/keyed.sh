@@ -13,8 +13,7 @@ test_keeps_the_key_that_stays() {
 
 test_is_the_program_in_the_manual() {
   # shellcheck disable=SC2016 # the backticks are Markdown's
-  sed -n '/^## Keyed and cached tables$/,$ p' "$root/docs/cpp.md" |
-    sed -n '/^```cpp$/,$ { /^```cpp$/d; /^```$/q; p; }' >manual.cpp
+  sed -n '/^```cpp$/,$ { /^```cpp$/d; /^```$/q; p; }' "$root/docs/cpp-keyed.md" >manual.cpp
   succeeds diff -u manual.cpp "$example"
   (($(wc -l <"$example") <= 30)) || fail "it is longer than 30 lines"
 }
