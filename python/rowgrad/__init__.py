@@ -1,4 +1,9 @@
-"""Kernels that train embedding tables. See rowgrad.nn, rowgrad.optim and rowgrad.fbgemm."""
+"""Kernels that train embedding tables, with the same bits on the CPU and on GPUs.
+
+:mod:`rowgrad.nn` has the modules and :mod:`rowgrad.optim` the optimizers. :mod:`rowgrad.fbgemm`
+replaces FBGEMM's training modules, and :mod:`rowgrad.torchrec` puts the kernels under TorchRec. The
+errors that all of them raise are defined here.
+"""
 
 import importlib.util
 from types import ModuleType
@@ -31,9 +36,16 @@ __version__ = _core.version
 
 
 def check() -> None:
-    """Waits for the GPUs, and raises the bad ids and offsets that any lookup has met on them.
+    """Waits for the GPUs, and raises any error that a lookup has met on them.
 
-    Each is raised once. The CPU raises at the lookup, so there this does nothing.
+    A lookup on a GPU does not wait for its kernel, so a bad id or offset is reported later. Call
+    this after an evaluation, and now and then if you replay a CUDA graph. Each error is raised only
+    once. The CPU raises at the lookup itself, so there this does nothing.
+
+    Raises:
+        IdError: A lookup had an id outside its table.
+        ArgumentError: A lookup had bad offsets.
+        CapacityError: A batch did not fit in a keyed table or a cache.
     """
     importlib.import_module("._faults", __name__).check()
 

@@ -20,7 +20,13 @@ def _gpu_platforms() -> list[str]:
 
 
 def get_include() -> str:
-    """The folder that holds <rowgrad/rowgrad.hpp>."""
+    """Returns the folder that holds ``rowgrad/rowgrad.hpp``, for building a C++ extension.
+
+    ``python -m rowgrad --cflags --libs`` prints all the flags that such a build needs.
+
+    Raises:
+        Error: The package was not installed with its headers.
+    """
     return str(_installed("include"))
 
 

@@ -21,15 +21,26 @@ Factory = Callable[[list[Tensor]], torch.optim.Optimizer]
 
 
 class Combined(torch.optim.Optimizer):
-    """Gives a model's tables to an optimizer from rowgrad.optim, and the rest to any other.
+    """One optimizer for a whole model: one of rowgrad's for its tables, and any for the rest.
+
+    Use it where a framework expects a single optimizer, as Lightning and Hugging Face's ``Trainer``
+    do. ``param_groups`` has the groups of both optimizers, each marked with ``"part": "tables"`` or
+    ``"part": "rest"``.
 
     Args:
-        model: its tables are the parameters of its table-batched modules, and the weights of its
-            rowgrad.nn.Embedding and EmbeddingBag modules.
-        tables, rest: each makes an optimizer from a list of parameters, as an optimizer's class or
-            a functools.partial of one does. `rest` is needed only if there are such parameters.
+        model: The model. Its tables are the parameters of its table-batched modules, and the
+            weights of its :class:`rowgrad.nn.Embedding` and :class:`rowgrad.nn.EmbeddingBag`
+            modules.
+        tables: Makes an optimizer of :mod:`rowgrad.optim` from a list of parameters, as
+            ``functools.partial(RowwiseAdagrad, lr=0.05)`` does.
+        rest: Makes any optimizer for the other parameters in the same way. It is needed only if the
+            model has such parameters.
 
-    `param_groups` has the groups of both, each with the entry "part": "tables" or "rest".
+    Attributes:
+        defaults: The default settings that both optimizers have, which a scheduler may read.
+
+    Raises:
+        ArgumentError: The model has no table of rowgrad's. Call :func:`rowgrad.nn.convert` first.
     """
 
     def __init__(
@@ -112,7 +123,13 @@ class Combined(torch.optim.Optimizer):
         return ours
 
     def add_param_group(self, param_group: Group) -> None:
-        """As torch's. A group of drop-in modules' weights needs "part": "tables"."""
+        """Adds a parameter group to one of the two optimizers.
+
+        Args:
+            param_group: A group as in torch. Table-batched weights go to the tables' optimizer, and
+                other parameters to the other one. For the weight of a drop-in module, put
+                ``"part": "tables"`` in the group.
+        """
         parts = self._parts.values()
         if not any(param_group is each for part in parts for each in part.param_groups):
             self._add_to_part(param_group)
@@ -142,7 +159,7 @@ class Combined(torch.optim.Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
-        """That of both parts."""
+        """The state of both optimizers, as one mapping from each parameter to its state."""
         return _States(self)
 
     @state.setter
@@ -153,7 +170,11 @@ class Combined(torch.optim.Optimizer):
             self.state.update(entries)
 
     def share_memory(self) -> None:
-        """For hogwild. Both optimizers must have this method."""
+        """Moves the state of both optimizers to shared memory, for hogwild training.
+
+        Raises:
+            ArgumentError: One of the optimizers has no ``share_memory`` method.
+        """
         parts: Any = self._dealt().values()
         for part in parts:
             if not hasattr(part, "share_memory"):
@@ -164,16 +185,26 @@ class Combined(torch.optim.Optimizer):
     # The step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's."""
+        """Resets the gradients of both optimizers' parameters.
+
+        Args:
+            set_to_none: Sets each ``.grad`` to ``None``. Otherwise it is filled with zeros.
+        """
         for part in self._dealt().values():
             part.zero_grad(set_to_none)
 
     @_torch_private.outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Steps the tables and then the rest, so that an error of the tables' changes nothing.
+        """Steps the tables and then the rest, so that an error in the tables changes nothing.
 
         An optimizer that needs the closure, as LBFGS does, goes first instead, and the tables take
         the gradient of its last call.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss.
+
+        Returns:
+            The closure's loss, or ``None`` without a closure.
         """
         parts, loss = self._dealt(), None
         if closure is not None and _REST in parts and _needs_closure(parts[_REST]):
@@ -190,13 +221,17 @@ class Combined(torch.optim.Optimizer):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's layout, with the parameters numbered through all the groups."""
+        """Returns both optimizers' state and groups, in the layout of a single torch optimizer."""
         parameters = [each for group in self.param_groups for each in group["params"]]
         (ours := self._ours())._complete_state()
         return _optimizer_state.saved(ours, parameters, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's. Each part loads its own share, in its own way."""
+        """Loads the result of :meth:`state_dict`. Each optimizer loads its own part.
+
+        Raises:
+            ArgumentError: The saved groups differ from this optimizer's in their parts or sizes.
+        """
         # As the last of the hooks, this sees what the others have made of the state dict.
         marks = _optimizer_state.marks_of(state_dict)
         with self.register_load_state_dict_pre_hook(lambda _, given: self._load(given, marks)):

@@ -1,22 +1,30 @@
-"""Each error is also what torch raises for the same mistake."""
+"""The package's errors. Each also derives from the class that torch raises for the same mistake."""
 
 
 class Error(RuntimeError):
-    """The base of rowgrad's errors. On its own: a missing back end, or a failed device."""
+    """The base class of rowgrad's errors.
+
+    It is raised itself when the caller's arguments are not at fault, as for a missing back end, a
+    failed device or a file that cannot be written.
+    """
 
 
 class ArgumentError(Error, ValueError):
-    """A wrong device, dtype, shape, setting or offset. Nothing has changed."""
+    """A device, dtype, shape, setting or offset is wrong. The call has changed nothing."""
 
 
 class IdError(Error, IndexError):
-    """An id outside its table. No weight or state has changed."""
+    """An id lies outside its table. No weight or optimizer state has changed."""
 
 
 class CapacityError(Error):
-    """The rows in use would not fit in a keyed table or a cache. Nothing has changed."""
+    """The rows in use do not fit in a keyed table or a cache. The call has changed nothing.
 
-    # The table's first feature, the slots needed, and whether they are for candidates.
+    A row is in use from its lookup until its gradient has been stepped or dropped.
+    """
+
+    # The binding sets this, so that a table can grow and try again. It holds the table's first
+    # feature, the number of slots needed, and whether they are needed for candidates.
     _shortage: tuple[int, int, bool] | None = None
 
 

@@ -17,15 +17,19 @@ SEQUENCE_POOLINGS = ("none", "sequence")
 
 
 class Bags(NamedTuple):
-    """A feature's ids, with their weights or with the bounds of each sample's bag.
+    """One feature's input to a call by name, for bags that differ in length or have weights.
 
-    Args:
-        ids: 1-D if there are lengths or offsets. Otherwise any ids that a feature takes.
-        weights: one for each id.
-        lengths: the number of ids in each bag.
-        offsets: where each bag starts.
-        include_last_offset: whether the offsets end with the number of ids, as for torch's
-            EmbeddingBag. It may be left out if another pooled feature tells the batch size.
+    Give ``lengths`` or ``offsets``, and not both. With neither, the shape of ``ids`` defines the
+    bags, as it does for a plain tensor.
+
+    Attributes:
+        ids: The ids, as int32 or int64. With lengths or offsets they must be 1-D.
+        weights: A floating-point factor for each id, in the shape of ``ids``. Max pooling takes
+            none.
+        lengths: The number of ids in each sample's bag.
+        offsets: The position in ``ids`` at which each sample's bag starts.
+        include_last_offset: Whether the offsets end with the number of ids, as for torch's
+            ``EmbeddingBag``. It may be left out if another pooled feature tells the batch size.
     """
 
     ids: Tensor

@@ -12,7 +12,16 @@ from ._named_inputs import Feature
 
 
 class NamedOutputs(dict[str, Tensor]):
-    """Each feature's output by its name, in the order of the module's features."""
+    """The result of a call by name: a dict from each feature's name to its output.
+
+    The features are in the module's order. A pooled feature's output has a row for each sample. A
+    sequence's has the shape of its ids followed by the table's width, and is a jagged nested tensor
+    if its samples may differ in length.
+
+    Args:
+        features: The outputs by name, in any form that ``dict`` takes.
+        pooled: The value of :attr:`pooled`.
+    """
 
     def __init__(
         self,
@@ -24,7 +33,11 @@ class NamedOutputs(dict[str, Tensor]):
 
     @property
     def pooled(self) -> Tensor:
-        """The pooled features side by side, with a row for each sample. Theirs are its views."""
+        """All the pooled features side by side, with a row for each sample.
+
+        It costs no copy, since the features' own outputs are views of it. It raises
+        ``AttributeError`` if no feature is pooled.
+        """
         if self._pooled is None:
             raise AttributeError(
                 "no feature is pooled, or these outputs were rebuilt from their entries"

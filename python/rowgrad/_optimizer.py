@@ -1,4 +1,8 @@
-"""The step that the optimizers share."""
+"""The step that all the optimizers share.
+
+A step is all or nothing. It first goes through every parameter and prepares an action for it, which
+is where any error is raised, and only then runs the actions.
+"""
 
 import contextlib
 import functools
@@ -35,12 +39,15 @@ def _has_nonzero(gradient: Tensor) -> bool:
 
 
 class Optimizer(OptimizerBase):
-    """Only rows that have a gradient move, and only their state."""
-
-    # Torch marks these two for its profiler, which costs more than a small step, even if none runs.
+    """The base of the classes in rowgrad.optim, which only declare their settings and state."""
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps ``step`` for hooks and the profiler. Torch calls this, and you need not.
+
+        Torch's own wrapper costs more than a small step, so it runs only if a hook is registered or
+        a profiler is running.
+        """
         marked = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -52,7 +59,11 @@ class Optimizer(OptimizerBase):
         return step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's."""
+        """Resets the gradients, and drops any that table-batched modules have deferred.
+
+        Args:
+            set_to_none: Sets each ``.grad`` to ``None``. Otherwise it is filled with zeros.
+        """
         if set_to_none and not _torch_private.is_watched():
             if _PLAIN.issuperset(map(type, parameters := self._parameters())):
                 for parameter in parameters:
@@ -62,7 +73,17 @@ class Optimizer(OptimizerBase):
 
     @_torch_private.outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Applies the gradients, all or none. Those of a TableBatchedEmbedding are then gone."""
+        """Updates every parameter that has a gradient. If it raises, none has changed.
+
+        The step uses up the gradient of a table-batched module, so a second step leaves those
+        tables alone. Ctrl-C waits until the step has ended.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss.
+
+        Returns:
+            The closure's loss, or ``None`` without a closure.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -35,7 +35,7 @@ alive: "weakref.WeakSet[OptimizerBase]" = weakref.WeakSet()
 
 
 class OptimizerBase(torch.optim.Optimizer):
-    """Optimizer adds the step."""
+    """The part of an optimizer that does not step. Its subclass Optimizer adds the step."""
 
     # Settings may choose another of the library's kinds, whose state then begins with the class's.
     # An instance has the kind with the most state that it has needed so far.
@@ -82,7 +82,13 @@ class OptimizerBase(torch.optim.Optimizer):
         self._homes: dict[int, dict[str, Home]] = {}
 
     def add_param_group(self, param_group: Group) -> None:
-        """As torch's. One with a "table" and no parameters has the settings of that table."""
+        """Adds a parameter group, as torch's optimizers do.
+
+        Args:
+            param_group: The parameters under ``"params"``, and the settings that differ from the
+                defaults. A group with no parameters and with a name under ``"table"`` holds the
+                settings of that table of a table-batched module, as ``table_settings`` does.
+        """
         if isinstance(param_group, dict) and _table_groups.is_for_table(param_group):
             return self._add_table_group(param_group)
         # Torch goes through every earlier group for each new one, so it is shown only the first.
@@ -345,7 +351,14 @@ class OptimizerBase(torch.optim.Optimizer):
             owner.homes.restart(self, state, group, tables)
 
     def share_memory(self) -> None:
-        """Makes all the state now, in memory that is shared with other processes, for hogwild."""
+        """Makes all the state now, and moves it to memory that other processes can share.
+
+        For hogwild training, call this and the model's ``share_memory()`` before the processes
+        start.
+
+        Raises:
+            ArgumentError: The state of some parameter lies in files.
+        """
         _stored_state.refuse_sharing(self)
         self._make_state()
         for state in self.state.values():
@@ -353,10 +366,25 @@ class OptimizerBase(torch.optim.Optimizer):
                 tensor.share_memory_()
 
     def state_dict(self) -> dict[str, Any]:
-        """Like torch's. Its tensors share the state's memory until another state is loaded."""
+        """Returns the state and the parameter groups, in torch's layout.
+
+        As in torch, the tensors share the state's memory and so follow later steps. Loading another
+        state dict does not change them. The state of keyed tables is a copy, listed by key.
+        """
         self._complete_state()
         return _optimizer_state.saved(self, self._parameters(), super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Like torch's, but the state stays float32 whatever the parameters are."""
+        """Loads the state and the groups' settings.
+
+        Unlike torch's optimizers, it keeps the state in float32 whatever the parameters' dtype.
+
+        Args:
+            state_dict: The result of :meth:`state_dict`. ``SGD``, ``Adagrad`` and ``SparseAdam``
+                also take that of torch's class of the same name.
+
+        Raises:
+            ArgumentError: The state is for other tables or shapes, has a later format, or uses an
+                option of torch's that this optimizer lacks.
+        """
         _optimizer_state.load(self, state_dict, super().load_state_dict)

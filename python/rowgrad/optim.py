@@ -1,15 +1,13 @@
-"""Optimizers that run on rowgrad's kernels. docs/numerics.md has their formulas.
+"""Optimizers that update only the rows that were looked up.
 
-They take any float32, float16 or bfloat16 parameter, with a sparse gradient or a dense one, and
-the parameters of a TableBatchedEmbedding, whose gradient is then never built. All of them take:
+Each is a :class:`torch.optim.Optimizer` for float32, float16 and bfloat16 parameters. Given the
+parameters of a :class:`~rowgrad.nn.TableBatchedEmbedding`, it steps straight from the ids and the
+output's gradient, so the tables' own gradient is never built. With such a gradient or a sparse one,
+the other rows and their state stay as they are: a row's momentum and weight decay wait until it is
+looked up again. With a dense gradient on an ordinary parameter, every row moves.
 
-max_gradient
-    Clamps each element of the incoming gradient to this magnitude.
-stochastic_rounding, seed
-    How 16-bit parameters are rounded. State is always float32.
-table_settings
-    For tables of a TableBatchedEmbedding, by name, the settings that differ: {"item": {"lr": 0.5}}.
-    Each gets a parameter group of its own, after the others.
+Rows lie along a parameter's first dimension, and state is always float32. :class:`SGD` explains the
+arguments that all the optimizers take, and the manual's page on numerics has their formulas.
 """
 
 from collections.abc import Sequence
@@ -39,7 +37,34 @@ __all__ = [
 
 
 class SGD(Optimizer):
-    """Gradient descent, with torch's momentum and weight decay on the rows that have a gradient."""
+    """Gradient descent, with torch's momentum and weight decay on the rows that have a gradient.
+
+    It also loads the state dicts of :class:`torch.optim.SGD`. With momentum, its state is
+    ``momentum_buffer``.
+
+    Args:
+        params: The parameters, or dicts that define parameter groups. Give it all the parameters of
+            a table-batched module, ``gradient_norm`` included.
+        lr: The learning rate. It may be a tensor of one element, also on a GPU.
+        momentum: The factor by which a row's momentum decays in each of that row's steps.
+        weight_decay: Adds this multiple of a row to the row's gradient.
+        nesterov: Uses Nesterov's momentum. It needs a ``momentum`` above zero.
+        max_gradient: Clamps each element of the incoming gradient to this magnitude. For a
+            table-batched module that is the output's gradient, before it is summed into rows.
+        stochastic_rounding: Rounds 16-bit parameters up or down at random, in proportion to the
+            distance, so that small updates are not lost. Otherwise they are rounded to nearest.
+        seed: The seed of that rounding, from 0 to ``2**63 - 1``. The same seed gives the same bits.
+        table_settings: The settings that differ for some tables of a table-batched module, by table
+            name, as in ``{"item": {"lr": 0.5}}``. Each such table gets a parameter group of its
+            own, after the other groups, which a scheduler drives like any other.
+
+    Raises:
+        ArgumentError: A setting is out of range, or a trained parameter has another dtype.
+
+    Attributes:
+        param_groups: The parameter groups, as in torch. A table that has settings of its own has a
+            group with no parameters, and with the table's name under ``"table"``.
+    """
 
     _kind = "sgd"
     _other_kinds = {
@@ -89,7 +114,18 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """Adagrad, with a sum of squares for each element."""
+    """Adagrad, which keeps a sum of squared gradients for each element.
+
+    It also loads the state dicts of :class:`torch.optim.Adagrad`. Its state is ``sum``. The
+    arguments that are not listed here are those of :class:`SGD`.
+
+    Args:
+        eps: Is added to the square root of the sum, so that nothing is divided by zero.
+        initial_accumulator_value: The value at which the sums start.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
+    """
 
     _kind = "adagrad"
     _state_names = ("sum",)
@@ -122,9 +158,19 @@ class Adagrad(Optimizer):
 
 
 class RowwiseAdagrad(Optimizer):
-    """Adagrad with one sum for each row.
+    """Adagrad with one sum for each row, to which a step adds the row's mean squared gradient.
 
-    `decay` is "l2" or "decoupled". `max_norm` scales an updated row down to that length.
+    Its state, ``sum``, takes only four bytes a row, which makes it the usual choice for large
+    tables. The arguments that are not listed here are those of :class:`Adagrad`.
+
+    Args:
+        weight_decay: The strength of the decay that ``decay`` chooses.
+        decay: ``"l2"`` adds ``weight_decay`` times the row to its gradient. ``"decoupled"`` shrinks
+            the row itself, and leaves the sum out of it.
+        max_norm: Scales an updated row down to this L2 norm if it is longer.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
     """
 
     _kind = "rowwise_adagrad"
@@ -206,10 +252,21 @@ class _WithMomentsAndDecay(_WithMoments):
 
 
 class Adam(_WithMoments):
-    """Adam. Its weight decay is decoupled, as in torch's AdamW.
+    """Adam, with weight decay that is decoupled as in :class:`torch.optim.AdamW`.
 
-    With `rowwise_bias_correction`, each row counts its own steps, so that a rare row's first step
-    is as long as the rate, however late it comes.
+    Its state is ``exp_avg`` and ``exp_avg_sq``, each as large as the parameter. The arguments that
+    are not listed here are those of :class:`SGD`.
+
+    Args:
+        betas: The factors by which the averages of the gradient and of its square decay.
+        eps: Is added to the square root of the second average, so that nothing is divided by zero.
+        weight_decay: A step also takes ``lr * weight_decay`` times the row away from it.
+        rowwise_bias_correction: Corrects each row's bias by that row's own count of steps, which is
+            kept in the state ``row_counter``. Otherwise the whole parameter's count is used, so a
+            row that first appears late takes a step about three times as long as the rate.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
     """
 
     _kind = "adam"
@@ -251,7 +308,14 @@ class Adam(_WithMoments):
 
 
 class SparseAdam(_WithMoments):
-    """Torch's SparseAdam, which unlike Adam adds `eps` before it corrects the bias."""
+    """Adam with the formula of :class:`torch.optim.SparseAdam`, whose state dicts it loads.
+
+    It adds ``eps`` before it corrects the bias, and has no weight decay. Otherwise its arguments
+    and state are those of :class:`Adam`.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
+    """
 
     _kind = "sparse_adam"
     _needs_whole_rows = False
@@ -282,25 +346,53 @@ class SparseAdam(_WithMoments):
 
 
 class PartialRowwiseAdam(_WithMomentsAndDecay):
-    """Adam with one second moment for each row."""
+    """Adam with one second moment for each row, which about halves the state.
+
+    Its arguments are those of :class:`Adam`.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
+    """
 
     _kind = "partial_rowwise_adam"
 
 
 class LAMB(_WithMomentsAndDecay):
-    """Adam, with each row's step scaled to that row's length."""
+    """Adam, with each row's step scaled so that its length is ``lr`` times the row's length.
+
+    Its arguments and state are those of :class:`Adam`.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
+    """
 
     _kind = "lamb"
 
 
 class PartialRowwiseLAMB(_WithMomentsAndDecay):
-    """LAMB with one second moment for each row."""
+    """:class:`LAMB` with one second moment for each row, which about halves the state.
+
+    Its arguments are those of :class:`Adam`.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
+    """
 
     _kind = "partial_rowwise_lamb"
 
 
 class LARS(Optimizer):
-    """Momentum, with each row's rate scaled by `trust` and the ratio of weight to gradient."""
+    """Momentum, with each row's rate scaled by the ratio of its weight's norm to its gradient's.
+
+    Its state is ``momentum_buffer``. The arguments that are not listed here are those of
+    :class:`SGD`.
+
+    Args:
+        trust: The factor on that ratio. FBGEMM calls it ``eta``.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
+    """
 
     _kind = "lars"
     _state_names = ("momentum_buffer",)
@@ -332,9 +424,20 @@ class LARS(Optimizer):
 
 
 class FTRL(Optimizer):
-    """FTRL-Proximal, whose `l1` holds weights at exactly zero. It keeps initial weights.
+    """FTRL-Proximal (McMahan et al., 2013), which holds weights at exactly zero under ``l1``.
 
-    The settings are those of McMahan et al. (2013). Keras's L2 strength is half of `l2`.
+    It starts from the parameter's initial values, and not from zero. Its state is ``sum`` and
+    ``clamped_linear``. The arguments that are not listed here are those of :class:`SGD`, and ``lr``
+    is the paper's alpha.
+
+    Args:
+        l1: The strength of the L1 penalty.
+        l2: The strength of the L2 penalty. Keras's L2 strength is half of this.
+        beta: Is added to the square root of each element's sum of squared gradients, which shortens
+            the first steps.
+
+    Attributes:
+        param_groups: As for :class:`SGD`.
     """
 
     _kind = "ftrl"

@@ -16,9 +16,26 @@ from ._tables import Tables
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(Tables):
-    """Tables in one flat parameter, `weights`, which gets an ordinary dense gradient.
+    """Tables without an optimizer, which get an ordinary dense gradient.
 
-    The arguments and the state dict are those of FBGEMM's module of this name. A bad id raises.
+    The arguments and the state dict are those of FBGEMM's module of this name, so checkpoints pass
+    both ways. An id outside its table always raises. The arguments that are not listed here are
+    those of :class:`SplitTableBatchedEmbeddingBagsCodegen`.
+
+    Args:
+        embedding_specs: The ``(rows, width)`` of each table.
+        use_cpu: Puts the tables on the CPU. Otherwise they are on the current GPU.
+        use_mtia: Must be ``False``.
+
+    Attributes:
+        weights: The flat parameter that holds all the tables.
+        weights_physical_offsets: Where each table starts in ``weights``, and then its length.
+        total_D: The sum of the features' widths, which is the width of a pooled output.
+        max_D: The width of the widest table.
+        output_dtype: The torch dtype of the output.
+        embedding_specs: The constructor's argument of that name.
+        pooling_mode: The constructor's argument of that name.
+        use_cpu: The constructor's argument of that name.
     """
 
     def __init__(
@@ -60,7 +77,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Tables):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: _batches.RankSizes | None = None,
     ) -> Tensor:
-        """As SplitTableBatchedEmbeddingBagsCodegen's."""
+        """Looks up a batch, as :meth:`SplitTableBatchedEmbeddingBagsCodegen.forward` does."""
         by_rank = batch_size_per_feature_per_rank
         output = self._look_up_by_feature(
             indices, offsets, per_sample_weights, feature_requires_grad, by_rank
@@ -69,6 +86,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Tables):
 
     @property
     def weights_precision(self) -> Enum:
+        """The tables' present dtype, as a member of the enum that the constructor was given."""
         return _options.precision_of(self.weights.dtype, self._precisions)
 
     def _lookup(self, batch: Batch, dtype: torch.dtype | None) -> Tensor:

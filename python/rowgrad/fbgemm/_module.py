@@ -20,10 +20,82 @@ from ._split_tables import FusedTables
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
-    """Tables that are updated during backward, described as for FBGEMM's module of this name.
+    """Tables that update themselves in the backward pass, as FBGEMM's module of this name does.
 
-    The enums may be FBGEMM's or those of rowgrad.fbgemm. docs/fbgemm.md lists the options that are
-    refused, those that have no effect, and where the behaviour differs.
+    The tables start at zero. ``load_state_dict`` also takes FBGEMM's state dicts, but
+    ``state_dict`` is in rowgrad's own format. As in FBGEMM, an optimizer ignores the settings that
+    it lacks.
+
+    These arguments are accepted and have no effect: ``cache_reserved_memory``, ``cache_precision``,
+    ``enforce_hbm``, ``use_experimental_tbe``, ``prefetch_pipeline``, ``multipass_prefetch_config``,
+    ``uvm_host_mapped``, ``embedding_table_index_type``, ``embedding_table_offset_type``,
+    ``res_params``, ``is_qr_tbe``, ``ar_alpha``, ``ema_beta`` and ``min_shrinkage``.
+
+    These are refused if they are set: ``gather_uvm_cache_stats``, ``ensemble_mode``,
+    ``emainplace_mode``, ``counter_based_regularization``, ``cowclip_regularization``,
+    ``uvm_non_rowwise_momentum``, ``stats_reporter_config``, ``global_weight_decay``,
+    ``tbe_input_multiplexer_config``, ``enable_raw_embedding_streaming`` and
+    ``preallocated_host_buffers``.
+
+    Args:
+        embedding_specs: For each table its rows, its width, its :class:`EmbeddingLocation` and its
+            :class:`ComputeDevice`.
+        feature_table_map: The index of the table that each feature reads. By default each table has
+            one feature.
+        cache_algorithm: The :class:`CacheAlgorithm` of ``MANAGED_CACHING`` tables.
+        cache_load_factor: The fraction of such a table's rows that its cache holds at first.
+        cache_sets: If it is above zero, the caches have 32 rows for each set in all instead.
+        weights_precision: The :class:`SparseType` of the tables.
+        output_dtype: The :class:`SparseType` of the output.
+        optimizer: The :class:`EmbOptimType` that updates the tables.
+        record_cache_metrics: If any of its flags is set, :meth:`get_cache_miss_counter` counts, and
+            each call waits for a GPU.
+        stochastic_rounding: Rounds 16-bit tables stochastically, with ``torch.initial_seed()`` as
+            the seed.
+        gradient_clipping: Clamps each element of the output's gradient to ``max_gradient``.
+        max_gradient: The magnitude for ``gradient_clipping``.
+        max_norm: The longest that row-wise Adagrad lets an updated row be, or 0 for no limit.
+        learning_rate: The learning rate.
+        eps: The term that keeps Adagrad, Adam and LAMB from dividing by zero.
+        momentum: The momentum of LARS.
+        weight_decay: The strength of weight decay, for row-wise Adagrad, Adam, LAMB and LARS.
+        weight_decay_mode: The :class:`WeightDecayMode` of row-wise Adagrad.
+        eta: The ``trust`` of LARS.
+        beta1: The decay of the first moment, for Adam and LAMB.
+        beta2: The decay of the second moment, for Adam and LAMB.
+        pooling_mode: The :class:`PoolingMode` of all the features.
+        device: The module's device. By default it follows from the tables' locations.
+        bounds_check_mode: The :class:`BoundsCheckMode`. The environment variable
+            ``FBGEMM_TBE_BOUNDS_CHECK_MODE`` overrides it.
+        table_names: A name for each table, which errors and :meth:`table` use. By default a table's
+            name is its index, as a string.
+        optimizer_state_dtypes: May name only ``FP32``.
+        extra_optimizer_config: An object whose ``use_rowwise_bias_correction`` turns on that
+            setting of Adam. Its other flags must be off.
+        embedding_shard_info: For each table that is a shard, the whole table's rows and width and
+            the shard's first row and column, so that it rounds as the whole table would.
+        ftrl_l1_reg: The ``l1`` of FTRL.
+        ftrl_l2_reg: The ``l2`` of FTRL.
+        ftrl_beta: The ``beta`` of FTRL.
+
+    Attributes:
+        weight: The flat parameter that holds all the tables on the device.
+        gradient_norm: As for :class:`rowgrad.nn.TableBatchedEmbedding`.
+        optimizer: The optimizer from :mod:`rowgrad.optim`, which a scheduler can take. FBGEMM has
+            an enum here.
+        output_dtype: The torch dtype of the output. FBGEMM has an integer here.
+        feature_table_map: The index of the table that each feature reads.
+        weights_physical_offsets: Where each table starts in :attr:`weights_host`,
+            :attr:`weights_dev` or :attr:`weights_uvm`, whichever holds it.
+        weights_physical_placements: The location of each table.
+        embedding_specs: The constructor's argument of that name.
+        cache_algorithm: The constructor's argument of that name.
+        pooling_mode: The constructor's argument of that name.
+        prefetch_pipeline: The constructor's argument of that name.
+        table_names: The constructor's argument of that name.
+
+    Raises:
+        ArgumentError: An argument is wrong, or asks for something that rowgrad lacks.
     """
 
     def __init__(

@@ -62,7 +62,7 @@ class SplitTables(FlatTables, Tables):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Clears the tables and the optimizer's state. FBGEMM's tables start at zero too."""
+        """Sets the tables and the optimizer's state to zero, which is how they start."""
         if self._homes is not None:
             self._home_view(None, "weight", None).zero_()
         for tensor in (self.weight, self.gradient_norm, *self._state().values()):
@@ -114,11 +114,25 @@ class SplitTables(FlatTables, Tables):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """Returns a row for each sample with the features side by side, or else one for each id.
+        """Looks up a batch. The backward pass through its output updates the tables.
 
-        With `batch_size_per_feature_per_rank` it is flat: by rank, then feature, then sample. Or
-        each such block is written into `vbe_output` at `vbe_output_offsets[rank, feature]`, and
-        that tensor is returned. Only streaming, which is refused, would read `hash_zch_*`.
+        Args:
+            indices: The ids of all the bags, ordered by feature and then by sample.
+            offsets: Where each bag starts in ``indices``, followed by where the last one ends.
+            per_sample_weights: A factor for each id. It is ignored without pooling.
+            feature_requires_grad: For each feature, whether its sample weights get a gradient.
+            batch_size_per_feature_per_rank: For each feature, the number of samples from each rank,
+                if the features' batch sizes differ.
+            total_unique_indices: Has no effect.
+            hash_zch_identities: Has no effect.
+            hash_zch_runtime_meta: Has no effect.
+            vbe_output: A tensor into which the output of variable batch sizes is written.
+            vbe_output_offsets: Where the output for each ``[rank, feature]`` starts in that tensor.
+
+        Returns:
+            A row for each sample with the features side by side, or without pooling a row for each
+            id. With variable batch sizes the result is flat, ordered by rank, feature and sample,
+            or it is ``vbe_output`` if that was given.
         """
         layout, by_rank = self._layout, batch_size_per_feature_per_rank
         if vbe_output is not None or vbe_output_offsets is not None:
@@ -138,16 +152,20 @@ class SplitTables(FlatTables, Tables):
 
     @property
     def weights_precision(self) -> Enum:
+        """The tables' present dtype, as a member of the enum that the constructor was given."""
         return _options.precision_of(self.weight.dtype, self._precisions)
 
     @property
     def weights_host(self) -> Tensor:
-        """All tables in one flat tensor if their location is HOST, and otherwise empty."""
+        """A flat view of the tables if their location is ``HOST``, or else an empty tensor."""
         return self._weights_in(EmbeddingLocation.HOST)
 
     @property
     def weights_dev(self) -> Tensor:
-        """The same for DEVICE."""
+        """A flat view of the tables on the GPU, or an empty tensor for ``HOST`` tables.
+
+        It holds any caches too, so with those ask for it anew after each step.
+        """
         if self._homes is None:
             return self._weights_in(EmbeddingLocation.DEVICE)
         self._homes.open()  # the caches lie there too, and must not keep a write
@@ -155,7 +173,10 @@ class SplitTables(FlatTables, Tables):
 
     @property
     def weights_uvm(self) -> Tensor:
-        """The same for MANAGED and MANAGED_CACHING, with unused room for the other tables."""
+        """A flat view of the ``MANAGED`` and ``MANAGED_CACHING`` tables, or an empty tensor.
+
+        It has unused room for the module's other tables.
+        """
         if self._homes is None:
             return self.weight.new_empty(0)
         return self._home_view(None, "weight", None)
@@ -164,27 +185,33 @@ class SplitTables(FlatTables, Tables):
         return self.weight.detach() if location is self._location else self.weight.new_empty(0)
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
-        """Live views for each table, or an empty list for SGD."""
+        """Returns for each table a dict of views of its state, or an empty list under SGD."""
         states = map(self._state_views, range(len(self.embedding_specs)))
         return [state for state in states if state]
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
+        """Returns the views of :meth:`get_optimizer_state`, in a list for each table."""
         return [list(state.values()) for state in self.get_optimizer_state()]
 
     def flush(self) -> None:
-        """Sends cached rows home. It waits for a GPU, and reports the bad data that it has met."""
+        """Copies cached rows to host memory, waits for a GPU, and reports any bad id it has met."""
         self.reset_cache_states()
         self._tables().flush()
 
     def reset_cache_states(self) -> None:
-        """The next call reads the cached rows anew. Unlike FBGEMM's, this loses no update."""
+        """Copies cached rows to host memory, from where the next call reads them again.
+
+        Unlike FBGEMM's method, it loses no update.
+        """
         if self._homes is not None:
             self._homes.open()
 
     def prefetch(self, *arguments: Any, **keywords: Any) -> None:
-        """Starts to bring a batch's rows into the caches, and orders the streams by itself.
+        """Starts to fetch a coming batch's rows into the caches. Without a cache it does nothing.
 
-        It takes FBGEMM's arguments. With no cache it ignores them.
+        It takes FBGEMM's arguments: ``indices``, ``offsets``, ``forward_stream`` and
+        ``batch_size_per_feature_per_rank``. It orders the streams itself, so ``forward_stream`` has
+        no effect.
         """
         if self._homes is not None:
             self._prefetch_indices(*arguments, **keywords)
@@ -229,16 +256,25 @@ class FusedTables(SplitTables):
         return fetched
 
     def get_cache_miss_counter(self) -> Tensor:
-        """With `record_cache_metrics`, the calls that have missed, and their distinct misses."""
+        """Returns two counts: the calls that have missed the cache, and the rows that they fetched.
+
+        Both stay zero unless the module was made with ``record_cache_metrics``.
+        """
         return torch.tensor(self._misses, device=self.weight.device)
 
     def get_table_wise_cache_miss(self) -> Tensor:
-        """For each feature, the distinct misses of its table. It waits for a GPU."""
+        """Returns for each feature the number of rows that its table has fetched into its cache.
+
+        It waits for a GPU.
+        """
         return self._fetched_rows()[self.feature_table_map].to(self.weight.device)
 
     @property
     def optimizer_args(self) -> OptimizerArgs:
-        """The settings in use. To change some, assign the result of its `_replace`."""
+        """The optimizer's present settings, in a named tuple with FBGEMM's fields.
+
+        To change some, assign the result of its ``_replace``.
+        """
         rows = sum(table.rows for table in self._layout.at_home.tables)
         given = self._given_args._replace(total_hash_size=rows)
         return _optimizer_args.in_use(given, self.optimizer)
@@ -260,7 +296,7 @@ class FusedTables(SplitTables):
 
     @property
     def iter(self) -> Tensor:
-        """The number of updates so far: a view of one element, through which it can be written."""
+        """The number of updates so far, as a view of one element that can be written."""
         return self._state()["step"].view(1)
 
     @iter.setter
@@ -268,14 +304,22 @@ class FusedTables(SplitTables):
         self.set_optimizer_step(int(step))
 
     def get_learning_rate(self) -> float:
+        """Returns the optimizer's present learning rate."""
         return float(self.optimizer.param_groups[0]["lr"])
 
     def set_learning_rate(self, lr: float) -> None:
+        """Sets the learning rate of the following updates to ``lr``."""
         if lr != self.get_learning_rate():  # TorchRec sets it twice in every step
             self.update_hyper_parameters({"lr": lr})
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
-        """Sets all of them or none. As in FBGEMM, those that the optimizer lacks have no effect."""
+        """Changes several settings at once. If one is wrong, none changes.
+
+        Args:
+            params_dict: New values for any of ``lr``, ``eps``, ``beta1``, ``beta2``,
+                ``weight_decay`` and ``lower_bound``. As in FBGEMM, those that the optimizer lacks
+                have no effect.
+        """
         known = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
         for name in params_dict:
             if name not in known:
@@ -286,7 +330,7 @@ class FusedTables(SplitTables):
         self._set_settings(self.optimizer_args._replace(**values), **rate)
 
     def set_optimizer_step(self, step: int) -> None:
-        """Sets the number of steps taken so far."""
+        """Sets the number of updates so far, which bias correction and rounding read."""
         if step < 0:
             raise ArgumentError(f"the step is {step}, but must not be negative")
         self._state()["step"].fill_(step)
@@ -298,10 +342,17 @@ class FusedTables(SplitTables):
         logical_table_ids: Tensor,
         buffer_ids: Tensor,
     ) -> None:
-        """Sets rows and their state to zero, so that other ids can take them.
+        """Sets some rows and their optimizer state to zero, so that other ids can take them.
 
-        The offsets cut `pruned_indices` into buffers. Buffer `buffer_ids[k]` has rows of the table
-        that feature `logical_table_ids[k]` reads. A bad argument changes nothing.
+        Args:
+            pruned_indices: The rows, in several lists that follow one another.
+            pruned_indices_offsets: Where each list starts, followed by where the last one ends.
+            logical_table_ids: Some features, whose tables the rows belong to.
+            buffer_ids: For each of those features, the index of its list of rows.
+
+        Raises:
+            IdError: A row lies outside its table. Nothing has changed.
+            ArgumentError: Another argument is wrong. Nothing has changed.
         """
         arguments = (pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids)
         for table, rows in _eviction.rows_to_reset(

@@ -39,10 +39,11 @@ class Tables(torch.nn.Module):
         return self._lookup(Batch(indices, offsets, weights, None, sizes), self.output_dtype)
 
     def split_embedding_weights(self) -> list[Tensor]:
-        """Detached views, through which the tables can be written."""
+        """Returns a detached view of each table, through which its rows can be read and written."""
         return [self._table_view(index) for index in range(len(self._layout.tables))]
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        """Fills every table with uniform random values from ``min_val`` to ``max_val``."""
         for table in self.split_embedding_weights():
             table.uniform_(min_val, max_val)
 

@@ -1,4 +1,9 @@
-"""Embedding modules."""
+"""Embedding modules, and functions that convert, grow, save and export them.
+
+:class:`TableBatchedEmbedding` looks up many tables in one call, and trains them without building
+their gradient. :class:`Embedding` and :class:`EmbeddingBag` replace torch's modules of the same
+names, and :func:`convert` puts them into an existing model.
+"""
 
 from .._named_inputs import Bags
 from .._named_outputs import NamedOutputs

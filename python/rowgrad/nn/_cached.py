@@ -15,12 +15,27 @@ if TYPE_CHECKING:
 
 
 class CachedTable(NamedTuple):
-    """A table in host memory, with its state. The module's device has a cache of its rows."""
+    """Describes a table that lies in host memory, with a cache of its rows on the device.
+
+    Use it in a :class:`TableBatchedEmbedding` for a table that is too large for the GPU. The
+    optimizer's state lies in host memory too. It trains to the bits of a plain :class:`Table`, and
+    has the same state dict.
+
+    Attributes:
+        rows: The number of rows in the whole table.
+        width: The number of elements in a row.
+        cache_rows: The number of rows that the cache holds, which must cover all that one step
+            looks up. With as many as ``rows``, the table is a plain one.
+        eviction: Which row leaves a full cache: the least recently used with ``"lru"``, or the
+            least frequently used with ``"lfu"``.
+        padding_idx: As for :class:`Table`.
+        frozen: As for :class:`Table`.
+    """
 
     rows: int
     width: int
-    cache_rows: int  # with as many as `rows`, it is a plain Table
-    eviction: str = "lru"  # or "lfu"
+    cache_rows: int
+    eviction: str = "lru"
     padding_idx: int | None = None
     frozen: bool = False
 

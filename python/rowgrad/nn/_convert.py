@@ -20,10 +20,17 @@ _THEIRS: dict[type, type] = {ours: theirs for theirs, ours in _OURS.items()}
 
 
 def convert(model: Model) -> Model:
-    """Turns each torch.nn.Embedding and EmbeddingBag into rowgrad's, in place. Returns the model.
+    """Turns every torch ``Embedding`` and ``EmbeddingBag`` of a model into rowgrad's, in place.
 
-    Only a module's class changes, so its parameters, hooks and ties stay, as do references to it.
-    One with a forward of its own is left alone. Errors will name a table by its path in the model.
+    Only a module's class changes, so its parameters, hooks and ties stay, as do references to it. A
+    module with a ``forward`` of its own is left alone. From then on, errors name a table by its
+    path in the model.
+
+    Args:
+        model: Any module, which may itself be an embedding.
+
+    Returns:
+        The same model.
     """
     for name, module in model.named_modules():
         if _has_torchs_forward(module):

@@ -21,7 +21,13 @@ from ._single_table import keep_gradients_coalesced, table_name
 
 
 class Embedding(torch.nn.Embedding):
-    """torch.nn.Embedding, with sums in float32 and sparse gradients that are coalesced."""
+    """A replacement for :class:`torch.nn.Embedding` that runs on rowgrad's kernels.
+
+    It takes torch's arguments and has torch's state dict. Gradients are summed in float32 and in a
+    fixed order, so they repeat exactly but may differ from torch's in the last bits. With
+    ``sparse=True`` the gradient is already coalesced. A call that the kernels do not serve, such as
+    one on a float64 table, goes to torch.
+    """
 
     _table_name = ""  # for errors; `convert` sets it
     _kept_key: tuple[Any, str | None] = (None, None)  # see _torch_calls.py
@@ -58,10 +64,22 @@ class Embedding(torch.nn.Embedding):
         _zero_padding(self)
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """Iterates over the parameters, as any module does."""
         _introduce_to_opacus()
         return super().parameters(recurse)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Looks up a row for each id.
+
+        Args:
+            input: The ids, as an int32 or int64 tensor of any shape.
+
+        Returns:
+            The rows, in the shape ``(*input.shape, embedding_dim)``.
+
+        Raises:
+            IdError: An id lies outside the table. A GPU raises it later: see :func:`rowgrad.check`.
+        """
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._torch_forward(self.weight, self.max_norm, input)
         else:  # TorchScript skips this branch, but not code after the `if`
@@ -86,7 +104,11 @@ class Embedding(torch.nn.Embedding):
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
-    """torch.nn.EmbeddingBag, with sums in float32 and sparse gradients that are coalesced."""
+    """A replacement for :class:`torch.nn.EmbeddingBag` that runs on rowgrad's kernels.
+
+    It takes torch's arguments and has torch's state dict. It differs from torch's as
+    :class:`Embedding` does, and a 16-bit table also takes float32 sample weights.
+    """
 
     _table_name = ""  # for errors; `convert` sets it
     _kept_key: tuple[Any, str | None] = (None, None)  # see _torch_calls.py
@@ -122,6 +144,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         _zero_padding(self)
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """Iterates over the parameters, as any module does."""
         _introduce_to_opacus()
         return super().parameters(recurse)
 
@@ -134,6 +157,23 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Pools the rows of each bag of ids.
+
+        Args:
+            input: The ids, as int32 or int64. They are 2-D with a bag in each row, a jagged nested
+                tensor, or 1-D with ``offsets``.
+            offsets: The position at which each bag starts in 1-D ids. With ``include_last_offset``
+                they end with the number of ids.
+            per_sample_weights: A factor for each id, in the shape of ``input``. It needs
+                ``mode="sum"``.
+
+        Returns:
+            A row of ``embedding_dim`` elements for each bag. An empty bag gives zeros.
+
+        Raises:
+            IdError: An id lies outside the table. A GPU raises it later: see :func:`rowgrad.check`.
+            ArgumentError: The offsets decrease, or point past the ids.
+        """
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._torch_forward(
                 self.weight, self.max_norm, input, offsets, per_sample_weights

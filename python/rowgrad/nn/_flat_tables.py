@@ -35,7 +35,7 @@ def holders_of(weight: Tensor) -> list["FlatTables"]:
     return [each for each in [*_alive.values()] if each._parameters.get("weight") is weight]
 
 
-def _entry_attribute(name: str) -> property:
+def _entry_attribute(name: str, doc: str) -> property:
     """Some loaders expect every key of a state dict to be an attribute."""
 
     def read(module: "FlatTables") -> Any:
@@ -50,7 +50,7 @@ def _entry_attribute(name: str) -> property:
         """A subclass may use the name for something else. __setattr__ takes a loaded entry."""
         vars(module)[name] = value
 
-    return property(read, write)
+    return property(read, write, doc=doc)
 
 
 class FlatTables(torch.nn.Module):
@@ -61,10 +61,18 @@ class FlatTables(torch.nn.Module):
     # Of the views of cached tables: who keeps them right, and whether a GPU's are its tensors.
     _view_purpose: Purpose = "live"
     _views_are_on_device = False
-    format = _entry_attribute("format")
-    seed = _entry_attribute("seed")
-    lr = _entry_attribute("lr")
-    table_lr = _entry_attribute("table_lr")
+    format = _entry_attribute(
+        "format", "The state dict's format version, and a hash of the tables' names and shapes."
+    )
+    seed = _entry_attribute(
+        "seed", "The rounding seed of the module's own optimizer, as the state dict has it."
+    )
+    lr = _entry_attribute(
+        "lr", "The learning rate of the module's own optimizer, as the state dict has it."
+    )
+    table_lr = _entry_attribute(
+        "table_lr", "Each table's own rate from ``table_settings``, or -1 if it has none."
+    )
 
     def __init__(
         self,
@@ -114,6 +122,10 @@ class FlatTables(torch.nn.Module):
         return {name: self._buffers[name] for name in self._state_names()}  # type: ignore[misc]
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        """Iterates over the parameters, which are ``weight`` and ``gradient_norm``.
+
+        An optimizer from :mod:`rowgrad.optim` needs both.
+        """
         _opacus.introduce_as_unsupported(type(self))
         return super().parameters(recurse)
 
@@ -305,9 +317,10 @@ class FlatTables(torch.nn.Module):
         return None
 
     def check(self) -> int:
-        """Waits for a GPU, and raises any bad id or offset that it has met.
+        """Waits for a GPU, and raises any bad id or offset that this module has met on it.
 
-        Returns the number of ids that were skipped since the last check.
+        Returns:
+            The number of bad ids that were skipped since the last check, if the module skips them.
         """
         tables = self._tables()
         tables.flush()
@@ -370,18 +383,36 @@ class FlatTables(torch.nn.Module):
         }
 
     def table(self, name: str) -> Tensor:
-        """A table's rows: a detached view, through which they can be written."""
+        """Returns a view of one table, through which its rows can be read and written.
+
+        The view is detached, so it gets no gradient.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            ArgumentError: There is no such table, it is keyed, or the weight is sharded.
+        """
         return self._table_view(self._layout.index_of(name))
 
     def optimizer_state(self, name: str) -> dict[str, Tensor]:
-        """Views of a table's state in the module's optimizer, or else in the latest that took it.
+        """Returns views of one table's optimizer state, by the name of each state.
 
-        One from outside the module has none before its first step.
+        The state is that of the module's own optimizer, or else of the latest from
+        :mod:`rowgrad.optim` that was given the parameters, which has none before its first step. A
+        frozen table has none either.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            ArgumentError: There is no such table, or it is keyed.
         """
         self._require_ids(index := self._layout.index_of(name))
         return self._state_views(index)
 
     def extra_repr(self) -> str:
+        """Lists the tables' shapes and the module's own optimizer, for ``repr``."""
         parts = [
             f"{name}={f'keyed {rows - 1}' if table.is_keyed else rows}x{width}"
             + (f" (cache of {table.rows - 1})" if table != table.uncached() else "")

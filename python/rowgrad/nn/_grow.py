@@ -33,15 +33,21 @@ def grow(
     *,
     optimizers: Optimizers = (),
 ) -> None:
-    """Appends rows, which are drawn as `reset_parameters` draws them. A failure changes nothing.
+    """Appends rows to tables in the midst of training. If it fails, nothing has changed.
 
-    The weight stays the same Parameter. Every optimizer from rowgrad.optim keeps its state for the
-    old rows, and starts afresh on the new ones.
+    The new rows are drawn as ``reset_parameters`` draws them, and the weight stays the same
+    ``Parameter``. Every optimizer from :mod:`rowgrad.optim` keeps its state for the old rows, and
+    starts afresh on the new ones. It needs memory for both the old and the new weight and state.
 
     Args:
-        rows: the new total. For a TableBatchedEmbedding, one for each table that grows, by name.
-            For a KeyedTable it is the capacity.
-        optimizers: those of torch's that have state for the weight, which grows likewise.
+        module: A :class:`TableBatchedEmbedding`, :class:`Embedding` or :class:`EmbeddingBag`.
+        rows: The new number of rows. For a :class:`TableBatchedEmbedding`, it maps the name of each
+            table that grows to that number, which for a :class:`KeyedTable` is the capacity.
+        optimizers: Any of torch's optimizers that have state for the weight, which then grows too.
+
+    Raises:
+        ArgumentError: A table would shrink, a deferred gradient is waiting for its step, or the
+            weight is sharded, parametrized or under ``DistributedDataParallel``.
     """
     others = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else [*optimizers]
     with torch.inference_mode(False), torch.no_grad():

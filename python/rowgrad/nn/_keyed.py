@@ -15,16 +15,33 @@ from .._slots import Slots
 
 
 class KeyedTable(NamedTuple):
-    """A table that gives a row to each key that it is trained on. Any int64 is a key."""
+    """Describes a table whose ids are any int64 keys. A key gets a row when it is first trained.
 
-    capacity: int  # the most keys at once, or with no eviction the most before it first grows
+    Use it in a :class:`TableBatchedEmbedding` for raw ids that have not been numbered or hashed. A
+    key that has no row is left out of its bag, and gives zeros in a sequence. Only a lookup that
+    trains adds keys, so one in ``eval()`` or under ``no_grad`` does not.
+
+    Attributes:
+        capacity: The most keys that have a row at once. Without eviction, a full table doubles.
+        width: The number of elements in a row.
+        eviction: Which key leaves a full table: the least recently used with ``"lru"``, or the one
+            with the fewest lookups with ``"lfu"``. With ``None`` the table grows instead.
+        admit_after: A key gets its row once it has been looked up this many times.
+        frozen: The table gains no keys, is not trained, and has no optimizer state.
+        initial_bound: A new row is uniform between minus this and plus this.
+        seed: The seed of new rows. By default it is drawn from torch's generator.
+        candidates: How many keys are counted while they wait for admission. By default it is the
+            capacity.
+    """
+
+    capacity: int
     width: int
-    eviction: str | None = None  # "lru" or "lfu"
-    admit_after: int = 1  # a key gets its row at this lookup, and until then is left out
-    frozen: bool = False  # never trained, gains no keys, and has no optimizer state
-    initial_bound: float = 0.05  # a new row is uniform within this
-    seed: int | None = None  # of new rows; by default drawn from torch's generator
-    candidates: int | None = None  # the keys that are counted for admission; or the capacity
+    eviction: str | None = None
+    admit_after: int = 1
+    frozen: bool = False
+    initial_bound: float = 0.05
+    seed: int | None = None
+    candidates: int | None = None
 
 
 class Mark(NamedTuple):

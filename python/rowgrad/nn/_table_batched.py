@@ -37,30 +37,67 @@ _Reads = str | tuple[str, str]  # a feature's table, and perhaps its pooling
 
 
 class Table(NamedTuple):
+    """Describes a plain table of a :class:`TableBatchedEmbedding`.
+
+    Attributes:
+        rows: The number of rows. Ids go from 0 to ``rows - 1``.
+        width: The number of elements in a row.
+        padding_idx: An id that is left out of bags and of a mean's count, and whose row is never
+            trained. A negative one counts from the end.
+        frozen: The table is never trained, and has no optimizer state.
+        frozen_rows: This many of the first rows are never trained.
+    """
+
     rows: int
     width: int
-    padding_idx: int | None = None  # left out of bags and means, and never trained
-    frozen: bool = False  # never trained, and has no optimizer state
-    frozen_rows: int = 0  # so many of the first rows are never trained
+    padding_idx: int | None = None
+    frozen: bool = False
+    frozen_rows: int = 0
 
 
 class TableBatchedEmbedding(FlatTables):
-    """Named tables of any widths, looked up in one call.
+    """Named tables of any widths, which are looked up in one call and updated in another.
+
+    The tables lie in one flat parameter. Give the module's parameters to an optimizer as usual. One
+    from :mod:`rowgrad.optim` steps straight from the ids and the output's gradient, so the tables'
+    gradient is never built, and any other optimizer gets a dense gradient.
+
+    Example::
+
+        tables = TableBatchedEmbedding({"user": (1000, 16), "item": (5000, 32)})
+        optimizer = rowgrad.optim.RowwiseAdagrad(tables.parameters(), lr=0.05)
+        out = tables({"user": torch.tensor([7, 42]), "item": torch.tensor([[3, 8], [9, 4]])})
+        out.pooled.square().sum().backward()  # out.pooled is 2 x 48
+        optimizer.step()
 
     Args:
-        tables: for each name a Table or just (rows, width), a KeyedTable or a CachedTable.
-        features: for each name (table, pooling), or just the table. Features may share a table.
-            In a list, each is named after its table; by default each table has one.
-        pooling: "sum", "mean" or "max"; or "none" for a sequence, which gives a row for each id.
-        optimizer: a class from rowgrad.optim, with its `settings`. The tables are then updated
-            once in each backward pass, and `self.optimizer` takes a scheduler. Without one, give
-            the module's parameters to an optimizer as usual: one from rowgrad.optim steps straight
-            from the ids and the output's gradient, and any other gets a dense gradient.
-        output_dtype: by default that of the tables.
-        bad_ids: "fail", or "skip" to leave out the ids that are outside their table.
-        path: a folder whose files hold the tables and their optimizer's state, on the CPU. If it
-            has them already, training goes on from there.
-        recover: opens the folder even if its last writer died without closing it.
+        tables: Maps each table's name to ``(rows, width)``, a :class:`Table`, a :class:`KeyedTable`
+            or a :class:`CachedTable`.
+        features: Maps each feature's name to ``(table, pooling)``, or just to its table's name.
+            Features may share a table. If it is a list, each feature is named after its table. By
+            default each table has one feature.
+        pooling: The pooling of the features that name none: ``"sum"``, ``"mean"`` or ``"max"``, or
+            ``"none"`` for a sequence, which gives a row for each id.
+        optimizer: A class from :mod:`rowgrad.optim`, which makes the module update its tables
+            itself, once in each backward pass. That takes the least memory, but it cannot know of
+            loss scaling or of clipping by a global norm.
+        output_dtype: The dtype of the outputs. By default it is that of the tables.
+        bad_ids: ``"fail"`` raises for an id outside its table, and ``"skip"`` leaves it out.
+        device: The device of the tables.
+        dtype: The dtype of the tables: float32, float16 or bfloat16.
+        path: A folder whose files hold the tables and their optimizer's state, so that they may be
+            larger than memory. It needs the CPU. If the folder has tables already, training goes on
+            from them.
+        recover: Opens that folder even if its last writer died without closing it.
+        **settings: The arguments of ``optimizer``, such as ``lr``.
+
+    Attributes:
+        weight: The flat parameter that holds all the tables. :meth:`table` gives a view of one.
+        gradient_norm: A parameter of one unused element. While the tables' gradient is not built,
+            ``gradient_norm.grad`` stands in for it and reads as its L2 norm, so that clipping and
+            ``GradScaler`` work as usual.
+        optimizer: The module's own optimizer, which a scheduler can take, or ``None``.
+        output_dtype: The constructor's argument of that name.
     """
 
     _given_names: tuple[str, ...] | None = None  # a module pickled by an earlier release has none
@@ -106,9 +143,9 @@ class TableBatchedEmbedding(FlatTables):
             self._files = InFiles(self, path, recover)
 
     def reset_parameters(self) -> None:
-        """Draws each table uniformly within ±1/√rows, and clears the optimizer's state.
+        """Draws each table uniformly within ±1/√rows, and resets the module's own optimizer.
 
-        A keyed table forgets its keys.
+        Padding rows become zeros, and a keyed table loses all its keys.
         """
         if self._files is None:
             return self._draw_afresh()
@@ -160,16 +197,29 @@ class TableBatchedEmbedding(FlatTables):
         per_sample_weights: Tensor | None = None,
         batch_sizes: Sequence[int] | None = None,
     ) -> Tensor | NamedOutputs:
-        """Looks features up by name, or takes their ids packed.
+        """Looks up every feature, either by name or from ids that are already packed.
 
-        By name, `ids` is a KeyedJaggedTensor, or a mapping that gives each feature 1-D ids, 2-D
-        ids, a jagged nested tensor or Bags. The result maps each name to its output.
+        Args:
+            ids: For a call by name, a ``KeyedJaggedTensor``, or a mapping that gives each feature
+                1-D ids (one a sample), 2-D ids (a bag a sample), a jagged nested tensor or
+                :class:`Bags`. For a packed call, the 1-D ids of all the bags, ordered by feature
+                and then by sample.
+            offsets: Makes the call a packed one. Bag ``k`` is ``ids[offsets[k]:offsets[k + 1]]``,
+                so there is one more offset than there are bags.
+            per_sample_weights: A factor for each packed id.
+            batch_sizes: The number of samples of each feature in a packed call, if they differ.
 
-        Packed, bags go by feature, then sample; bag k is ids[offsets[k]:offsets[k + 1]], so the
-        offsets need the closing one. The result has a row for each sample, with the features side
-        by side. With a batch size for each feature, it is flat instead: a block of size × width
-        values for each in turn. Without pooling it has a row for each id, as wide as the widest
-        table.
+        Returns:
+            A call by name returns :class:`NamedOutputs`. A packed call returns a tensor with a row
+            for each sample and the features side by side. With ``batch_sizes`` that tensor is flat
+            instead, and holds each feature's ``size * width`` elements in turn. If no feature is
+            pooled, it has a row for each id, as wide as the widest table.
+
+        Raises:
+            IdError: An id lies outside its table. A GPU raises it later: see :meth:`check`.
+            ArgumentError: A feature is missing, or an input has a wrong device, dtype, shape or
+                offset.
+            CapacityError: The rows in use do not fit in a keyed table or a cache.
         """
         if offsets is not None:
             batch = _kernels.Batch(ids, offsets, per_sample_weights, None, batch_sizes)
@@ -226,9 +276,10 @@ class TableBatchedEmbedding(FlatTables):
         per_sample_weights: Tensor | None = None,
         batch_sizes: Sequence[int] | None = None,
     ) -> None:
-        """Takes what `forward` will, and starts to bring its rows into the caches or from files.
+        """Starts to fetch a coming batch's rows, for cached tables and for tables in files.
 
-        On a GPU, call it after the present batch's `forward`, to run beside that one's backward.
+        It takes the arguments that :meth:`forward` will get, and affects only speed. On a GPU, call
+        it after the present batch's ``forward``, so that it runs beside that batch's backward pass.
         """
         if offsets is not None:
             self._prefetch(_kernels.Batch(ids, offsets, None, None, batch_sizes))
@@ -237,9 +288,9 @@ class TableBatchedEmbedding(FlatTables):
             self._prefetch(pack(self._layout, features, self.weight.device))
 
     def flush(self) -> None:
-        """Copies the newest rows of the cached tables to host memory. It waits for a GPU.
+        """Copies the newest rows of cached tables to host memory, which waits for a GPU.
 
-        With a path, it returns when all the steps so far are on the disk.
+        With a ``path``, it returns once all the steps so far are on the disk.
         """
         if self._homes is not None:
             self._homes.open()
@@ -247,7 +298,11 @@ class TableBatchedEmbedding(FlatTables):
             self._files.flush(self)
 
     def close(self) -> None:
-        """With a path, flushes and gives the folder up. So does the module's or program's end."""
+        """Flushes tables that have a ``path`` and unlocks their folder. They are then unusable.
+
+        This also happens when the module is freed or the program ends. Without a ``path`` it does
+        nothing.
+        """
         if self._files is not None:
             self._files.close(self)
 
@@ -268,17 +323,36 @@ class TableBatchedEmbedding(FlatTables):
     # Keyed tables. These wait for a GPU.
 
     def keys(self, name: str) -> Tensor:
-        """The keys that have a row in a keyed table, in ascending order."""
+        """Returns the keys that have a row in a keyed table, in ascending order.
+
+        Args:
+            name: The name of a :class:`KeyedTable`.
+        """
         return _keyed.keys_of(*self._keyed_table(name))
 
     def rows(self, name: str, keys: Tensor | Sequence[int]) -> Tensor:
-        """A copy of these keys' rows, which counts as no lookup. A key with none is an IdError."""
+        """Returns a copy of some keys' rows. This does not count as a lookup.
+
+        Args:
+            name: The name of a :class:`KeyedTable`.
+            keys: The keys, in a tensor of any shape or in a list.
+
+        Raises:
+            IdError: One of the keys has no row.
+        """
         return _keyed.rows_of(*self._keyed_table(name), keys)
 
     def statistics(self, name: str) -> dict[str, int]:
-        """A keyed or cached table's capacity and size, and what has happened to it.
+        """Returns the size of a keyed or cached table, and counts of what has happened to it.
 
-        `hits` and `misses` count lookups, and the others count keys.
+        Args:
+            name: The name of a :class:`KeyedTable` or a :class:`CachedTable`.
+
+        Returns:
+            A dict with ``capacity``, ``size``, ``hits``, ``misses``, ``insertions`` and
+            ``evictions``. A cached table adds ``write_backs``. A keyed table adds ``candidates``,
+            which wait for admission, and ``forgotten``, which were dropped while they waited. Hits
+            and misses count lookups, and the rest count keys.
         """
         index = self._layout.index_of(name)
         if self._slots is None or self._layout.tables[index].mapping is None:
@@ -286,13 +360,25 @@ class TableBatchedEmbedding(FlatTables):
         return _keyed.statistics_of(self._slots, index)
 
     def mark(self) -> Mark:
-        """Notes this point in training, for `changes`. It holds a copy of the keys."""
+        """Returns a record of this point in training, to pass to :meth:`changes` later.
+
+        The record holds a copy of the keys of every keyed table.
+        """
         if self._slots is None or not self._layout.keyed:
             raise ArgumentError(f"{self._layout.label}: there is no KeyedTable to mark")
         return _keyed.mark_of(self._slots)
 
     def changes(self, name: str, since: Mark) -> Changes:
-        """The keys whose rows are new or may have changed since a mark, and those that left."""
+        """Tells which keys have changed since a mark, as for updating a served copy of a table.
+
+        Args:
+            name: The name of a :class:`KeyedTable`.
+            since: The result of an earlier :meth:`mark`.
+
+        Returns:
+            A named tuple of two tensors of ascending keys. ``changed`` has those that are new or
+            may have been trained, and ``removed`` those that have lost their row.
+        """
         return _keyed.changes_of(*self._keyed_table(name), since)
 
     def _keyed_table(self, name: str) -> tuple[Slots, int]:
@@ -301,10 +387,17 @@ class TableBatchedEmbedding(FlatTables):
         return self._slots, index
 
     def trainable_table(self, name: str) -> Tensor:
-        """A table's rows with a gradient, as for a tied head or a penalty. Ask anew in each step.
+        """Returns a whole table as a tensor that gets a gradient, for a tied head or a penalty.
 
-        They count as a lookup of every row, so a fused step stays fused and reads no other table.
-        The padding row and frozen rows get no gradient. To write rows, use `table`.
+        Ask for it anew in each step. It counts as a lookup of every row, so a fused step stays
+        fused and reads no other table. The padding row and frozen rows get no gradient. To write
+        rows, use :meth:`table`.
+
+        Args:
+            name: The name of a plain table.
+
+        Raises:
+            ArgumentError: The table is keyed or cached.
         """
         layout = self._layout
         index = layout.index_of(name)

@@ -17,10 +17,19 @@ from ._single_table import TorchModule
 
 
 def save_tables(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes each table of a module or a model to a safetensors file, with no optimizer state.
+    """Writes each table of a model to a safetensors file, without optimizer state.
 
-    A table's name follows the path of its module, as in "towers.tables.item". That of an Embedding
-    or an EmbeddingBag is "weight", as in a state dict. This needs the package safetensors.
+    A table's name follows the path of its module, as in ``"towers.tables.item"``. The table of an
+    ``Embedding`` or ``EmbeddingBag`` is called ``"weight"``, as in a state dict. This needs the
+    package ``safetensors``.
+
+    Args:
+        model: A module that has tables, or a model that contains such modules.
+        path: The file to write.
+
+    Raises:
+        ArgumentError: The model has no table, or has one that is keyed, sharded, parametrized or on
+            the meta device. Use the state dict for those.
     """
     from safetensors.torch import save_file
 
@@ -36,13 +45,18 @@ def save_tables(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
 def load_tables(
     model: torch.nn.Module, path: str | os.PathLike[str], names: Iterable[str] | None = None
 ) -> None:
-    """Reads tables from a safetensors file, by the names that `save_tables` gives them.
+    """Reads tables from a safetensors file, by the names that :func:`save_tables` gives them.
 
-    They keep their dtype, their device and their optimizer's state. If one is missing or has
-    another shape, none changes. Whatever else the file holds is not read.
+    The tables keep their dtype, their device and their optimizer's state. Whatever else the file
+    holds is not read.
 
     Args:
-        names: of the tables to read. By default, all that the model has.
+        model: A module that has tables, or a model that contains such modules.
+        path: The file to read.
+        names: The tables to read. By default they are all that the model has.
+
+    Raises:
+        ArgumentError: A table is missing from the file or has another shape. None has changed.
     """
     from safetensors import safe_open
 

@@ -31,15 +31,21 @@ _DROP_IN_MEMBERS = ("_table_name", "_kept_key", "_route")
 
 
 def to_torch(model: Module, bits: int | None = None) -> Module:
-    """Returns a copy of the model, made of torch's own operators. The model does not change.
+    """Returns a copy of a model that is made of torch's own operators, for serving.
 
-    Embedding and EmbeddingBag become torch's again, with their hooks and ties. A table-batched
-    module becomes one for inference, with the same call and no optimizer state. The copy exports
-    to ONNX, TorchScript and torch.export, and what is exported runs without rowgrad.
+    :class:`Embedding` and :class:`EmbeddingBag` become torch's again, with their hooks and ties. A
+    table-batched module becomes one for inference, with the same call and no optimizer state. The
+    copy exports to ONNX, TorchScript and ``torch.export``, and what is exported runs without
+    rowgrad.
 
     Args:
+        model: The model, which does not change.
         bits: 8 or 4 quantises each table row by row, in torch's format. That includes torch's own
-            Embedding and EmbeddingBag, unless another kind of module shares the weight.
+            ``Embedding`` and ``EmbeddingBag``, unless another kind of module shares the weight.
+
+    Raises:
+        ArgumentError: A table-batched module has a ``forward`` of its own, or its tables are
+            sharded or on the meta device.
     """
     if bits not in (None, 4, 8):
         raise ArgumentError(f"bits is {bits!r}, but must be 8, 4 or None")

@@ -29,15 +29,25 @@ def warm_start(
     rows: Mapping[str, int] | None = None,
     strict: bool = True,
 ) -> Any:
-    """Like `load_state_dict`, whose result it returns, but a saved table may have fewer rows.
+    """Loads a checkpoint whose tables may have fewer rows than the model's.
 
-    The other rows keep their values, and an optimizer starts afresh on them. A checkpoint that
-    does not fit is refused before anything is loaded.
+    The other rows keep their values, and an optimizer starts afresh on them.
 
     Args:
-        optimizer, optimizer_state_dict: one from outside the model, and what it is to load.
-        rows: by name, the saved rows of those table-batched tables that had fewer. It is needed
-            only if the state dict has no metadata, which says so itself.
+        model: Any model that has rowgrad's modules.
+        state_dict: The state dict of the smaller model.
+        optimizer: An optimizer from outside the model, which is to be loaded too.
+        optimizer_state_dict: The state dict for that optimizer.
+        rows: The saved number of rows, by name, of each table-batched table that had fewer. It is
+            needed only if the state dict has lost its metadata, as it does in safetensors.
+        strict: Whether the keys must match exactly, as for ``load_state_dict``.
+
+    Returns:
+        The result of ``load_state_dict``, which lists the missing and unexpected keys.
+
+    Raises:
+        ArgumentError: The checkpoint differs in more than its rows, or the model has a keyed table.
+            Nothing has been loaded.
     """
     if (optimizer is None) != (optimizer_state_dict is None):
         raise TypeError("warm_start takes an optimizer and its state dict together")

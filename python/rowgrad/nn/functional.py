@@ -1,6 +1,7 @@
-"""torch.nn.functional's embedding and embedding_bag, on our kernels.
+"""Replacements for ``embedding`` and ``embedding_bag`` of :mod:`torch.nn.functional`.
 
-They differ from torch's as the drop-in modules do, and leave the same calls to torch.
+They differ from torch's functions as :class:`rowgrad.nn.Embedding` differs from torch's module, and
+leave the same calls to torch.
 """
 
 import functools
@@ -24,7 +25,14 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """As torch's, with sums in float32 and each row once in a sparse gradient."""
+    """Looks up a row of ``weight`` for each id in ``input``.
+
+    The arguments are those of :func:`torch.nn.functional.embedding`. The gradient is summed in
+    float32, and a sparse gradient has each row once.
+
+    Returns:
+        The rows, in the shape ``(*input.shape, weight.shape[1])``.
+    """
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         if isinstance(weight, Tensor):
             settings = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
@@ -52,7 +60,14 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """As torch's, with sums in float32 and each row once in a sparse gradient."""
+    """Pools the rows of ``weight`` for each bag of ids in ``input``.
+
+    The arguments are those of :func:`torch.nn.functional.embedding_bag`. Bags and gradients are
+    summed in float32, and a sparse gradient has each row once.
+
+    Returns:
+        A row for each bag. An empty bag gives zeros.
+    """
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         if isinstance(weight, Tensor):
             settings = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)

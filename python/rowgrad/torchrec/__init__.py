@@ -1,4 +1,8 @@
-"""Sharders that put rowgrad's kernels under TorchRec. See docs/sharding.md."""
+"""Sharders that put rowgrad's kernels under TorchRec, and keyed tables that they can shard.
+
+Pass the sharders to TorchRec's planner and to ``DistributedModelParallel`` in place of its own.
+Importing this module needs TorchRec.
+"""
 
 try:
     import torchrec  # noqa: F401

@@ -158,10 +158,17 @@ def _require_room(table: TableSpec, keys: int, share: Share) -> None:
 
 
 def load_keyed_tables(module: TableBatchedEmbedding, entries: Mapping[str, Any]) -> None:
-    """Loads sharded keyed tables into an unsharded module's.
+    """Loads the keyed tables of a sharded checkpoint into an unsharded module, as for serving.
+
+    It warns if the checkpoint lacks state that the module's own optimizer has.
 
     Args:
-        entries: for the name of each KeyedTable, a table's `_extra_state` with all its shards.
+        module: The module to load into.
+        entries: Maps the name of each :class:`rowgrad.nn.KeyedTable` to the saved table's
+            ``_extra_state``, which must have all its shards.
+
+    Raises:
+        ArgumentError: A shard is missing, or the keys do not fit. Nothing has changed.
     """
     for name in entries:
         module._keyed_table(name)
@@ -172,9 +179,15 @@ def load_keyed_tables(module: TableBatchedEmbedding, entries: Mapping[str, Any])
 
 
 class LoadPlanner(DefaultLoadPlanner):
-    """Reads keyed tables, whose sizes only the checkpoint knows, on any number of ranks.
+    """The planner with which ``torch.distributed.checkpoint`` loads sharded keyed tables.
 
-    Otherwise it is torch's DefaultLoadPlanner with `flatten_sharded_tensors=False`.
+    Only the checkpoint knows how many keys each shard has, so this makes room for them first. The
+    number of ranks may differ from that of the saved run. Pass the state dict to
+    ``load_state_dict`` afterwards. In all else it is torch's ``DefaultLoadPlanner`` with
+    ``flatten_sharded_tensors=False``.
+
+    Args:
+        allow_partial_load: Allows entries that the checkpoint lacks, as torch's planner does.
     """
 
     def __init__(self, *, allow_partial_load: bool = False) -> None:
@@ -186,6 +199,10 @@ class LoadPlanner(DefaultLoadPlanner):
         metadata: Metadata | None = None,
         is_coordinator: bool = False,
     ) -> None:
+        """Makes room in ``state_dict`` for the saved shards that have this rank's keys.
+
+        ``torch.distributed.checkpoint.load`` calls this.
+        """
         saved: dict[str, Any] = {} if metadata is None else metadata.state_dict_metadata
         matches = (re.fullmatch(rf"(.*)\.{_SHARD.pattern}\.keys", path) for path in saved)
         shards = {match[1]: int(match[3]) for match in matches if match}

@@ -31,7 +31,7 @@ def _refuse_rows(weight: Tensor) -> None:
 
 @dataclasses.dataclass(kw_only=True)
 class KeyedConfig(BaseEmbeddingConfig):
-    """`num_embeddings` is the capacity of all shards together. The rest is as in KeyedTable."""
+    """The fields that both keyed configs add to TorchRec's."""
 
     eviction: str | None = None
     admit_after: int = 1
@@ -73,12 +73,38 @@ class KeyedConfig(BaseEmbeddingConfig):
 
 @dataclasses.dataclass
 class KeyedEmbeddingBagConfig(KeyedConfig, EmbeddingBagConfig):
-    """A table of an EmbeddingBagCollection whose ids are any int64. See docs/sharding.md."""
+    """Describes a table of an ``EmbeddingBagCollection`` whose ids are any int64 keys.
+
+    It is the sharded form of :class:`rowgrad.nn.KeyedTable`. Build the collection on the meta
+    device, and shard it with :class:`EmbeddingBagCollectionSharder`.
+
+    It has the fields of TorchRec's ``EmbeddingBagConfig``, among which ``num_embeddings`` is the
+    capacity of all the shards together. New rows are uniform between ``weight_init_min`` and
+    ``weight_init_max``, which must be opposite numbers, and are ±0.05 by default.
+
+    Attributes:
+        eviction: As for :class:`rowgrad.nn.KeyedTable`. Each shard evicts on its own.
+        admit_after: As for :class:`rowgrad.nn.KeyedTable`.
+        seed: The seed of new rows. It is not drawn at random, since the ranks must agree.
+        candidates: How many keys all the shards together count while they wait for admission.
+        init_fn: Must be left out, since a new row is computed from its key.
+    """
 
 
 @dataclasses.dataclass
 class KeyedEmbeddingConfig(KeyedConfig, EmbeddingConfig):
-    """A table of an EmbeddingCollection whose ids are any int64. See docs/sharding.md."""
+    """Describes a table of an ``EmbeddingCollection`` whose ids are any int64 keys.
+
+    It has the fields of TorchRec's ``EmbeddingConfig``, and otherwise works as
+    :class:`KeyedEmbeddingBagConfig` does. Shard it with :class:`EmbeddingCollectionSharder`.
+
+    Attributes:
+        eviction: As for :class:`KeyedEmbeddingBagConfig`.
+        admit_after: As for :class:`KeyedEmbeddingBagConfig`.
+        seed: As for :class:`KeyedEmbeddingBagConfig`.
+        candidates: As for :class:`KeyedEmbeddingBagConfig`.
+        init_fn: Must be left out.
+    """
 
 
 def keyed_among(configs: Iterable[BaseEmbeddingConfig]) -> dict[str, KeyedConfig]:

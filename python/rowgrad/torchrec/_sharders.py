@@ -70,6 +70,7 @@ class _Sharder:
     _is_asked_for_keyed = False
 
     def shardable_parameters(self, module: Any) -> dict[str, torch.nn.Parameter]:
+        """Returns the weight of each of the collection's tables by name, for TorchRec's planner."""
         every: dict[str, Any] = super().shardable_parameters(module)  # type: ignore[misc]
         is_pooled = isinstance(self, embeddingbag.EmbeddingBagCollectionSharder)
         configs = module.embedding_bag_configs() if is_pooled else module.embedding_configs()
@@ -77,19 +78,33 @@ class _Sharder:
         return _Parameters(every, keyed, self) if keyed else every
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
+        """Returns the ways to shard that the planner may choose from.
+
+        They are TorchRec's own, but a keyed table is sharded only table-wise or row-wise.
+        """
         offered: list[str] = super().sharding_types(compute_device_type)  # type: ignore[misc]
         if self._is_asked_for_keyed:
             return [kind for kind in offered if kind in _keyed_configs.SHARDING_TYPES]
         return offered
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        """Returns the compute kernels that the planner may choose from.
+
+        They are those of TorchRec's ``fused``, ``fused_uvm``, ``fused_uvm_caching`` and ``dense``
+        that suit the sharding and the device. A keyed table takes only ``fused``.
+        """
         offered = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
         allowed = (_keyed_configs.KERNEL,) if self._is_asked_for_keyed else _KERNELS
         return [kernel for kernel in offered if kernel in allowed]
 
 
 class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectionSharder):
-    """Takes the place, and the arguments, of TorchRec's sharder of this name."""
+    """Shards an ``EmbeddingBagCollection`` onto rowgrad's kernels.
+
+    It takes the arguments of TorchRec's sharder of this name. Its ``fused_params`` are arguments of
+    :class:`rowgrad.fbgemm.SplitTableBatchedEmbeddingBagsCodegen`, but an id outside its table
+    raises unless they set another ``bounds_check_mode``.
+    """
 
     def shard(
         self,
@@ -99,6 +114,19 @@ class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectio
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> ShardedEmbeddingBagCollection:
+        """Returns this rank's sharded module. ``DistributedModelParallel`` calls this.
+
+        Args:
+            module: The collection to shard.
+            params: The plan of each table, by name.
+            env: The process group, and this rank's place in it.
+            device: The device of this rank's shards.
+            module_fqn: The collection's path in the model.
+
+        Raises:
+            ArgumentError: The plan, a table or a fused parameter asks for something that rowgrad
+                lacks.
+        """
         _require_support(module.embedding_bag_configs(), params, env)
         return ShardedEmbeddingBagCollection(
             module,
@@ -113,11 +141,16 @@ class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectio
 
     @property
     def sharded_module_type(self) -> type[ShardedEmbeddingBagCollection]:
+        """The class of the modules that :meth:`shard` returns."""
         return ShardedEmbeddingBagCollection
 
 
 class EmbeddingCollectionSharder(_Sharder, embedding.EmbeddingCollectionSharder):
-    """Takes the place, and the arguments, of TorchRec's sharder of this name."""
+    """Shards an ``EmbeddingCollection``, whose features are sequences, onto rowgrad's kernels.
+
+    It takes the arguments of TorchRec's sharder of this name, and reads ``fused_params`` as
+    :class:`EmbeddingBagCollectionSharder` does.
+    """
 
     def shard(
         self,
@@ -127,6 +160,7 @@ class EmbeddingCollectionSharder(_Sharder, embedding.EmbeddingCollectionSharder)
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> ShardedEmbeddingCollection:
+        """Returns this rank's sharded module. See :meth:`EmbeddingBagCollectionSharder.shard`."""
         _require_support(module.embedding_configs(), params, env)
         return ShardedEmbeddingCollection(
             module,
@@ -141,4 +175,5 @@ class EmbeddingCollectionSharder(_Sharder, embedding.EmbeddingCollectionSharder)
 
     @property
     def sharded_module_type(self) -> type[ShardedEmbeddingCollection]:
+        """The class of the modules that :meth:`shard` returns."""
         return ShardedEmbeddingCollection
