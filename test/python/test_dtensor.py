@@ -322,7 +322,7 @@ def run_examples(examples):
 
 @needs_grad_placements
 def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/dtensor.md").read_text()
     ranks.run(4, run_examples, re.findall(r"^```py\n(.*?)^```", page, re.M | re.S))
 
 

@@ -7,7 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES.remove(ROOT / "docs/sharding.md")  # it needs ranks, so test_torchrec_parts.py runs it
+# These need ranks, so test_torchrec_parts.py runs them.
+PAGES.remove(ROOT / "docs/sharding.md")
+PAGES.remove(ROOT / "docs/sharding-keyed.md")
 
 
 @pytest.mark.parametrize(

@@ -238,12 +238,12 @@ def test_building_a_kernel_is_linear_in_its_tables(optimizer):
 
 
 def _run_the_manual(folder):
-    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
-    names = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        for example in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
-            exec(example, names)
+        for name in ("sharding.md", "sharding-keyed.md"):
+            page, names = (Path(__file__).parents[2] / "docs" / name).read_text(), {}
+            for example in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
+                exec(example, names)
 
 
 def test_the_manuals_examples_run(tmp_path):

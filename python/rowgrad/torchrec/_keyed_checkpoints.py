@@ -1,4 +1,4 @@
-"""A keyed table's entry in a state dict, whose format docs/sharding.md gives.
+"""A keyed table's entry in a state dict, whose format docs/sharding-keyed.md gives.
 
 Each shard has a name of its own, so no rank needs to know another's size, and saving needs no
 exchange. A shard holds one range of a hash, so loading needs only the shards that overlap it.
