@@ -6,6 +6,10 @@ import checkpoint
 import command
 import headers
 import package
+import stored
+import stored_dtensor
+import stored_modules
+import stored_torchrec
 import switches
 from listing import FOLDER, breaks, listed
 
@@ -25,6 +29,8 @@ def main():
             print(f"wrote test/interface/{name}.txt")
     for key in checkpoint.add_new_runs():
         print(f"added {key} to test/interface/{checkpoint.PATH.name}")
+    for name in stored.add_new_runs(stored_modules.RUNS, stored_dtensor.RUNS, stored_torchrec.RUNS):
+        print(f"wrote test/interface/stored/{name}.zip")
 
 
 if __name__ == "__main__":
