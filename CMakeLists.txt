@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(rowgrad VERSION 0.1.0 DESCRIPTION "Kernels that train embedding tables" LANGUAGES CXX)
+project(rowgrad VERSION 0.2.0 DESCRIPTION "Kernels that train embedding tables" LANGUAGES CXX)
 
 if(POLICY CMP0131)
   cmake_policy(SET CMP0131 NEW) # $<LINK_ONLY> brings no compile flags
