@@ -5,6 +5,10 @@
 #   lib/librowgrad    the host's back ends, for _core and for other people's extensions
 #   lib/librowgrad_X  a GPU back end, which enters librowgrad's catalog when it is loaded
 #   _X                a module that only loads it
+#
+# `pip install` builds the modules for the Python that runs it. `./run wheels` asks for the stable
+# ABI instead, which sets SKBUILD_SABI_VERSION. The part of nanobind that depends on Python's
+# version is then left out, and comes from the package nanobind-backend at run time.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -59,7 +63,11 @@ if(highway_license)
   install(FILES ${highway_license} DESTINATION rowgrad/lib RENAME LICENSE.highway ${component})
 endif()
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS binding.cpp direct_step.cpp few_lookups.cpp
+set(binding_options NOMINSIZE NB_SUPPRESS_WARNINGS)
+if(SKBUILD_SABI_VERSION)
+  list(PREPEND binding_options BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_core ${binding_options} binding.cpp direct_step.cpp few_lookups.cpp
                     files.cpp kernels.cpp layout.cpp maps.cpp reduction.cpp tensors.cpp
                     workspaces.cpp)
 target_include_directories(_core PRIVATE ${source_dir})
@@ -70,6 +78,9 @@ rowgrad_ship(_core "" lib)
 add_library(rowgrad_gpu_module OBJECT EXCLUDE_FROM_ALL gpu_module.cpp)
 target_link_libraries(rowgrad_gpu_module PRIVATE Python::Module)
 rowgrad_compile_options(rowgrad_gpu_module)
+if(SKBUILD_SABI_VERSION)
+  target_compile_definitions(rowgrad_gpu_module PRIVATE Py_LIMITED_API=0x030A0000)
+endif()
 foreach(platform cuda hip)
   add_library(rowgrad_${platform}_loader OBJECT EXCLUDE_FROM_ALL ${platform}.cpp)
   target_include_directories(rowgrad_${platform}_loader PRIVATE ${PROJECT_SOURCE_DIR}/include
@@ -92,6 +103,9 @@ function(rowgrad_add_gpu_module platform runtime)
   Python_add_library(_${platform} MODULE WITH_SOABI $<TARGET_OBJECTS:rowgrad_gpu_module>)
   target_link_libraries(_${platform} PRIVATE -Wl,--push-state,--no-as-needed ${library}
                                              -Wl,--pop-state)
+  if(SKBUILD_SABI_VERSION)
+    set_target_properties(_${platform} PROPERTIES SUFFIX .abi3.so)
+  endif()
   rowgrad_ship(_${platform} "" lib)
 endfunction()
 

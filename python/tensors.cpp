@@ -80,6 +80,16 @@ bool lies_in_order(const nb::dlpack::dltensor& tensor) {
   return is_in_order || stride == 0;
 }
 
+// Python's stable ABI, for which the wheel is built, has these calls only from 3.12 on. There
+// nanobind's backend passes them on.
+#ifdef Py_LIMITED_API
+using nb::detail::vectorcall;
+using nb::detail::vectorcall_method;
+#else
+constexpr auto& vectorcall = PyObject_Vectorcall;
+constexpr auto& vectorcall_method = PyObject_VectorcallMethod;
+#endif
+
 // A shape among a call's arguments. Torch reads a few sizes a microsecond sooner as arguments of
 // their own than as a tuple.
 class ShapeArguments {
@@ -99,13 +109,11 @@ class ShapeArguments {
     auto arguments = after(nullptr);
     arguments[count_ + 1] = dtype.ptr();
     arguments[count_ + 2] = device.ptr();
-    return checked(
-        PyObject_Vectorcall(function.ptr(), &arguments[1], count_, the_torch().keywords.ptr()));
+    return checked(vectorcall(function.ptr(), &arguments[1], count_, the_torch().keywords.ptr()));
   }
 
   nb::object call_method(nb::handle object, nb::handle name) const {
-    return checked(
-        PyObject_VectorcallMethod(name.ptr(), after(object.ptr()).data(), count_ + 1, nullptr));
+    return checked(vectorcall_method(name.ptr(), after(object.ptr()).data(), count_ + 1, nullptr));
   }
 
  private:

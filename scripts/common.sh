@@ -98,7 +98,7 @@ need_for() {
 }
 
 venv=$root/build/python
-export PIP_DISABLE_PIP_VERSION_CHECK=1
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
 # python_for_building FOLDER: a virtual environment with the packages that a wheel's build requires.
 python_for_building() {
@@ -117,12 +117,24 @@ python_for() {
   "$venv/bin/pip" install --quiet --no-deps --group "$root/pyproject.toml:without-dependencies" >&2
 }
 
-# build/oldest-torch: the oldest torch that the package declares, with none of the optional packages.
+# from_conda_forge FOLDER [PACKAGES, AND OPTIONS OF micromamba]: does nothing if they are there.
+from_conda_forge() {
+  local record=$1/packages.txt
+  [[ -r $record && $(<"$record") == "${*:2}" ]] && return
+  has_command micromamba || { say "please install micromamba, then try again" && exit 1; }
+  say "installing from conda-forge in ${1#"$root"/}: ${*:2}"
+  rm -rf "$1"
+  micromamba create --quiet --yes --prefix "$1" -c conda-forge "${@:2}" >&2
+  echo "${*:2}" >"$record"
+}
+
+# build/oldest-torch: the oldest Python and torch that the package declares, with none of the
+# optional packages.
+oldest=$root/build/oldest-torch
 python_for_oldest_torch() {
-  local oldest=$root/build/oldest-torch
+  from_conda_forge "$oldest" python=3.10 'pip>=25.1'
   say "checking the Python packages in build/oldest-torch (6 GB)"
-  [[ -x $oldest/bin/python ]] || python3 -m venv --without-pip "$oldest"
-  "$venv/bin/pip" --python "$oldest/bin/python" install --quiet --no-compile \
+  "$oldest/bin/python" -m pip install --quiet --no-compile \
     --group "$root/pyproject.toml:oldest-torch" >&2
 }
 

@@ -26,15 +26,14 @@ test_python() {
   env -u PYTHONPATH -u ROWGRAD_BACKEND "$venv/bin/python" -m pytest "$@"
 }
 
-# One wheel serves every torch, so this takes the package that the usual tests do.
+# The package goes to a folder of its own, so that test/packaging/wheel.sh finds only torch there.
 test_oldest_torch() {
-  local oldest=$root/build/oldest-torch site
   need_for release
-  python_for test
   python_for_oldest_torch
-  install_package
-  site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-  rm -rf "$oldest/package" && mkdir "$oldest/package" && ln -s "$site"/rowgrad* "$oldest/package"
+  python_for_building "$oldest"
+  rm -rf "$oldest/package"
+  "$oldest/bin/python" -m pip install --quiet --no-deps --no-build-isolation \
+    --config-settings build-dir=build/wheel-oldest --target "$oldest/package" "$root"
   env -u ROWGRAD_BACKEND PYTHONPATH="$oldest/package" "$oldest/bin/python" -m pytest "$@"
 }
 

@@ -137,7 +137,7 @@ def on_ranks(world_size, folder, function, run):
 
 
 def replay(name, run, world_size):
-    """Opens a stored run and trains on. Returns the digests that it finds, and the recorded ones."""
+    """Opens a stored run and trains on. Returns the found and the recorded digests."""
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(STORED / f"{name}.zip") as file:
         file.extractall(folder)
         expected = json.loads(file.read("expected.json"))

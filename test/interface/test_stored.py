@@ -1,4 +1,4 @@
-"""The checkpoints in stored/ open whole, and resume with the bits of the release that wrote them."""
+"""Each checkpoint in stored/ opens whole, and resumes with the bits of its own release."""
 
 import copy
 import importlib.util

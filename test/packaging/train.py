@@ -13,3 +13,5 @@ model(torch.tensor([7, 7]), torch.tensor([0, 2])).sum().backward()
 optimizer.step()
 assert torch.equal(model.table("items"), expected)
 print(rowgrad.__file__, "trains")
+if rowgrad._core.host_backend == "cpu":
+    print("the CPU has its tuned kernels")
