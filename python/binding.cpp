@@ -1,4 +1,5 @@
-// The names of rowgrad._core, which _core.pyi describes.
+// The names of rowgrad._core, which _core.pyi describes. Start with kernels.hpp, whose classes make
+// the library's calls on tensors.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -61,7 +62,7 @@ Feature feature_of(nb::handle spec) {
 template <class T>
 std::vector<T> each(nb::handle list, T (*convert)(nb::handle)) {
   std::vector<T> result;
-  for (const nb::handle item : list) result.push_back(convert(item));
+  for (const nb::handle spec : list) result.push_back(convert(spec));
   return result;
 }
 
@@ -90,10 +91,12 @@ void bind_layout(nb::module_& module) {
       .def_prop_ro("unpooled", [](const Layout& self) { return self.common().unpooled; })
       .def_prop_ro("has_max", [](const Layout& self) { return self.common().has_max; })
       .def("closed_offsets", closed_offsets, "offsets"_a, "end"_a.none())
-      .def("home_state", [](const Layout& self, const std::string& kind,
-                            int slot) { return self.home_state(kind_of(kind), slot); })
-      .def("state", [](const Layout& self, const std::string& kind, int slot) {
-        return self.state(kind_of(kind), slot);
+      .def("home_state",
+           [](const Layout& self, const std::string& kind, int state_index) {
+             return self.home_state(kind_of(kind), state_index);
+           })
+      .def("state", [](const Layout& self, const std::string& kind, int state_index) {
+        return self.state(kind_of(kind), state_index);
       });
 }
 
@@ -144,6 +147,7 @@ void bind_kernels(nb::module_& module) {
       .def("run", &DirectStep::run);
 }
 
+// Raises an Error as the matching class of rowgrad._errors.
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -171,12 +175,12 @@ void ask_for_huge_pages([[maybe_unused]] Address first, [[maybe_unused]] Address
 #endif
 }
 
-// Empty if it can run.
+// Returns why a back end cannot run, or nothing if it can.
 std::string why_not(const std::string& backend, std::optional<bool> hip_backward) {
   Context context{backend};
   context.hip_backward = hip_backward;
   try {
-    detail::choose(context);
+    detail::resolve(context);
   } catch (const Error& error) {
     return error.what();
   }

@@ -1,7 +1,7 @@
 // Puts the CUDA kernels into the catalog when librowgrad_cuda is loaded. That starts no driver.
 #include "cuda/cuda.hpp"
 
-#include "runtime/catalog.hpp"
+#include "rowgrad/detail/select.hpp"
 
 namespace rowgrad::detail::cuda {
 namespace {

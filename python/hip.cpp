@@ -1,7 +1,7 @@
 // Puts the HIP kernels into the catalog when librowgrad_hip is loaded. That starts no driver.
 #include "hip/hip.hpp"
 
-#include "runtime/catalog.hpp"
+#include "rowgrad/detail/select.hpp"
 
 namespace rowgrad::detail::hip {
 namespace {

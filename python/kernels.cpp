@@ -9,7 +9,6 @@
 
 #include "core/batch.hpp"
 #include "few_lookups.hpp"
-#include "runtime/settings.hpp"
 
 namespace rowgrad::python {
 namespace {
@@ -354,15 +353,15 @@ nb::object Kernels::sample_weight_gradient(nb::handle weight, nb::handle given,
     const Context context = this->context();
     Tensor rows = take_weight(weight);
     GivenBatch taken = take_batch(context, given);
-    Tensor slopes = take_gradient(gradient, taken);
+    Tensor output_gradient = take_gradient(gradient, taken);
     const Tensor result = device_.empty({taken.ids.size()}, Element::fp32);
     const Batch batch = taken.open();
     rows.for_reading();
-    slopes.for_reading(true);
+    output_gradient.for_reading(true);
     {
       const nb::gil_scoped_release unlocked;
-      rowgrad::sample_weight_gradient(context, tables_, rows.weights(), batch, slopes.values(),
-                                      result.span<float>());
+      rowgrad::sample_weight_gradient(context, tables_, rows.weights(), batch,
+                                      output_gradient.values(), result.span<float>());
     }
     return result.object();
   });

@@ -5,21 +5,23 @@ add_library(rowgrad_host_objects OBJECT
   checked/twin.cpp
   core/host.cpp
   core/host_map.cpp
+  core/host_memory.cpp
+  core/messages.cpp
   gpu/vendor_runtime.cpp
   reference/backward.cpp
   reference/forward.cpp
   reference/map.cpp
   runtime/arrays.cpp
   runtime/batch_sizes.cpp
+  runtime/check.cpp
   runtime/explain.cpp
-  runtime/faults.cpp
-  runtime/host_memory.cpp
   runtime/map_contents.cpp
+  runtime/map_layout.cpp
   runtime/mapped_file.cpp
-  runtime/mappings.cpp
   runtime/numbers.cpp
   runtime/page_fetcher.cpp
   runtime/placement.cpp
+  runtime/select.cpp
   runtime/tables.cpp)
 rowgrad_compile_options(rowgrad_host_objects)
 target_include_directories(rowgrad_host_objects

@@ -80,3 +80,8 @@ if(NOT ROWGRAD_BUILD_FUZZER) # the sanitizers' build has no use for it
 endif()
 add_subdirectory(gpu)
 add_subdirectory(random)
+
+add_test(NAME layers
+         COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/host/layers.sh ${CMAKE_NM} ${PROJECT_SOURCE_DIR}
+                 $<TARGET_OBJECTS:rowgrad_host_objects> $<TARGET_OBJECTS:rowgrad>
+         COMMAND_EXPAND_LISTS)

@@ -1,4 +1,5 @@
-// Dispatchers for the backward pipeline: plan, reduce, sink.
+// The backward pass. `plan` sorts the lookups by row, and each call after it sums every touched
+// row's gradient and hands the sum to a sink: an optimizer, a writer of gradients, or the norm.
 #pragma once
 
 #include <algorithm>
@@ -21,12 +22,14 @@ inline PlanData& data_of(Plan& plan);
 inline const PlanData& data_of(const Plan& plan);
 }  // namespace detail
 
-// The lookups of one or more batches, grouped by row. It lives in its workspace and serves any
-// number of calls, one at a time, until another plan takes that workspace. It does not read ids,
-// offsets or sample weights again, but does read Batch::winners.
+/// The lookups of one or more batches, checked and sorted by row. plan() makes one.
+///
+/// It lives in its workspace and serves any number of calls, one at a time, until another plan() or
+/// map_keys() takes that workspace. Using it after that is an error. It does not read ids, offsets
+/// or sample weights again, but does read Batch::winners.
 class Plan {
  public:
-  // No more distinct rows than this are touched.
+  /// Returns a bound on the number of distinct rows that the batches touch.
   int64_t max_rows() const { return data_.max_rows; }
 
  private:
@@ -43,6 +46,7 @@ inline const PlanData& data_of(const Plan& plan) { return plan.data_; }
 
 uint64_t next_plan_serial();
 
+// Checks the batches and the workspace, and fills in all of the plan that the host can know.
 inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batches,
                           Span<std::byte> workspace, PlanData& plan) {
   plan.size = dispatch.capacity(batches);
@@ -64,8 +68,8 @@ inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batc
 
 }  // namespace detail
 
-// Bytes of scratch for any plan or `map_keys` within the capacity. It needs no alignment and no
-// clearing.
+/// Returns the bytes of workspace that serve any plan() or map_keys() within the capacity. A
+/// workspace lies in the back end's memory, and needs no alignment and no clearing.
 inline int64_t workspace_size(const Context& context, const Tables& tables,
                               const Capacity& capacity) {
   const detail::Dispatch dispatch("workspace_size", context, tables);
@@ -74,7 +78,7 @@ inline int64_t workspace_size(const Context& context, const Tables& tables,
                   detail::map_workspace_size(dispatch.layout(), capacity.ids));
 }
 
-// From a capacity for each feature.
+/// Returns the bytes of workspace from one capacity for each feature.
 inline int64_t workspace_size(const Context& context, const Tables& tables,
                               const std::vector<Capacity>& features) {
   const detail::Dispatch dispatch("workspace_size", context, tables);
@@ -89,14 +93,18 @@ inline int64_t workspace_size(const Context& context, const Tables& tables,
   return workspace_size(context, tables, total);
 }
 
-// For these batches, and any that are no larger.
+/// Returns the bytes of workspace for these batches, and for any that are no larger.
 inline int64_t workspace_size(const Context& context, const Tables& tables,
                               const OneOrMore<Batch>& batches) {
   return workspace_size(context, tables,
                         detail::Dispatch("workspace_size", context, tables).capacity(batches));
 }
 
-// Validates the ids and groups them by row. It needs no gradient, so it can overlap other work.
+/// Checks the batches' ids and offsets, and sorts their lookups by row.
+///
+/// It needs no gradient, so it can overlap other work. Several batches make one step, as in
+/// gradient accumulation. `workspace` needs workspace_size() bytes. Bad data throws at once on the
+/// CPU, and from check() on a GPU.
 inline Plan plan(const Context& context, const Tables& tables, const OneOrMore<Batch>& batches,
                  Span<std::byte> workspace) {
   const detail::Dispatch dispatch("plan", context, tables);
@@ -106,8 +114,10 @@ inline Plan plan(const Context& context, const Tables& tables, const OneOrMore<B
   return result;
 }
 
-// Sums each touched row's gradient and applies the optimizer to it. Like the calls below, it
-// takes a gradient for each batch of the plan, shaped like that batch's output.
+/// Sums each touched row's gradient, and applies the optimizer to that row once.
+///
+/// `gradients` has one gradient for each batch of the plan, shaped like that batch's output, and
+/// all are of one dtype. Rows that were not looked up keep their bits, and so does their state.
 inline void update(const Context& context, const Tables& tables, const Storage& storage,
                    const Plan& plan, const OneOrMore<Input>& gradients, const Step& step = {}) {
   const detail::Dispatch dispatch("update", context, tables);
@@ -117,7 +127,7 @@ inline void update(const Context& context, const Tables& tables, const Storage& 
                             storage, step);
 }
 
-// `plan`, then `update`.
+/// Calls plan() and then update(). The arguments of both are checked before anything is written.
 inline void backward(const Context& context, const Tables& tables, const Storage& storage,
                      const OneOrMore<Batch>& batches, const OneOrMore<Input>& gradients,
                      Span<std::byte> workspace, const Step& step = {}) {
@@ -130,8 +140,10 @@ inline void backward(const Context& context, const Tables& tables, const Storage
   dispatch.backend().update(dispatch.call, reduction, storage, step);
 }
 
-// Adds each touched row's gradient into `dense`, which has the layout and dtypes of the weights.
-// For fp32 sums of 16-bit tables, pass an fp32 copy of the Tables: the same plan serves both.
+/// Adds each touched row's gradient into `dense`, which has the layout and dtypes of the weights.
+///
+/// `gradients` is as in update(). For fp32 sums of 16-bit tables, pass an fp32 copy of the Tables:
+/// the same plan serves both.
 inline void dense_gradient(const Context& context, const Tables& tables, const Plan& plan,
                            const OneOrMore<Input>& gradients, const Weights& dense,
                            const Scaling& scaling = {}) {
@@ -141,6 +153,7 @@ inline void dense_gradient(const Context& context, const Tables& tables, const P
       dispatch.call, dispatch.reduction(detail::data_of(plan), gradients, scaling), dense.data);
 }
 
+/// Writes the plan's distinct rows and their summed gradients. `gradients` is as in update().
 inline void sparse_gradient(const Context& context, const Tables& tables, const Plan& plan,
                             const OneOrMore<Input>& gradients, const SparseGradient& result,
                             const Scaling& scaling = {}) {
@@ -154,7 +167,8 @@ inline void sparse_gradient(const Context& context, const Tables& tables, const 
   dispatch.backend().sparse_gradient(dispatch.call, reduction, filled_in);
 }
 
-// The squared L2 norm of the summed rows, for global clipping and overflow checks.
+/// Writes the squared L2 norm of all the rows' summed gradients, for global clipping and for
+/// overflow checks. `gradients` is as in update().
 inline void gradient_norm(const Context& context, const Tables& tables, const Plan& plan,
                           const OneOrMore<Input>& gradients, const Norm& result,
                           const Scaling& scaling = {}) {

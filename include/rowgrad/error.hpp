@@ -1,3 +1,4 @@
+// The one exception that the library throws, and the helpers that word it.
 #pragma once
 
 #include <cstdint>
@@ -8,33 +9,38 @@
 
 namespace rowgrad {
 
+/// What went wrong.
 enum class ErrorKind : uint8_t {
-  argument,         // a mistake that the host can see; nothing was written
-  bad_offsets,      // offsets that are negative, decrease or overrun the ids
-  bad_id,           // an id outside its table
-  unavailable,      // a back end, device or driver that is not there
-  device,           // a failed call into the GPU runtime
-  mismatch,         // the `checked` back end saw a difference from the reference
-  table_full,       // the rows in use would pass a keyed or cached table's capacity
-  candidates_full,  // likewise the keys that are being counted for admission
+  argument,     ///< A mistake that the host can see, such as a wrong size. Nothing was written.
+  bad_offsets,  ///< Offsets are negative, decrease, overrun the ids or overfill a sequence's bag.
+  bad_id,       ///< An id is outside its table.
+  unavailable,  ///< A back end, device, driver, file or memory cannot be had.
+  device,       ///< A call into the GPU's runtime failed. The step may have run in part.
+  mismatch,     ///< The `checked` back end saw a difference from the reference.
+  table_full,   ///< The rows in use would pass a keyed or cached table's capacity.
+  candidates_full,  ///< The keys that are being counted for admission would pass theirs.
 };
 
-// Where a batch is wrong. Bad offsets are reported before bad ids, each first by position.
-// For a full table, `feature` is its first, `position` the slots needed and `value` those it has.
+/// Where a batch is wrong. Bad offsets are reported before bad ids, and the first by position wins,
+/// so every back end reports the same fault.
 struct Fault {
-  int32_t batch = 0;  // in the list given to `plan`
-  int32_t feature = 0;
-  int64_t position = 0;  // in the offsets for bad_offsets, in the ids for bad_id
-  int64_t value = 0;
+  int32_t batch = 0;    ///< The batch's index in the list that plan() was given.
+  int32_t feature = 0;  ///< The feature at fault, or the first feature of a full table.
+  /// The index of the bad offset or the bad id. For a full table, the number of slots needed.
+  int64_t position = 0;
+  int64_t value = 0;  ///< The bad offset or the bad id. For a full table, the slots that it has.
 };
 
+/// The exception that every call throws. Its message names the value at fault.
 class Error : public std::runtime_error {
  public:
+  /// Makes an error whose `what()` is `message`.
   Error(ErrorKind kind, const std::string& message, const Fault& fault = {})
       : std::runtime_error(message), kind_(kind), fault_(fault) {}
 
+  /// Returns what went wrong.
   ErrorKind kind() const { return kind_; }
-  // Meaningful for bad data and for a full table.
+  /// Returns where. It is meaningful only for bad ids, bad offsets and full tables.
   const Fault& fault() const { return fault_; }
 
  private:
@@ -46,6 +52,7 @@ namespace detail {
 
 std::string to_text(float value);
 
+// Concatenates strings and numbers.
 template <class... Parts>
 std::string join(const Parts&... parts) {
   std::string text;

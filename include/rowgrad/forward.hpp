@@ -1,4 +1,4 @@
-// Dispatchers for the calls that read the tables straight from a batch.
+// The calls that read the tables straight from a batch, and so need no plan.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,12 @@
 
 namespace rowgrad {
 
-// Writes a row of Tables::output_width() values for each sample, or for each id without pooling.
-// With a batch size for each feature, see BatchSizes. An empty bag gives zeros.
+/// Looks up the batch's rows and pools each bag. An empty bag gives zeros.
+///
+/// `output` gets a row of Tables::output_width() values for each sample, or for each id if all
+/// features have Pooling::none. With a batch size for each feature it is flat: see BatchSizes. It
+/// may be of any dtype. Bad data throws at once on the CPU and from check() on a GPU, and part of
+/// the output may then have been written.
 inline void forward(const Context& context, const Tables& tables, const ConstWeights& weights,
                     const Batch& batch, const Output& output) {
   const detail::Dispatch dispatch("forward", context, tables);
@@ -22,8 +26,10 @@ inline void forward(const Context& context, const Tables& tables, const ConstWei
                              dispatch.rows(output, dispatch.shape(batch), "output"));
 }
 
-// Writes one value for each id: 0 for those that took no part. Call it before `update`, since it
-// needs the rows that `forward` saw.
+/// Writes the gradient of each id's sample weight to `result`, or 0 for an id that took no part.
+///
+/// `gradient` is shaped like the batch's output. Call it before update(), since it needs the rows
+/// that forward() saw. Some feature must have sum, mean or sequence pooling.
 inline void sample_weight_gradient(const Context& context, const Tables& tables,
                                    const ConstWeights& weights, const Batch& batch,
                                    const Input& gradient, Span<float> result,
@@ -40,15 +46,18 @@ inline void sample_weight_gradient(const Context& context, const Tables& tables,
       dispatch.rows(gradient, dispatch.shape(batch), "the gradient"), scaling, result.data);
 }
 
-// Ids that were left out under BadIds::skip.
+/// The numbers of ids that were left out under BadIds::skip.
 struct Skipped {
-  int64_t by_forward = 0;
-  int64_t by_plan = 0;
+  int64_t by_forward = 0;  ///< Those that forward() met.
+  int64_t by_plan = 0;     ///< Those that plan() and backward() met.
 };
 
-// Waits for the stream, then throws the first bad id or offset that a GPU has met in these tables
-// since the last check. The CPU throws at once instead. Returns and clears the skipped counts.
-// Order it after the work of any other stream that uses the tables.
+/// Waits for the stream, and throws the first fault that a GPU has met in these tables since the
+/// last check. Otherwise it returns the counts of skipped ids, and clears them.
+///
+/// A GPU's calls return before their kernels have seen the data, so bad ids, bad offsets, full
+/// tables and stale plans are reported here. The CPU throws at once instead. Order this call after
+/// the work of any other stream that uses the tables.
 Skipped check(const Context& context, const Tables& tables);
 
 }  // namespace rowgrad

@@ -1,4 +1,4 @@
-// The whole public interface. Anything in rowgrad::detail may change in any release.
+// The whole public interface.
 #pragma once
 
 #include "rowgrad/backward.hpp"
@@ -15,3 +15,10 @@
 #include "rowgrad/step.hpp"
 #include "rowgrad/tables.hpp"
 #include "rowgrad/types.hpp"
+
+/// Embedding lookups and their backward passes, with the same bits on every back end.
+///
+/// Describe the tables once with Tables. A training step is then forward(), and later backward(),
+/// on buffers that you own. Neither allocates. Every failure is an Error. Anything in
+/// `rowgrad::detail` may change in any release.
+namespace rowgrad {}

@@ -8,7 +8,7 @@
 namespace rowgrad::kit {
 
 std::unique_ptr<Gpu> open_gpu(const Context& context) {
-  const detail::Choice choice = detail::choose(context);
+  const detail::Choice choice = detail::resolve(context);
   choice.backend().architecture(context);  // throws if this one device cannot be used
   const std::string_view backend = choice.kernel->backend;
 #ifdef ROWGRAD_WITH_CUDA

@@ -1,3 +1,5 @@
+// Every operation here has one form. A Twin copies the arguments to the host, the reference runs on
+// the copies, the real kernel runs on the originals, and the Twin compares what both wrote.
 #include "checked/checked.hpp"
 
 #include <utility>
@@ -16,6 +18,11 @@ struct KeptBatches {
   Twin owner;
   std::vector<BatchView> batches;
   Touched rows;
+
+  KeptBatches(const Call& call, const Memory& memory, const PlanData& plan) : owner(call, memory) {
+    for (const BatchView& batch : batches_of(plan)) batches.push_back(owner.batch(batch));
+    rows = owner.touched(batches);
+  }
 };
 
 // The reference's own plan and gradients for one call.
@@ -38,7 +45,7 @@ struct TwinReduction {
           twin.array(real.plan.batches[index].winners, shape.rows * shape.width, read);
       reduction.gradients[index] = twin.values(real.gradients[index], shape, read);
     }
-    // The policy that counts is the one that the plan was made under.
+    // The policy for bad ids that counts is the one that the plan was made under.
     reference.plan(kept.owner.call(), plan);
   }
 
@@ -50,8 +57,8 @@ struct TwinReduction {
 
 class Checked final : public Backend {
  public:
-  Checked(const Kernel& kernel, const Backend& reference)
-      : name_(kernel.name), inner_(*kernel.plain), reference_(reference) {}
+  Checked(const char* name, const Backend& inner, const Backend& reference)
+      : name_(name), inner_(inner), reference_(reference) {}
 
   const Memory& memory() const override { return inner_.memory(); }
 
@@ -73,7 +80,7 @@ class Checked final : public Backend {
     BatchView copy = twin.batch(batch);
     const Shape shape = shape_of(call.layout, copy);
     copy.winners = twin.array(batch.winners, shape.rows * shape.width, written, "winners");
-    const void* const rows = twin.weights(weights, twin.touched({&copy, 1}), read);
+    const void* const rows = twin.rows(0, weights, twin.touched({&copy, 1}), read);
     reference_.forward(twin.call(), rows, copy, twin.values(output, shape, written, "output"));
     inner_.forward(call, weights, batch, output);
     twin.compare("forward", name_);
@@ -84,7 +91,7 @@ class Checked final : public Backend {
                               float* result) const override {
     Twin twin(call, memory());
     const BatchView copy = twin.batch(batch);
-    const void* const rows = twin.weights(weights, twin.touched({&copy, 1}), read);
+    const void* const rows = twin.rows(0, weights, twin.touched({&copy, 1}), read);
     reference_.sample_weight_gradient(
         twin.call(), rows, copy, twin.values(gradient, shape_of(call.layout, copy), read),
         twin.scaling(scaling), twin.array(result, batch.id_count, written, "the result"));
@@ -93,12 +100,7 @@ class Checked final : public Backend {
   }
 
   void plan(const Call& call, PlanData& plan) const override {
-    auto kept = std::make_shared<KeptBatches>(KeptBatches{Twin(call, memory()), {}, {}});
-    for (const BatchView& batch : batches_of(plan)) {
-      kept->batches.push_back(kept->owner.batch(batch));
-    }
-    kept->rows = kept->owner.touched(kept->batches);
-    plan.debug_copy = std::move(kept);
+    plan.debug_copy = std::make_shared<KeptBatches>(call, memory(), plan);
     inner_.plan(call, plan);
   }
 
@@ -107,9 +109,10 @@ class Checked final : public Backend {
     Twin twin(call, memory());
     const TwinReduction copy(twin, reduction, reference_);
     Storage rows;
-    rows.weights.data = twin.weights(storage.weights.data, copy.kept.rows, written);
-    for (int slot = 0; slot < max_states; ++slot) {
-      state_in(rows, slot).data = twin.state(slot, state_in(storage, slot).data, copy.kept.rows);
+    rows.weights.data = twin.rows(0, storage.weights.data, copy.kept.rows, written, "weights");
+    for (int index = 0; index < max_states; ++index) {
+      state_in(rows, index).data = static_cast<float*>(twin.rows(
+          index + 1, state_in(storage, index).data, copy.kept.rows, written, state_names[index]));
     }
     rows.map = twin.keys(storage.map, copy.kept.rows);
     const int64_t tables = call.layout.view.table_count;
@@ -128,7 +131,7 @@ class Checked final : public Backend {
     Twin twin(call, memory());
     const TwinReduction copy(twin, reduction, reference_);
     reference_.dense_gradient(twin.call(), copy.reduction,
-                              twin.weights(dense, copy.kept.rows, written, "the dense gradient"));
+                              twin.rows(0, dense, copy.kept.rows, written, "the dense gradient"));
     inner_.dense_gradient(call, reduction, dense);
     twin.compare("dense_gradient", name_);
   }
@@ -189,8 +192,9 @@ class Checked final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<const Backend> make_checked(const Kernel& kernel, const Backend& reference) {
-  return std::make_unique<Checked>(kernel, reference);
+std::unique_ptr<const Backend> make_checked(const char* name, const Backend& inner,
+                                            const Backend& reference) {
+  return std::make_unique<Checked>(name, inner, reference);
 }
 
 }  // namespace rowgrad::detail

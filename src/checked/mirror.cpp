@@ -12,9 +12,9 @@
 namespace rowgrad::detail {
 namespace {
 
-std::string show(const Mirror::Stretch& stretch, const void* data, int64_t index) {
-  if (!stretch.dtype) return std::to_string(index_at(data, stretch.element_bytes == 8, index));
-  const float value = scalar::load(data, *stretch.dtype, index);
+std::string show(const Mirror::Range& range, const void* data, int64_t index) {
+  if (!range.dtype) return std::to_string(index_at(data, range.element_bytes == 8, index));
+  const float value = scalar::load(data, *range.dtype, index);
   if (std::isnan(value)) return "nan";
   char text[32];
   std::snprintf(text, sizeof text, "%.9g", static_cast<double>(value));
@@ -40,31 +40,31 @@ Mirror::Mirror(const Memory& memory, Queue queue, const void* real, int64_t byte
 
 void Mirror::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
 
-void Mirror::copy(const Stretch& stretch) {
-  if (real_ == nullptr || stretch.count == 0) return;
-  const int64_t at = stretch.first * stretch.element_bytes;
-  const int64_t bytes = stretch.count * stretch.element_bytes;
+void Mirror::copy(const Range& range) {
+  if (real_ == nullptr || range.count == 0) return;
+  const int64_t at = range.first * range.element_bytes;
+  const int64_t bytes = range.count * range.element_bytes;
   memory_.read(queue_, real_ + at, data() + at, bytes);
   original_.insert(original_.end(), data() + at, data() + at + bytes);
-  stretches_.push_back(stretch);
+  ranges_.push_back(range);
 }
 
 std::optional<std::string> Mirror::first_difference() const {
   std::vector<std::byte> actual;
-  for (const Stretch& stretch : stretches_) {
-    const int64_t unit = stretch.element_bytes;
-    const std::byte* const expected = data() + stretch.first * unit;
-    actual.resize(stretch.count * unit);
-    memory_.read(queue_, real_ + stretch.first * unit, actual.data(), count_of(actual));
-    for (int64_t index = 0; index < stretch.count; ++index) {
+  for (const Range& range : ranges_) {
+    const int64_t unit = range.element_bytes;
+    const std::byte* const expected = data() + range.first * unit;
+    actual.resize(range.count * unit);
+    memory_.read(queue_, real_ + range.first * unit, actual.data(), count_of(actual));
+    for (int64_t index = 0; index < range.count; ++index) {
       if (std::memcmp(&actual[index * unit], expected + index * unit, unit) == 0) continue;
       // Nine digits tell any two floats apart, but for NaNs.
-      const std::string got = show(stretch, actual.data(), index);
-      const std::string wanted = show(stretch, expected, index);
+      const std::string got = show(range, actual.data(), index);
+      const std::string wanted = show(range, expected, index);
       if (got == wanted) continue;
-      const std::string place = stretch.table < 0 ? join("element ", stretch.first + index)
-                                                  : join("table ", stretch.table, ", row ",
-                                                         stretch.row, ", column ", index);
+      const std::string place =
+          range.table < 0 ? join("element ", range.first + index)
+                          : join("table ", range.table, ", row ", range.row, ", column ", index);
       return join(name_, ", ", place, " is ", got, ", but the reference gives ", wanted);
     }
   }
@@ -73,9 +73,9 @@ std::optional<std::string> Mirror::first_difference() const {
 
 void Mirror::restore() const {
   const std::byte* next = original_.data();
-  for (const Stretch& stretch : stretches_) {
-    const int64_t bytes = stretch.count * stretch.element_bytes;
-    memory_.write(queue_, real_ + stretch.first * stretch.element_bytes, next, bytes);
+  for (const Range& range : ranges_) {
+    const int64_t bytes = range.count * range.element_bytes;
+    memory_.write(queue_, real_ + range.first * range.element_bytes, next, bytes);
     next += bytes;
   }
 }

@@ -1,3 +1,4 @@
+// A host copy of chosen ranges of one of a back end's buffers.
 #pragma once
 
 #include <cstddef>
@@ -12,11 +13,12 @@
 
 namespace rowgrad::detail {
 
-// A host copy of chosen stretches of a back end's buffer, at their own offsets. What lies between
-// is never touched, so a mirror of a huge table costs only its copied rows.
+// The ranges lie at their own offsets, so the reference can address the copy as it would the real
+// buffer. What lies between is never touched, so a mirror of a huge table costs only its copied
+// rows.
 class Mirror {
  public:
-  struct Stretch {
+  struct Range {
     int64_t first;  // in elements
     int64_t count;
     int64_t element_bytes;
@@ -27,7 +29,7 @@ class Mirror {
 
   Mirror(const Memory& memory, Queue queue, const void* real, int64_t bytes, const char* name);
 
-  void copy(const Stretch& stretch);
+  void copy(const Range& range);
   std::byte* data() const { return host_.get(); }
 
   // Where the real buffer first differs from this one, in words. All NaNs are equal.
@@ -46,7 +48,7 @@ class Mirror {
   std::byte* real_;
   const char* name_;
   std::unique_ptr<std::byte, Unmap> host_;
-  std::vector<Stretch> stretches_;
+  std::vector<Range> ranges_;
   std::vector<std::byte> original_;
 };
 

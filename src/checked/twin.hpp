@@ -1,3 +1,4 @@
+// One call's arguments again in host memory, for the reference to run on.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +15,17 @@ namespace rowgrad::detail {
 // Distinct (table, row) pairs.
 using Touched = std::set<std::pair<int32_t, int64_t>>;
 
-// One call's arguments again in host memory, for the reference to run on.
+// Each function takes a real argument and returns a host copy of it, which the Twin keeps. Copies
+// of what the call writes have a name, and `compare` looks at those.
 class Twin {
  public:
   enum class Use : uint8_t { read, written };
 
   Twin(const Call& real, const Memory& memory);
+  Twin(const Twin&) = delete;
+  Twin& operator=(const Twin&) = delete;
 
-  Call call() const { return {context_, layout_of(tables_)}; }
+  Call call() const { return {context_, layout_}; }
 
   template <class T>
   T* array(T* real, int64_t count, Use use, const char* name = "") {
@@ -49,13 +53,13 @@ class Twin {
   }
 
   Scaling scaling(const Scaling& real) { return {scalar(real.factor), real.clamp}; }
-  // All but the winners, which a call reads or writes later.
+  // Copies all but the winners, which a call reads or writes later.
   BatchView batch(BatchView real);
-  // Throws the first fault in the batches.
+  // Returns the rows that host copies of batches look up, or throws their first fault.
   Touched touched(Span<const BatchView> batches) const;
-  void* weights(const void* real, const Touched& rows, Use use, const char* name = "weights");
-  float* state(int slot, float* real, const Touched& rows);
-  // Of a map, only the keys of these rows.
+  // Copies only the touched rows of one of the row_buffers.
+  void* rows(int buffer, const void* real, const Touched& touched, Use use, const char* name = "");
+  // Copies only the keys of these rows from a map.
   Span<std::byte> keys(Span<const std::byte> real, const Touched& rows);
 
   // If anything written differs, restores all of it and throws.
@@ -63,12 +67,13 @@ class Twin {
 
  private:
   Mirror& add(const void* real, int64_t bytes, Use use, const char* name);
-  void* copy(const void* real, const Mirror::Stretch& whole, Use use, const char* name);
+  void* copy(const void* real, const Mirror::Range& whole, Use use, const char* name);
 
   const Memory& memory_;
   Queue queue_;
   Context context_;
-  Tables tables_;
+  Layout layout_;  // the real one, but with a view of the host's arrays
+  Status status_{};
   std::deque<Mirror> read_;
   std::deque<Mirror> written_;
 };

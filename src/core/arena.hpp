@@ -1,3 +1,4 @@
+// Cuts a workspace into arrays.
 #pragma once
 
 #include <cstddef>
@@ -7,8 +8,8 @@
 
 namespace rowgrad::detail {
 
-// Cuts a workspace into arrays. Over a null workspace it only measures, so one function serves to
-// size a workspace and to lay it out.
+// Over a null workspace it only measures, so one function serves both to size a workspace and to
+// lay it out.
 class Arena {
  public:
   static constexpr int64_t alignment = 256;

@@ -25,7 +25,7 @@ ROWGRAD_INLINE int64_t offset_at(const BatchView& batch, int64_t bag) {
   return index_at(batch.offsets, batch.offsets_are_int64, bag);
 }
 
-// Also takes the number of features, and then gives the number of bags.
+// Returns a feature's first bag. Past the last feature, that is the number of bags.
 ROWGRAD_INLINE int64_t first_bag(const BatchView& batch, int64_t feature) {
   return batch.feature_bags != nullptr ? batch.feature_bags[feature].first_bag
                                        : feature * batch.batch_size;
@@ -79,7 +79,7 @@ ROWGRAD_INLINE bool gives_row(const TableLayout& table, Pooling pooling, int64_t
   return is_pooled(pooling) ? takes_part(table, id) : in_table(table, id);
 }
 
-// Whether its row has a gradient. A plan leaves out all others.
+// Whether a lookup gives its row a gradient. A plan leaves out all others.
 ROWGRAD_INLINE bool is_trained(const TableLayout& table, int64_t id) {
   return takes_part(table, id) && id >= table.frozen_rows;
 }
@@ -90,7 +90,7 @@ ROWGRAD_INLINE bool is_bad_offset(const BatchView& batch, int64_t index) {
          (index > 0 && offset < offset_at(batch, index - 1));
 }
 
-// It is bad, or it gives a sequence's bag a second id.
+// Whether an offset is bad, or gives a sequence's bag a second id.
 ROWGRAD_INLINE bool is_offset_fault(const LayoutView& layout, const BatchView& batch,
                                     int32_t index) {
   if (is_bad_offset(batch, index)) return true;
@@ -104,19 +104,19 @@ ROWGRAD_INLINE Fault offset_fault(const LayoutView& layout, const BatchView& bat
 }
 
 // What mean pooling multiplies by. An empty bag has nothing to scale.
-ROWGRAD_INLINE float mean_scale(int64_t members) {
-  return 1 / static_cast<float>(greater<int64_t>(members, 1));
+ROWGRAD_INLINE float mean_scale(int64_t lookups) {
+  return 1 / static_cast<float>(greater<int64_t>(lookups, 1));
 }
 
-// Without pooling a bag's length does not matter, so only mean has a scale.
+// What a bag's gradient is multiplied by on its way to each row. Only mean pooling has a scale.
 ROWGRAD_INLINE float bag_scale(const TableLayout& table, Pooling pooling, const BatchView& batch,
                                int64_t begin, int64_t end) {
   if (pooling != Pooling::mean) return 1;
-  int64_t members = 0;
+  int64_t lookups = 0;
   for (int64_t position = begin; position < end; ++position) {
-    members += takes_part(table, id_at(batch, position)) ? 1 : 0;
+    lookups += takes_part(table, id_at(batch, position)) ? 1 : 0;
   }
-  return mean_scale(members);
+  return mean_scale(lookups);
 }
 
 }  // namespace rowgrad::detail

@@ -8,7 +8,8 @@
 
 namespace rowgrad::detail {
 
-// Of a layout's only table, whose rows and state lie without gaps. All of it has been validated.
+// An update of a layout's only table, whose rows and state lie without gaps. All of it has been
+// validated.
 struct DirectUpdate {
   const Layout* layout;
   Storage storage;
@@ -18,10 +19,10 @@ struct DirectUpdate {
   int64_t rows;
 };
 
-// A back end may have this too.
+// A Backend that can make such steps derives from this too.
 class DirectBackend {
  public:
-  // As if one after another.
+  // The result is that of making the updates one after another.
   virtual void update_directly(const Context& context, Span<const DirectUpdate> updates) const = 0;
 
  protected:

@@ -1,6 +1,7 @@
 #include "core/host.hpp"
 
 #include "core/batch.hpp"
+#include "core/messages.hpp"
 
 namespace rowgrad::detail {
 

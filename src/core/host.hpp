@@ -24,7 +24,7 @@ inline void count_skipped(uint64_t& counter, int64_t count) {
   if (count > 0) __atomic_fetch_add(&counter, static_cast<uint64_t>(count), __ATOMIC_RELAXED);
 }
 
-// `stored` is the serial that the workspace holds.
+// Throws unless the workspace, in which the serial `stored` was found, still holds this plan.
 void require_current(const PlanData& plan, uint64_t stored);
 
 // A row's squared gradient. A norm sums these in the order of the keys, whatever their slots.
@@ -35,7 +35,8 @@ struct KeyedSquare {
   bool operator<(const KeyedSquare& other) const { return key < other.key; }
 };
 
-// Round to nearest with subnormals kept, whatever the thread had; restored on leaving.
+// While it lives, the thread rounds to nearest and keeps subnormals. A caller may have set another
+// mode, as -ffast-math does, and that would change the bits.
 class FloatMode {
  public:
   FloatMode() : saved_(get()) { set(standard()); }

@@ -1,6 +1,7 @@
 #include "core/host_map.hpp"
 
 #include "core/host.hpp"
+#include "core/messages.hpp"
 
 namespace rowgrad::detail::host {
 namespace {
@@ -14,8 +15,9 @@ void for_each_feature_of(const MapJob& job, const MappingLayout& mapping, const 
   }
 }
 
-// After the commits, when every key's id is its slot, so that the notes need not be read. The
-// arrivals' counts have this batch's lookups already, and give them up first.
+// Adds a feature's lookups to the counts of LFU. It runs after the commits, when every key has its
+// slot, so it can count all lookups alike. The arrivals' counts include this batch already, so the
+// misses are taken off first.
 void count_hits(const MapJob& job, const TableLookups& lookups, int32_t feature) {
   constexpr ptrdiff_t lead = 128;
   uint32_t* const counts = lookups.map.lookups(0);
@@ -44,7 +46,8 @@ void count_hits(const MapJob& job, const TableLookups& lookups, int32_t feature)
   for (ptrdiff_t position = last_asking; position < end; ++position) count(position);
 }
 
-// A commit writes a slot and the buckets of two keys, of which the slot names the old one.
+// A commit writes a slot, the new key's bucket and the old key's. Only the slot names the old key,
+// so the prefetches come in two stages.
 void commit_misses(const MapJob& job, const TableLookups& lookups, int32_t feature) {
   constexpr uint32_t lead = 8;
   const Map& map = lookups.map;
@@ -120,7 +123,7 @@ void MapStages::choose(int32_t table) const {
   const TableLookups lookups = lookups_of(table);
   const uint32_t misses = lookups.count_misses();
   if (misses == 0) return;
-  // Listed only now, so that which slot a key gets does not depend on the threads.
+  // The misses are listed only now, so that which slot a key gets does not depend on the threads.
   for_each_feature_of(job, lookups.mapping, [&](int32_t feature, uint32_t begin, uint32_t) {
     uint32_t* next = job.workspace.missed_positions + begin;
     const uint32_t* const end = next + job.workspace.misses[feature];
@@ -163,12 +166,12 @@ void MapStages::commit(int32_t table) const {
   SlotRows(job, table).fetch_padding();
 }
 
-void MapStages::fill_rows(int64_t share, int64_t shares, Filler filler) const {
+void MapStages::fill_rows(int64_t chunk, int64_t chunks, Filler filler) const {
   for (int32_t table = 0; table < job.layout.table_count; ++table) {
     const TableChange& change = job.workspace.changes[table];
     const SlotRows rows(job, table);
-    const int64_t end = change.arrivals * (share + 1) / shares;
-    for (int64_t index = change.arrivals * share / shares; index < end; ++index) {
+    const int64_t end = change.arrivals * (chunk + 1) / chunks;
+    for (int64_t index = change.arrivals * chunk / chunks; index < end; ++index) {
       const Arrival& arrival = job.workspace.arrivals[change.first_arrival + index];
       if (arrival.slot != 0) filler(rows, arrival, id_at(job.batch, arrival.position));
     }
@@ -177,13 +180,13 @@ void MapStages::fill_rows(int64_t share, int64_t shares, Filler filler) const {
 
 void MapStages::end() const { *job.clock() = job.workspace.header->clock; }
 
-void flush_share(const MappedTables& tables, int64_t share, int64_t shares) {
+void flush_chunk(const MappedTables& tables, int64_t chunk, int64_t chunks) {
   for (int32_t table = 0; table < tables.layout.table_count; ++table) {
     if (!tables.mappings[table].is_cached) continue;
     const Map map(tables.buffers.map, tables.mappings[table].maps[0]);
     const SlotRows rows(tables, table);
     const int64_t size = map.state()->size;
-    for (int64_t index = size * share / shares; index < size * (share + 1) / shares; ++index) {
+    for (int64_t index = size * chunk / chunks; index < size * (chunk + 1) / chunks; ++index) {
       const auto slot = static_cast<uint32_t>(index + 1);
       if (is_dirty(map.slot(slot)->stamp)) rows.exchange(slot, map.slot(slot)->key, -1);
     }

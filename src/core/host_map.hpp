@@ -10,6 +10,7 @@
 
 namespace rowgrad::detail::host {
 
+// What the map_*-inl.h files need, for a team of one. Its atomics need not be atomic.
 inline constexpr int team_size = 1;
 inline int team_rank() { return 0; }
 inline void sync_team() {}
@@ -31,8 +32,8 @@ inline void write(uint64_t* place, uint64_t value) {
   __atomic_store_n(place, value, __ATOMIC_RELAXED);
 }
 
-inline uint32_t atomic_add(uint32_t* sum, uint32_t term) {
-  return std::exchange(*sum, *sum + term);
+inline uint32_t atomic_add(uint32_t* sum, uint32_t value) {
+  return std::exchange(*sum, *sum + value);
 }
 inline void atomic_exchange(uint32_t* place, uint32_t value) { *place = value; }
 inline void atomic_max(uint64_t* place, uint64_t value) { *place = std::max(*place, value); }
@@ -59,7 +60,7 @@ using scalar::round_nearest;
 #undef ROWGRAD_DEVICE
 
 // One call of map_keys, after its offsets have passed. A back end runs the stages in this order.
-// Within a stage, calls for different positions, tables or shares may run at once.
+// Within a stage, calls for different positions, tables or chunks may run at once.
 class MapStages {
  public:
   MapStages(const Call& call, const MapRequest& request);
@@ -84,7 +85,7 @@ class MapStages {
   void end_choosing() const;
   // These two make one stage.
   void commit(int32_t table) const;
-  void fill_rows(int64_t share, int64_t shares, Filler filler = fill) const;
+  void fill_rows(int64_t chunk, int64_t chunks, Filler filler = fill) const;
   void end() const;
 
  private:
@@ -94,7 +95,7 @@ class MapStages {
   const Call& call_;
 };
 
-// Sends home the changed rows in one of `shares` equal parts of each cache.
-void flush_share(const MappedTables& tables, int64_t share, int64_t shares);
+// Sends home the changed rows in one of `chunks` equal parts of each cache.
+void flush_chunk(const MappedTables& tables, int64_t chunk, int64_t chunks);
 
 }  // namespace rowgrad::detail::host

@@ -10,6 +10,7 @@
 // Only `apply` changes an element, so a row is written once and rounded once. What a measure
 // needs of the new values it computes again.
 
+// One element of a row, or a vector of them, with its gradient and the states that have its shape.
 template <class V>
 struct Element {
   V weight;
@@ -28,7 +29,7 @@ struct Measures {
 template <int Index>
 struct Phase {};
 
-// The defaults: no state and no sums.
+// Every optimizer derives from this, and hides what differs. The defaults are no state and no sums.
 struct OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::none;
   static constexpr StateShape shape2 = StateShape::none;
@@ -55,7 +56,7 @@ struct OptimizerDefaults {
 template <class Method, int Index>
 inline constexpr int sums_in = Index == 0 ? Method::sums0 : Method::sums1;
 
-// The slot of a method's row-wise state, or -1.
+// The index of the state that has one value for each row, or -1 if the method has none.
 template <class Method>
 inline constexpr int row_state_index = Method::shape1 == StateShape::row   ? 0
                                        : Method::shape2 == StateShape::row ? 1
@@ -91,7 +92,8 @@ struct DecayedSgd : OptimizerDefaults {
   }
 };
 
-// Nesterov's too, since a test of the kind costs less than another set of kernels.
+// It serves Nesterov's momentum too, since a test of the kind costs less than another set of
+// kernels.
 struct Momentum : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::element;
 
@@ -116,7 +118,8 @@ struct Adagrad : OptimizerDefaults {
   }
 };
 
-// With `Plain` it leaves out weight decay and max_norm, whose factors are otherwise often 1.
+// Row-wise Adagrad. `Plain` leaves out weight decay and max_norm, so that the usual settings do not
+// pay for multiplying by 1.
 template <bool Plain>
 struct RowwiseFamily : OptimizerDefaults {
   static constexpr StateShape shape1 = StateShape::row;
@@ -241,7 +244,7 @@ struct AdamFamily : OptimizerDefaults {
   }
 };
 
-// Sparse Adam too, for which make_rule gives other factors.
+// It serves sparse Adam too, for which make_rule gives other factors.
 using Adam = AdamFamily<StateShape::element, false>;
 
 // Adam, which corrects a row's moments by the steps that the row itself has taken.
@@ -297,7 +300,7 @@ struct Lars : OptimizerDefaults {
   }
 };
 
-// FTRL-Proximal. The paper's linear term z determines the weight, so it would forget an initial
+// FTRL-Proximal. The paper's linear term z determines the weight, so it would discard an initial
 // weight, and rescale all of them when the rate changes. Here the weight determines z instead,
 // with the help of state2: the part of z that L1 holds back.
 struct Ftrl : OptimizerDefaults {
@@ -331,7 +334,7 @@ using Optimizers =
              AdamFamily<StateShape::element, true>, AdamFamily<StateShape::row, true>, Lars, Ftrl,
              Momentum, Momentum, DecayedSgd, Adam, RowwiseCorrectedAdam>;
 
-// dense_gradient: the caller's buffer stands in for the weights.
+// dense_gradient runs as an optimizer too, with the caller's buffer in place of the weights.
 struct Accumulate : OptimizerDefaults {
   template <class V>
   ROWGRAD_INLINE void apply(const Rule&, Element<V>& e) const {

@@ -1,13 +1,13 @@
-// Between fp32 and the 16-bit formats, for any lane type V and its 32-bit integer type U. The 16
-// bits sit in the low half of a lane. Integer operations do the rounding, because hardware and
+// Converts between fp32 and the 16-bit formats, for any type V and its 32-bit integer type U. The
+// 16 bits sit in the low half of a U. Integer operations do the rounding, because hardware and
 // libraries disagree about it. See lookup-inl.h for how to include this.
 
-// Uniform bits from a row's key plus a column.
+// A hash that gives uniform bits. Stochastic rounding passes it row_noise_key plus the column.
 template <class U>
-ROWGRAD_INLINE U noise(U key) {
-  key = (key ^ shift_right<16>(key)) * U(0x7feb352du);
-  key = (key ^ shift_right<15>(key)) * U(0x846ca68bu);
-  return key ^ shift_right<16>(key);
+ROWGRAD_INLINE U noise(U bits) {
+  bits = (bits ^ shift_right<16>(bits)) * U(0x7feb352du);
+  bits = (bits ^ shift_right<15>(bits)) * U(0x846ca68bu);
+  return bits ^ shift_right<16>(bits);
 }
 
 template <class U>
@@ -15,6 +15,8 @@ ROWGRAD_INLINE auto widen(Tag<BFloat16>, U bits) {
   return as_float(shift_left<16>(bits));
 }
 
+// A float's exponent starts at bit 23 and has a bias of 127, against fp16's 15. So 112 << 23 moves
+// between the biases, 113 << 23 is fp16's least normal number, and 143 << 23 is where it overflows.
 template <class U>
 ROWGRAD_INLINE auto widen(Tag<Half>, U bits) {
   using V = decltype(as_float(bits));

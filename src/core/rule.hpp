@@ -9,11 +9,12 @@
 
 namespace rowgrad::detail {
 
+// An optimizer's settings, with the numbers that are the same for all of a table's rows in a step.
 struct Rule : Optimizer {
   float width;
-  float unbias1;  // the factors of Adam's moments
+  float unbias1;  // these two correct the bias of Adam's moments
   float unbias2;
-  uint64_t noise_key;  // of seed, step and table id
+  uint64_t noise_key;  // a hash of the seed, the step and the table id
 };
 
 template <class T>
@@ -23,7 +24,7 @@ ROWGRAD_INLINE auto value_of(const Scalar<T>& scalar) {
 
 ROWGRAD_INLINE bool is_skipped(const Step& step) { return !(value_of(step.skip) == 0); }
 
-// By repeated squaring, since no two math libraries agree on pow.
+// It works by repeated squaring, since no two math libraries agree on pow.
 template <class Unsigned>
 ROWGRAD_INLINE float power(float base, Unsigned exponent) {
   float result = 1;
@@ -40,9 +41,9 @@ ROWGRAD_INLINE float unbias(float beta, Unsigned steps) {
   return 1 / (1 - power(beta, steps));
 }
 
-// The SplitMix64 step.
-ROWGRAD_INLINE uint64_t mix(uint64_t key, uint64_t value) {
-  uint64_t x = key + (value + 1) * 0x9e3779b97f4a7c15;
+// Hashes a value into a running hash, as SplitMix64 does.
+ROWGRAD_INLINE uint64_t mix(uint64_t hash, uint64_t value) {
+  uint64_t x = hash + (value + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
   x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
   return x ^ (x >> 31);
@@ -75,7 +76,7 @@ ROWGRAD_INLINE Rule plain_rule() {
   return rule;
 }
 
-// For the row that has this key. Add a column to it and pass it to `noise`.
+// Where a row's random bits start: each element gets `noise` of this plus its column.
 ROWGRAD_INLINE uint32_t row_noise_key(const Rule& rule, const TableLayout& table, int64_t key) {
   const uint64_t place = static_cast<uint64_t>(table.first_row) + static_cast<uint64_t>(key);
   return static_cast<uint32_t>(mix(rule.noise_key, place)) + table.first_column;

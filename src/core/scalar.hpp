@@ -1,5 +1,6 @@
-// The lane vocabulary for one float. Code in the -inl.h files uses only these names and the
-// arithmetic operators, so a back end can supply the same for its vectors.
+// Small helpers for both host and device code. The first few are the operations on one float that
+// the -inl.h files use. Those files use only these and the arithmetic operators, so a back end can
+// supply the same names for its vectors.
 #pragma once
 
 #include <cmath>
@@ -65,6 +66,11 @@ ROWGRAD_INLINE constexpr T round_up(T count, T unit) {
   return divide_up(count, unit) * unit;
 }
 
+// size_of for device code, from which nvcc cannot call a public header's constexpr function.
+ROWGRAD_INLINE constexpr int dtype_bytes(DType dtype) {
+  return static_cast<int>(dtype == DType::fp32 ? sizeof(float) : sizeof(Half));
+}
+
 // The bits needed to tell `count` values apart.
 constexpr int bits_for(int64_t count) {
   return count <= 1 ? 0 : 64 - __builtin_clzll(static_cast<uint64_t>(count - 1));
@@ -84,17 +90,18 @@ ROWGRAD_INLINE Index first_where(Index begin, Index end, const Predicate& past) 
   return begin;
 }
 
+// Passes a type as an argument, to a generic lambda or to choose an overload.
 template <class T>
 struct Tag {
   using Type = T;
 };
 
-// Calls visit(Tag<T>) for the type at `index` in a list.
+// Turns a value that is known only at run time, such as a DType, into a type.
 template <class... Types>
 struct TypeList {
   static constexpr int size = sizeof...(Types);
 
-  // Or `size`, for a type that is not listed.
+  // Returns `size` for a type that is not listed.
   template <class Type>
   static constexpr int index_of() {
     int position = 0;
@@ -102,6 +109,7 @@ struct TypeList {
     return position;
   }
 
+  // Calls visit(Tag<T>) for the type at `index`.
   template <class Index, class Visit>
   static void at(Index index, const Visit& visit) {
     int position = 0;

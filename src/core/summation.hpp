@@ -1,4 +1,11 @@
 // The two orders of addition that make every back end give the same bits.
+//
+// Floating-point addition is not associative, so the order is part of the result. Both orders here
+// are trees whose shape depends only on the count, and so any number of workers can follow them:
+//
+//   along lookups    (l0 + l1 + ... + l63) + (l64 + ... + l127) + ...     runs, then runs of runs
+//   across a row     ((v0 + v1) + (v2 + v3)) + ((v4 + v5) + ...)          pairs, then pairs of
+//   pairs
 #pragma once
 
 #include <cstdint>
@@ -14,7 +21,7 @@ inline constexpr int max_run_levels = 6;  // 64^6 exceeds limits::ids
 // x + -0 is x for every x, which +0 cannot say of -0. So sums start from it and pad with it.
 ROWGRAD_INLINE constexpr float identity() { return -0.0f; }
 
-// Adds `Radix` terms in order, then `Radix` of those sums, and so on.
+// Adds `Radix` values in order, then `Radix` of those sums, and so on.
 template <int Radix, int Levels>
 class TreeSum {
  public:
@@ -22,8 +29,8 @@ class TreeSum {
     for (float& sum : sums_) sum = identity();
   }
 
-  ROWGRAD_INLINE void add(float term) {
-    sums_[0] += term;
+  ROWGRAD_INLINE void add(float value) {
+    sums_[0] += value;
     carry_from<0>(++count_);
   }
 
@@ -34,7 +41,7 @@ class TreeSum {
   }
 
  private:
-  // Not a loop, whose index would put the sums on a GPU's stack.
+  // This is no loop, since an index would put the sums on a GPU's stack.
   template <int Level>
   ROWGRAD_INLINE void carry_from([[maybe_unused]] uint32_t count) {
     if constexpr (Level + 1 < Levels) {
@@ -49,9 +56,9 @@ class TreeSum {
   uint32_t count_ = 0;
 };
 
-// Along a row's occurrences, or a bag's members.
+// For the lookups of a row or a bag.
 using RunSum = TreeSum<run_length, max_run_levels>;
-// Across a row of any width.
+// For the values across a row of any width.
 using PairSum = TreeSum<2, 31>;
 
 }  // namespace rowgrad::detail

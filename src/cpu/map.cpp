@@ -199,7 +199,7 @@ void Cpu::flush(const Call& call, const Storage& storage, const Storage& home) c
   const MappedTables tables(call.layout, storage, home);
   const int workers = workers_for(call.context, call.layout.trained_rows, 4096);
   for_each_chunk(call.context, workers, workers,
-                 [&](int64_t chunk) { host::flush_share(tables, chunk, workers); });
+                 [&](int64_t chunk) { host::flush_chunk(tables, chunk, workers); });
 }
 
 }  // namespace rowgrad::detail::cpu

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/messages.hpp"
 #include "hip/tuned_rows.hpp"
 #include "hip/tuned_runs.hpp"
 
@@ -22,38 +23,19 @@ bool any_trained(const Layout& layout, const Test& test) {
                      [&](const TableLayout& table) { return !table.frozen && test(table); });
 }
 
-// This much `explain` can tell.
-bool serves(const gpu::Device& device, const Layout& layout) {
-  return hip_tuned::refusal(device.architecture) == nullptr &&
-         hip_tuned::refusal(layout.optimizer) == nullptr && !layout.has_max &&
-         !any_trained(layout, [&](const TableLayout& table) {
-           return hip_tuned::refusal(layout.optimizer, table.width) != nullptr;
-         });
-}
-
-// Null if the call's memory suits the tuned kernels.
-const char* refusal(const Layout& layout, const PlanData& plan, const Reducer& reducer,
-                    const Buffers& buffers) {
-  const auto rounds_by_key = [](const TableLayout& table) {
-    return table.slots_at != 0 && table.dtype != DType::fp32;
-  };
-  if (any_trained(layout, rounds_by_key)) return "a keyed or cached table has 16 bits";
-  const Forms forms{are_aligned(buffers) && reducer.forms.is_aligned};
-  if (any_trained(layout, [&](const TableLayout& table) { return !forms.is_lean(table); })) {
-    return "its rows do not suit the lean form";
-  }
+hip_tuned::CallMemory memory_of(const PlanData& plan, const Reducer& reducer,
+                                const Buffers& buffers) {
+  hip_tuned::CallMemory memory{are_aligned(buffers) && reducer.forms.is_aligned};
   for (int32_t number = 0; number < reducer.batches; ++number) {
     const GradientView& view = reducer.gradients[number];
     const Shape& shape = plan.shapes[number];
     const int64_t end = view.start + shape.rows * view.stride + shape.width;
-    if (end * size_of(reducer.dtype) > BufferView::bytes) return "its gradients span 2 GiB or more";
+    memory.gradients_fit &= end * size_of(reducer.dtype) <= BufferView::bytes;
   }
   const Workspace& workspace = reducer.workspace;
-  if (greater(bytes_of(workspace.bags).size, bytes_of(workspace.partials).size) >
-      BufferView::bytes) {
-    return "its lookups, or the sums of its runs, take 2 GiB or more";
-  }
-  return nullptr;
+  memory.workspace_fits = greater(bytes_of(workspace.bags).size,
+                                  bytes_of(workspace.partials).size) <= BufferView::bytes;
+  return memory;
 }
 
 void sum_runs(Stream& stream, const Layout& layout, const PlanData& plan, const Reducer& reducer) {
@@ -90,12 +72,17 @@ void update_rows(Stream& stream, const Layout& layout, const PlanData& plan, con
 void TunedBackend::update(const Call& call, const Reduction& reduction, const Storage& storage,
                           const Step& step) const {
   Stream stream = open(call);
-  if (!serves(stream.device(), call.layout))
-    return GpuBackend::update(call, reduction, storage, step);
   const Buffers buffers = Buffers::of(storage);
   const Reducer reducer = make_reducer(call.layout, reduction);
-  if (const char* reason = refusal(call.layout, reduction.plan, reducer, buffers)) {
-    hip_tuned::log_refusal(reason);
+  const std::string_view architecture = stream.device().architecture;
+  const hip_tuned::Verdict verdict =
+      hip_tuned::serves(architecture, call.layout, memory_of(reduction.plan, reducer, buffers));
+  if (!verdict) {
+    // The log has named a kernel already, but without seeing the call's memory.
+    if (is_logging() && hip_tuned::serves(architecture, call.layout)) {
+      log_once("an update takes gpu_generic after all, since hip_tuned does not serve " +
+               verdict.text());
+    }
     return GpuBackend::update(call, reduction, storage, step);
   }
   sum_runs(stream, call.layout, reduction.plan, reducer);

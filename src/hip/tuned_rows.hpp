@@ -4,8 +4,8 @@
 
 #include "gpu/wave_layout.hpp"
 #include "hip/dies.hpp"
+#include "hip/serves.hpp"
 #include "hip/turn_update.hpp"
-#include "rowgrad/detail/hip_tuned.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 

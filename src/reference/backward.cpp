@@ -1,4 +1,6 @@
-// Plan, reduce and the four sinks.
+// The backward pass in its plainest form, and the best place to start reading. `plan` lists the
+// lookups and sorts them by row. `reduce` sums each row's gradient, and hands it to one of four
+// sinks.
 #include <algorithm>
 #include <tuple>
 #include <utility>
@@ -26,7 +28,7 @@ struct Lookup {
   int32_t position;
   int32_t feature;
   int32_t source;  // which of the feature's gradient rows it takes
-  float scale;     // sample weight times 1 / n
+  float scale;     // its sample weight, times 1 / n under mean pooling
 };
 
 struct Header {
@@ -49,6 +51,7 @@ struct Workspace {
         squares(arena.take<KeyedSquare>(layout.map_bytes > 0 ? capacity.ids : 0)) {}
 };
 
+// What a sink receives.
 struct Row {
   const TableLayout& table;
   int32_t table_index;
@@ -56,7 +59,9 @@ struct Row {
   const float* gradient;
 };
 
-float term(const Layout& layout, const Reduction& reduction, const Lookup& lookup, int64_t column) {
+// What one lookup adds to one column of its row's gradient.
+float contribution(const Layout& layout, const Reduction& reduction, const Lookup& lookup,
+                   int64_t column) {
   const BatchView& batch = reduction.plan.batches[lookup.batch];
   const Input& gradient = reduction.gradients[lookup.batch];
   const auto at = [&](int64_t stride) {
@@ -92,7 +97,7 @@ void reduce(const Call& call, const Reduction& reduction, const Sink& sink) {
     for (int64_t column = 0; column < table.width; ++column) {
       RunSum sum;
       for (const Lookup* lookup = first; lookup != last; ++lookup) {
-        sum.add(term(call.layout, reduction, *lookup, column));
+        sum.add(contribution(call.layout, reduction, *lookup, column));
       }
       workspace.gradient[column] = sum.total();
     }
@@ -101,6 +106,7 @@ void reduce(const Call& call, const Reduction& reduction, const Sink& sink) {
   }
 }
 
+// Takes one row through an optimizer's phases: see core/optimizers-inl.h.
 template <class Method>
 class RowUpdate {
  public:
@@ -108,19 +114,19 @@ class RowUpdate {
       : rows_(row.table, buffers), row_(row), rule_(rule) {}
 
   void run() {
-    constexpr int slot = scalar::row_state_index<Method>;
-    if constexpr (slot >= 0) method_.row_state = *state(slot);
+    constexpr int state_index = scalar::row_state_index<Method>;
+    if constexpr (state_index >= 0) method_.row_state = *state(state_index);
     method_.begin(rule_);
     measure<0>();
     measure<1>();
-    if constexpr (slot >= 0) *state(slot) = method_.row_state;
+    if constexpr (state_index >= 0) *state(state_index) = method_.row_state;
 
-    const uint32_t key = row_noise_key(rule_, row_.table, rows_.key(row_.id));
+    const uint32_t first_noise = row_noise_key(rule_, row_.table, rows_.key(row_.id));
     for (int32_t column = 0; column < row_.table.width; ++column) {
       Element<float> e = element(column);
       method_.apply(rule_, e);
       store(weights(), row_.table.dtype, column, e.weight, rule_.rounding,
-            key + static_cast<uint32_t>(column));
+            first_noise + static_cast<uint32_t>(column));
       if (Method::shape1 == StateShape::element) state(0)[column] = e.state1;
       if (Method::shape2 == StateShape::element) state(1)[column] = e.state2;
     }
@@ -134,10 +140,10 @@ class RowUpdate {
       PairSum first;
       PairSum second;
       for (int32_t column = 0; column < row_.table.width; ++column) {
-        const scalar::Measures<float> terms =
+        const scalar::Measures<float> values =
             method_.measure(Phase<Index>{}, rule_, element(column));
-        first.add(terms.first);
-        second.add(terms.second);
+        first.add(values.first);
+        second.add(values.second);
       }
       method_.use_sums(Phase<Index>{}, rule_, {first.total(), second.total()});
     }
@@ -150,7 +156,7 @@ class RowUpdate {
   }
 
   void* weights() const { return rows_.weight_bytes()[row_.id]; }
-  float* state(int slot) const { return rows_.state(slot)[row_.id]; }
+  float* state(int state_index) const { return rows_.state(state_index)[row_.id]; }
 
   const Addresser rows_;
   const Row& row_;
@@ -241,7 +247,7 @@ void Reference::gradient_norm(const Call& call, const Reduction& reduction,
                               const Norm& result) const {
   const FloatMode mode;
   RunSum total;
-  // Those of the keyed or cached table in hand, which wait until it ends.
+  // A keyed or cached table's squares wait until the table ends, and are then added by key.
   KeyedSquare* const waiting = open(call, reduction.plan).squares;
   KeyedSquare* end = waiting;
   int32_t table = -1;

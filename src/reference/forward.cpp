@@ -1,4 +1,4 @@
-// The calls that read the tables straight from a batch.
+// The calls that read the tables straight from a batch, one output element at a time.
 #include <algorithm>
 
 #include "core/bags.hpp"
@@ -17,21 +17,23 @@ float weight_at(const void* weights, const TableLayout& table, int64_t row, int6
   return load(weights, table.dtype, start_of(table.weights, row) + column);
 }
 
+// An id that gives no row still takes its place in the runs, so the order of the sum depends only
+// on the positions.
 float pool_sum(const void* weights, const BatchView& batch, const Bag& bag, int64_t column) {
   RunSum sum;
-  int64_t members = 0;
+  int64_t lookups = 0;
   for (int64_t position = bag.begin; position < bag.end; ++position) {
     const int64_t id = id_at(batch, position);
-    float term = identity();
+    float value = identity();
     if (gives_row(bag.table, bag.pooling, id)) {
-      term = weight_at(weights, bag.table, id, column);
-      if (batch.sample_weights != nullptr) term *= batch.sample_weights[position];
-      ++members;
+      value = weight_at(weights, bag.table, id, column);
+      if (batch.sample_weights != nullptr) value *= batch.sample_weights[position];
+      ++lookups;
     }
-    sum.add(term);
+    sum.add(value);
   }
-  if (members == 0) return 0;
-  return bag.pooling == Pooling::mean ? sum.total() * mean_scale(members) : sum.total();
+  if (lookups == 0) return 0;
+  return bag.pooling == Pooling::mean ? sum.total() * mean_scale(lookups) : sum.total();
 }
 
 float pool_max(const void* weights, const BatchView& batch, const Bag& bag, int64_t column,
@@ -50,6 +52,7 @@ float pool_max(const void* weights, const BatchView& batch, const Bag& bag, int6
   return best;
 }
 
+// Without pooling, each id has an output row of the greatest width, which ends in zeros.
 void copy_rows(const Call& call, const void* weights, const BatchView& batch, const Bag& bag,
                const Output& output) {
   for (int64_t position = bag.begin; position < bag.end; ++position) {

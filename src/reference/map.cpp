@@ -21,7 +21,7 @@ void Reference::map_keys(const Call& call, const MapRequest& request) const {
 }
 
 void Reference::flush(const Call& call, const Storage& storage, const Storage& home) const {
-  host::flush_share({call.layout, storage, home}, 0, 1);
+  host::flush_chunk({call.layout, storage, home}, 0, 1);
 }
 
 }  // namespace rowgrad::detail::reference

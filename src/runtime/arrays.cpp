@@ -1,4 +1,4 @@
-// FileArray and PinnedArray.
+// The compiled parts of FileArray and PinnedArray.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -14,8 +14,9 @@
 namespace rowgrad::detail {
 namespace {
 
-// It lies beside the file, and not beside a link to it, from before the first write until after the
-// last sync.
+// A marker is an empty file that exists from before the first write until after the last sync, so
+// one that is left over shows that a writer died. It lies beside the file, and not beside a link to
+// it.
 std::string marker_of(const std::string& path) {
   std::error_code error;
   const std::filesystem::path resolved = std::filesystem::weakly_canonical(path, error);

@@ -1,3 +1,4 @@
+// Builds the SizesLayout behind BatchSizes: where each feature's bags and output rows start.
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -10,7 +11,7 @@ namespace rowgrad {
 namespace detail {
 namespace {
 
-// Of the matrix that the pooled features form beside sequences.
+// Returns the rows of the matrix that the pooled features form beside sequences.
 int64_t pooled_rows(const Layout& layout, const std::vector<int64_t>& sizes) {
   std::optional<size_t> first;
   for (size_t feature = 0; feature < sizes.size(); ++feature) {
@@ -27,7 +28,7 @@ void require_disjoint(std::vector<std::pair<int64_t, int64_t>> extents) {
   std::sort(extents.begin(), extents.end());
   for (size_t index = 1; index < extents.size(); ++index) {
     require(extents[index - 1].second <= extents[index].first,
-            "BatchSizes: the output blocks that start at ", extents[index - 1].first, " and ",
+            "BatchSizes: the outputs that start at ", extents[index - 1].first, " and ",
             extents[index].first, " overlap");
   }
 }

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "core/host_map.hpp"
+#include "core/messages.hpp"
 #include "rowgrad/map.hpp"
-#include "runtime/faults.hpp"
 
 namespace rowgrad {
 namespace detail {
@@ -12,7 +12,8 @@ namespace {
 // The latest clock that leaves room for more calls than can ever be made.
 constexpr int64_t latest_clock = int64_t{1} << 60;
 
-// One table's maps in the caller's buffer.
+// One table's maps in the caller's buffer. `which` is 0 for that of its rows, and 1 for that of its
+// candidates.
 class TableMaps {
  public:
   TableMaps(const Dispatch& dispatch, Span<const std::byte> map, int64_t table)
@@ -58,7 +59,9 @@ class TableMaps {
     return result;
   }
 
-  // Nothing is written unless all of it is good.
+  MapContents contents() const { return {entries(0), entries(1), counts()}; }
+
+  // Both maps are built on the host first, so nothing is written unless all of it is good.
   void replace(const MapContents& contents) const {
     const MapCounts& counts = contents.counts;
     dispatch_.in_range(counts.clock, 0, latest_clock, "the clock");
@@ -101,7 +104,8 @@ class TableMaps {
     return found;
   }
 
-  // The bytes of one map. It advances `clock` to the latest use.
+  // Builds the bytes of one map, with its arrays counted from 0. It advances `clock` to the latest
+  // use.
   Allocation image(int which, const MapEntries& entries, int64_t& clock,
                    const MapTotals& totals) const {
     MapLayout layout = mapping_->maps[which];
@@ -146,17 +150,20 @@ class TableMaps {
   std::string label_;
 };
 
-// Through the host, a stretch at a time. What lies between the rows is left alone.
-void copy_rows(const Dispatch& dispatch, StridedRows<std::byte> from, StridedRows<std::byte> to,
-               int64_t rows, int64_t row_bytes) {
-  const bool has_gaps = from.stride != row_bytes || to.stride != row_bytes;
-  const int64_t most_rows = has_gaps ? 1 : (int64_t{16} << 20) / row_bytes;
-  std::vector<std::byte> staging(std::min(rows, most_rows) * row_bytes);
+// Copies a table's rows in one buffer through the host, 16 MiB at a time. What lies between the
+// rows is left alone.
+void copy_rows(const Dispatch& dispatch, const std::byte* source, const RowBytes& from,
+               std::byte* target, const RowBytes& to, int64_t rows) {
+  if (from.width == 0) return;
+  const bool has_gaps = from.rows.stride != from.width || to.rows.stride != from.width;
+  const int64_t most_rows = has_gaps ? 1 : (int64_t{16} << 20) / from.width;
+  std::vector<std::byte> staging(std::min(rows, most_rows) * from.width);
   const Memory& memory = dispatch.backend().memory();
+  const Queue queue = queue_of(dispatch.call.context);
   for (int64_t row = 0; row < rows; row += most_rows) {
-    const int64_t bytes = std::min(most_rows, rows - row) * row_bytes;
-    memory.read(queue_of(dispatch.call.context), from[row], staging.data(), bytes);
-    memory.write(queue_of(dispatch.call.context), to[row], staging.data(), bytes);
+    const int64_t bytes = std::min(most_rows, rows - row) * from.width;
+    memory.read(queue, source + start_of(from.rows, row), staging.data(), bytes);
+    memory.write(queue, target + start_of(to.rows, row), staging.data(), bytes);
   }
 }
 
@@ -196,8 +203,7 @@ MapCounts map_counts(const Context& context, const Tables& tables, Span<const st
 MapContents read_map(const Context& context, const Tables& tables, Span<const std::byte> map,
                      int64_t table) {
   const detail::Dispatch dispatch("read_map", context, tables);
-  const detail::TableMaps maps(dispatch, map, table);
-  return {maps.entries(0), maps.entries(1), maps.counts()};
+  return detail::TableMaps(dispatch, map, table).contents();
 }
 
 void write_map(const Context& context, const Tables& tables, Span<std::byte> map, int64_t table,
@@ -208,34 +214,22 @@ void write_map(const Context& context, const Tables& tables, Span<std::byte> map
 
 void grow(const Context& context, const Tables& tables, const Storage& storage,
           const Tables& larger_tables, const Storage& larger_storage) {
-  using detail::Addresser;
-  const detail::Dispatch from("grow", context, tables);
-  const detail::Dispatch to("grow", context, larger_tables);
-  detail::require_larger(from, to.layout());
+  using namespace detail;
+  const Dispatch from("grow", context, tables);
+  const Dispatch to("grow", context, larger_tables);
+  require_larger(from, to.layout());
   from.storage(storage);
   to.storage(larger_storage);
-  from.apart(storage, to.layout(), larger_storage);
-  const auto source = detail::Buffers::of(storage);
-  const auto target = detail::Buffers::of(larger_storage);
-  for (const detail::TableLayout& table : from.layout().tables) {
-    const Addresser before(table, source);
-    const Addresser after(to.layout().tables[table.index], target);
-    detail::copy_rows(from, before.weight_bytes(), after.weight_bytes(), table.rows,
-                      table.width * size_of(table.dtype));
-    for (int slot = 0; slot < detail::max_states && !table.frozen; ++slot) {
-      const StateShape shape = state_shape(from.layout().optimizer, slot);
-      if (shape == StateShape::none) continue;
-      const auto bytes = [slot](const Addresser& rows) {
-        return detail::StridedRows<std::byte>{reinterpret_cast<std::byte*>(rows.state(slot).first),
-                                              rows.state(slot).stride * 4};
-      };
-      detail::copy_rows(from, bytes(before), bytes(after), table.rows,
-                        shape == StateShape::row ? 4 : int64_t{4} * table.width);
+  from.apart_from_target(storage, to.layout(), larger_storage);
+  for (const TableLayout& table : from.layout().tables) {
+    const TableLayout& larger = to.layout().tables[table.index];
+    for (int buffer = 0; buffer < row_buffers; ++buffer) {
+      copy_rows(from, buffer_in(storage, buffer), {from.layout(), table, buffer},
+                buffer_in(larger_storage, buffer), {to.layout(), larger, buffer}, table.rows);
     }
     if (table.slots_at == 0) continue;
-    const detail::TableMaps maps(from, storage.map, table.index);
-    detail::TableMaps(to, larger_storage.map, table.index)
-        .replace({maps.entries(0), maps.entries(1), maps.counts()});
+    TableMaps(to, larger_storage.map, table.index)
+        .replace(TableMaps(from, storage.map, table.index).contents());
   }
 }
 

@@ -1,11 +1,9 @@
 // All that the public headers need done with floats, kept from the consumer's compiler flags.
 #include <cmath>
-#include <cstdio>
 
 #include "core/host.hpp"
 #include "core/scalar_lanes.hpp"
 #include "rowgrad/detail/validate.hpp"
-#include "runtime/settings.hpp"
 
 namespace rowgrad {
 
@@ -51,18 +49,6 @@ void require_amount(float value, const Parts&... what) {
 
 }  // namespace
 
-std::string to_text(float value) {
-  char text[32];
-  std::snprintf(text, sizeof text, "%g", static_cast<double>(value));
-  return text;
-}
-
-bool counts_steps(OptimizerKind kind) {
-  bool counts = false;
-  scalar::Optimizers::at(kind, [&](auto tag) { counts = decltype(tag)::Type::counts_steps; });
-  return counts;
-}
-
 void validate_settings(const Optimizer& optimizer, std::string_view owner) {
   require_named(optimizer.kind, owner, "kind");
   require_named(optimizer.decay, owner, "decay");
@@ -86,10 +72,11 @@ void validate_numbers(const char* operation, const Step& step) {
   if (step.optimizer != nullptr) validate_settings(*step.optimizer, "Step::optimizer's ");
 }
 
-bool needs_step_count(const Layout& layout, const Step& step) {
-  if (step.optimizer == nullptr) return layout.needs_step_count;
-  return counts_steps(layout.optimizer) ||
-         (layout.trains_16_bits && step.optimizer->rounding == Rounding::stochastic);
+bool needs_step_count(const Optimizer& settings, bool has_16_bits) {
+  bool counts_steps = false;
+  scalar::Optimizers::at(settings.kind,
+                         [&](auto tag) { counts_steps = decltype(tag)::Type::counts_steps; });
+  return counts_steps || (has_16_bits && settings.rounding == Rounding::stochastic);
 }
 
 }  // namespace detail

@@ -1,11 +1,14 @@
-// Asking for a resident page costs several times as much as updating a row in it. So a fetcher
-// remembers the pages that it has asked for, and checks a sample of them in each batch.
+// PageFetcher. Asking for a resident page costs several times as much as updating a row in it. So a
+// fetcher remembers the pages that it has asked for, and asks for each only once. The system may
+// drop pages meanwhile, so it checks a sample of them in each batch, and starts afresh if one is
+// gone.
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
 #include <vector>
 
+#include "core/addresser.hpp"
 #include "core/batch.hpp"
 #include "rowgrad/detail/validate.hpp"
 #include "rowgrad/files.hpp"
@@ -18,7 +21,7 @@ namespace {
 constexpr int64_t sampling_stride = 256;
 constexpr int64_t least_samples = 8;
 
-// Threads share one without a lock, which a fork could leave held.
+// A set of numbers. Threads share one without a lock, which a fork could leave held.
 class Bits {
  public:
   explicit Bits(int64_t count) : words_(divide_up<int64_t>(count, 64)) {}
@@ -67,9 +70,9 @@ class Pages {
     return (state & 1) == 0;
   }
 
-  void forget() { asked_.clear(); }
+  void start_afresh() { asked_.clear(); }
 
-  // Returns whether any is new.
+  // Notes that the pages of these bytes are wanted, and returns whether any is new.
   bool want(int64_t byte, int64_t count) {
     bool is_new = false;
     for (int64_t page = page_of(byte), last = page_of(byte + count - 1); page <= last; ++page) {
@@ -82,7 +85,7 @@ class Pages {
     return is_new;
   }
 
-  // In the file's order, with neighbours in one request. Returns the number of pages.
+  // Asks for the wanted pages in the file's order, with neighbours in one request, and counts them.
   int64_t ask() {
     int64_t begin = 0, end = 0, total = 0;
     const auto send = [&] { ask_for_pages(address_of(begin), (end - begin) << shift_); };
@@ -113,33 +116,20 @@ class Pages {
   Bits wanted_words_;  // a bit for each of its words, so that a small batch need not read them all
 };
 
-// One table's rows in one buffer, in bytes.
+// The rows that one feature can touch in one buffer.
 struct Part {
-  RowLayout rows{};
-  int64_t width = 0;  // 0 if it has none there
+  RowBytes bytes;
   int64_t first_row = 0;
   int64_t end_row = 0;
 
+  Part() = default;
+  Part(const Layout& layout, const TableLayout& table, int buffer)
+      : bytes(layout, table, buffer),
+        first_row(buffer == 0 ? 0 : table.frozen_rows),
+        end_row(bytes.width > 0 ? table.rows : 0) {}
+
   bool holds(int64_t id) const { return id >= first_row && id < end_row; }
 };
-
-// Buffer 0 has the weights, and the others the state.
-Part part_of(const Layout& layout, const TableLayout& table, int buffer) {
-  if (buffer == 0) {
-    const int64_t unit = size_of(table.dtype);
-    return {{table.weights.offset * unit, table.weights.stride * unit},
-            table.width * unit,
-            0,
-            table.rows};
-  }
-  const StateShape shape = state_shape(layout.optimizer, buffer - 1);
-  if (table.frozen || shape == StateShape::none) return {};
-  const RowLayout& rows = table.state[buffer - 1];
-  return {{rows.offset * 4, rows.stride * 4},
-          shape == StateShape::element ? table.width * int64_t{4} : 4,
-          table.frozen_rows,
-          table.rows};
-}
 
 }  // namespace
 }  // namespace rowgrad::detail
@@ -156,25 +146,24 @@ struct PageFetcher::State {
                      dispatch.backend().memory().name(), ", which cannot read a file's pages");
     dispatch.require(!is_home || layout.has_cached, "no table is cached, so there is no home");
     is_home ? dispatch.home(storage) : dispatch.weights(storage.weights, "weights");
-    const auto& bytes = is_home ? layout.home_bytes : layout.end_bytes;
+    const auto& bytes = (is_home ? layout.used_at_home : layout.used).end;
 
-    for (int buffer = 0; buffer <= detail::max_states; ++buffer) {
-      const void* data = storage.weights.data;
+    for (int buffer = 0; buffer < detail::row_buffers; ++buffer) {
       if (buffer > 0) {
         const Span<float>& state = detail::state_in(storage, buffer - 1);
         // A program that only looks rows up has no state.
         if (bytes[buffer] == 0 || (state.data == nullptr && state.size == 0)) continue;
         dispatch.array(state, bytes[buffer] / 4, "the state");
-        data = state.data;
       }
-      Buffer& added = buffers.emplace_back(Buffer{{data, bytes[buffer]}, {}});
+      Buffer& added =
+          buffers.emplace_back(Buffer{{detail::buffer_in(storage, buffer), bytes[buffer]}, {}});
       for (const detail::FeatureLayout& feature : layout.features) {
         const detail::TableLayout* table = &layout.tables[feature.table];
         if (is_home) {
           const detail::MappingLayout& mapping = layout.mappings[feature.table];
           table = mapping.is_cached ? &mapping.home : nullptr;
         }
-        added.parts.push_back(table != nullptr ? detail::part_of(layout, *table, buffer)
+        added.parts.push_back(table != nullptr ? detail::Part(layout, *table, buffer)
                                                : detail::Part{});
       }
     }
@@ -197,7 +186,7 @@ struct PageFetcher::State {
         if (position < begin) position += detail::round_up(begin - position, stride);
         for (const detail::Part part = parts[feature]; position < end; position += stride) {
           const int64_t id = id_at(batch, position);
-          if (part.holds(id)) visit(start_of(part.rows, id), part.width);
+          if (part.holds(id)) visit(start_of(part.bytes.rows, id), part.bytes.width);
         }
       }
     }
@@ -208,7 +197,7 @@ struct PageFetcher::State {
       bool has_lost = false, has_new = false;
       each_row(batch, call % stride, stride,
                [&](int64_t byte, int64_t) { has_lost = has_lost || pages.has_lost(byte); });
-      if (has_lost) pages.forget();
+      if (has_lost) pages.start_afresh();
       each_row(batch, 0, 1,
                [&](int64_t byte, int64_t count) { has_new |= pages.want(byte, count); });
       return has_new ? pages.ask() : 0;

@@ -1,6 +1,7 @@
-// Places the tables' rows in one of the caller's buffers.
+// Places the tables' rows in the caller's buffers, and checks that no two tables collide.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -9,39 +10,39 @@
 
 namespace rowgrad::detail {
 
-class BufferMap {
+// The weights and the states of one Storage, as tables are placed in them one after another.
+class Placer {
  public:
-  explicit BufferMap(const char* name) : name_(name) {}
+  // `suffix` follows a buffer's name in messages.
+  Placer(const Layout& layout, const char* suffix) : layout_(layout), suffix_(suffix) {}
 
-  struct Rows {
-    std::string owner;  // names the table in messages
-    int64_t count;
-    int64_t width;
-    int64_t element_bytes;
-    bool written;
-  };
-
-  // Fills in what `placement` leaves unset.
-  RowLayout place(const Rows& rows, Placement& placement);
+  // Sets where the table's rows lie in each buffer, and fills in what the placements leave unset.
+  void place(TableLayout& table, const std::array<Placement*, row_buffers>& placements);
   // Throws if a step could write to what another table owns.
-  void require_disjoint();
-
-  int64_t begin_bytes() const;
-  int64_t end_bytes() const;
+  UsedBytes finish();
 
  private:
+  // One table's part of a buffer, in bytes.
   struct Extent {
-    std::string owner;
-    int64_t begin;  // these four in bytes
+    int32_t table;
+    int64_t begin;
     int64_t end;
     int64_t row;
     int64_t stride;
-    bool written;
+    bool is_written;
   };
 
-  const char* name_;
-  std::vector<Extent> extents_;
-  int64_t next_ = 0;
+  std::string name_of(int buffer) const;
+  RowLayout place_in(int buffer, const TableLayout& table, int64_t width, Placement& placement);
+
+  const Layout& layout_;
+  const char* suffix_;
+  std::array<std::vector<Extent>, row_buffers> extents_;
+  std::array<int64_t, row_buffers> next_{};  // the byte after the table that was placed last
 };
+
+// Lays out the maps of keyed and cached tables, and the homes of the cached ones, once the tables
+// and features have been laid out.
+void lay_out_mappings(Layout& layout);
 
 }  // namespace rowgrad::detail

@@ -1,4 +1,5 @@
-// Builds the Layout behind Tables.
+// Builds the Layout behind Tables: it checks the description, places the tables in the buffers and
+// the features in the output, and uploads the result.
 #include "rowgrad/tables.hpp"
 
 #include <algorithm>
@@ -6,13 +7,10 @@
 #include <utility>
 
 #include "core/batch.hpp"
+#include "core/messages.hpp"
 #include "core/rule.hpp"
-#include "rowgrad/detail/names.hpp"
-#include "rowgrad/detail/select.hpp"
-#include "runtime/faults.hpp"
-#include "runtime/mappings.hpp"
+#include "rowgrad/detail/validate.hpp"
 #include "runtime/placement.hpp"
-#include "runtime/settings.hpp"
 
 namespace rowgrad {
 namespace detail {
@@ -34,14 +32,17 @@ void validate_table(const Table& table, const std::string& owner, OptimizerKind 
           ", but all must be ", name_of(kind));
 }
 
+// See TableLayout::is_lean.
 bool is_lean(const TableLayout& table, const RowLayout& rows) {
   return (rows.offset | rows.stride | table.width) % 4 == 0 &&
          table.rows * rows.stride / 4 < UINT32_MAX;
 }
 
 void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_width) {
-  std::array buffers{BufferMap("weights"), BufferMap("state1"), BufferMap("state2"),
-                     BufferMap("state3")};
+  for (int index = 0; index < max_states; ++index) {
+    layout.state_shapes[index] = state_shape(optimizer.kind, index);
+  }
+  Placer placer(layout, "");
   layout.common_dtype = layout.given_tables.front().dtype;
   for (Table& table : layout.given_tables) {
     const std::string owner = table_label(layout, count_of(layout.tables));
@@ -61,16 +62,11 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_wid
     laid.first_column = static_cast<uint32_t>(table.origin.first_column);
     laid.first_row = table.origin.first_row;
     laid.optimizer = table.optimizer.value_or(optimizer);
-    laid.weights = buffers[0].place(
-        {owner, table.rows, table.width, size_of(table.dtype), !table.frozen}, table.weights);
+    placer.place(laid, {&table.weights, &table.state[0], &table.state[1], &table.state3});
     laid.is_lean = is_lean(laid, laid.weights);
-    for (int slot = 0; slot < max_states; ++slot) {
-      const StateShape shape = state_shape(optimizer.kind, slot);
-      if (table.frozen || shape == StateShape::none) continue;
-      laid.state[slot] = buffers[slot + 1].place(
-          {owner, table.rows, shape == StateShape::row ? 1 : table.width, 4, true},
-          state_placement(table, slot));
-      laid.is_lean &= shape == StateShape::row || is_lean(laid, laid.state[slot]);
+    for (int index = 0; index < max_states && !table.frozen; ++index) {
+      if (layout.state_shapes[index] != StateShape::element) continue;
+      laid.is_lean &= is_lean(laid, laid.state[index]);
     }
     layout.tables.push_back(laid);
 
@@ -81,15 +77,9 @@ void lay_out_tables(Layout& layout, const Optimizer& optimizer, int64_t most_wid
     layout.trained_rows += table.rows;
     layout.max_trained_width = std::max(layout.max_trained_width, table.width);
     layout.trains_16_bits |= table.dtype != DType::fp32;
-    layout.needs_step_count |=
-        counts_steps(optimizer.kind) ||
-        (table.dtype != DType::fp32 && laid.optimizer.rounding == Rounding::stochastic);
+    layout.needs_step_count |= needs_step_count(laid.optimizer, table.dtype != DType::fp32);
   }
-  for (size_t index = 0; index < buffers.size(); ++index) {
-    buffers[index].require_disjoint();
-    layout.begin_bytes[index] = buffers[index].begin_bytes();
-    layout.end_bytes[index] = buffers[index].end_bytes();
-  }
+  layout.used = placer.finish();
 }
 
 void lay_out_features(Layout& layout) {
@@ -121,6 +111,7 @@ void lay_out_features(Layout& layout) {
   if (layout.unpooled) layout.output_width = layout.max_width;
   require_range(layout.output_width, 0, limits::row_stride, "Tables: the output's width");
 
+  // The rest lists the features by table.
   std::partial_sum(layout.first_feature.begin(), layout.first_feature.end(),
                    layout.first_feature.begin());
   layout.features_by_table.resize(layout.features.size());
@@ -135,7 +126,7 @@ void lay_out_features(Layout& layout) {
   }
 }
 
-// Dtypes, placements and settings are left out: a plan does not depend on them.
+// A hash of all that a plan depends on, so it leaves out dtypes, placements and settings.
 uint64_t fingerprint(const Layout& layout) {
   uint64_t hash = layout.tables.size();
   const auto add = [&hash](auto... values) {
@@ -149,27 +140,25 @@ uint64_t fingerprint(const Layout& layout) {
   return hash;
 }
 
+// One allocation holds the Status, and then the arrays that kernels read.
 void upload(Layout& layout, const Context& context) {
-  const int64_t table_bytes = count_of(layout.tables) * int64_t{sizeof(TableLayout)};
-  const int64_t feature_bytes = count_of(layout.features) * int64_t{sizeof(FeatureLayout)};
-  const int64_t tables_at = round_up<int64_t>(sizeof(Status), 128);
-  const int64_t features_at = tables_at + table_bytes;
-  const int64_t mapping_bytes = count_of(layout.mappings) * int64_t{sizeof(MappingLayout)};
-  const int64_t order_bytes = mapping_bytes > 0 ? count_of(layout.features) * 4 : 0;
-  const int64_t mappings_at = features_at + feature_bytes;
-  const int64_t order_at = mappings_at + mapping_bytes;
-  layout.uploaded = Allocation(backend_for(context).memory(), context, order_at + order_bytes);
-  layout.uploaded.write(tables_at, layout.tables.data(), table_bytes);
-  layout.uploaded.write(features_at, layout.features.data(), feature_bytes);
-  layout.uploaded.write(mappings_at, layout.mappings.data(), mapping_bytes);
-  layout.uploaded.write(order_at, layout.features_by_table.data(), order_bytes);
-  auto* const base = static_cast<std::byte*>(layout.uploaded.data());
-  layout.mapping_view = reinterpret_cast<const MappingLayout*>(base + mappings_at);
-  layout.features_by_table_view = reinterpret_cast<const int32_t*>(base + order_at);
-  layout.view = {reinterpret_cast<const TableLayout*>(base + tables_at),
-                 reinterpret_cast<const FeatureLayout*>(base + features_at),
-                 reinterpret_cast<Status*>(base), static_cast<int32_t>(layout.tables.size()),
+  const auto bytes_of = [](const auto& list) { return count_of(list) * int64_t{sizeof list[0]}; };
+  const auto order = layout.mappings.empty() ? std::vector<int32_t>() : layout.features_by_table;
+  int64_t at = round_up<int64_t>(sizeof(Status), 128);
+  layout.uploaded =
+      std::make_shared<Allocation>(backend_for(context).memory(), context,
+                                   at + bytes_of(layout.tables) + bytes_of(layout.features) +
+                                       bytes_of(layout.mappings) + bytes_of(order));
+  auto* const base = static_cast<std::byte*>(layout.uploaded->data());
+  const auto append = [&](const auto& list) {
+    layout.uploaded->write(at, list.data(), bytes_of(list));
+    return reinterpret_cast<decltype(list.data())>(base + std::exchange(at, at + bytes_of(list)));
+  };
+  layout.view = {append(layout.tables), append(layout.features), reinterpret_cast<Status*>(base),
+                 static_cast<int32_t>(layout.tables.size()),
                  static_cast<int32_t>(layout.features.size())};
+  layout.mapping_view = append(layout.mappings);
+  layout.features_by_table_view = append(order);
 }
 
 }  // namespace
@@ -206,9 +195,9 @@ Tables::Tables(const Context& context, std::vector<Table> tables, std::vector<Fe
 const std::vector<Table>& Tables::tables() const { return layout_->given_tables; }
 const std::vector<Feature>& Tables::features() const { return layout_->given_features; }
 const Optimizer& Tables::optimizer() const { return layout_->given_optimizer; }
-int64_t Tables::weight_bytes() const { return layout_->end_bytes[0]; }
+int64_t Tables::weight_bytes() const { return layout_->used.end[0]; }
 int64_t Tables::map_bytes() const { return layout_->map_bytes; }
-int64_t Tables::home_weight_bytes() const { return layout_->home_bytes[0]; }
+int64_t Tables::home_weight_bytes() const { return layout_->used_at_home.end[0]; }
 int64_t Tables::max_width() const { return layout_->max_width; }
 int64_t Tables::output_width() const { return layout_->output_width; }
 
@@ -220,12 +209,12 @@ int64_t Tables::weight_size() const {
 
 int64_t Tables::state_size(int slot) const {
   detail::require_range(slot, 0, detail::max_states - 1, "state_size: the slot");
-  return layout_->end_bytes[slot + 1] / 4;
+  return layout_->used.end[slot + 1] / 4;
 }
 
 int64_t Tables::home_state_size(int slot) const {
   detail::require_range(slot, 0, detail::max_states - 1, "home_state_size: the slot");
-  return layout_->home_bytes[slot + 1] / 4;
+  return layout_->used_at_home.end[slot + 1] / 4;
 }
 
 }  // namespace rowgrad

@@ -293,7 +293,21 @@ TEST_P(MapArguments, BadCallsAreRefusedAndChangeNothing) {
   };
   auto* const ids = static_cast<int64_t*>(const_cast<void*>(batch.ids.data));
   EXPECT_TRUE(refuses([](Arguments& a) { --a.slots.size; }, "slots"));
-  EXPECT_TRUE(refuses([&](Arguments& a) { a.slots.data = ids; }, "overlaps the ids"));
+  EXPECT_TRUE(refuses([&](Arguments& a) { a.slots.data = ids; }, "slots and the ids overlap"));
+  EXPECT_TRUE(
+      refuses([](Arguments& a) { a.workspace.data = reinterpret_cast<std::byte*>(a.slots.data); },
+              "slots and the workspace overlap"));
+  EXPECT_TRUE(refuses([](Arguments& a) { a.options.home.state2.data = a.options.home.state1.data; },
+                      "the home's state1 and the home's state2 overlap"));
+  EXPECT_TRUE(refuses([](Arguments& a) { a.options.home.weights.data = a.storage.weights.data; },
+                      "the home's weights and "));
+  EXPECT_TRUE(refuses(
+      [](Arguments& a) { a.slots.data = static_cast<int64_t*>(a.options.home.weights.data); },
+      "the home's weights and slots overlap"));
+  Storage aliased = mapped.home;
+  aliased.state1.data = in.storage.state1.data;
+  EXPECT_TRUE(throws(ErrorKind::argument, {"flush", "the home's state1", "overlap"},
+                     [&] { flush(context(), in.tables, in.storage, aliased); }));
   EXPECT_TRUE(refuses([](Arguments& a) { a.workspace.size = 64; }, "workspace"));
   EXPECT_TRUE(refuses([](Arguments& a) { a.options.held = -1; }, "held"));
   EXPECT_TRUE(refuses([](Arguments& a) { --a.storage.map.size; }, "the map"));

@@ -1,4 +1,4 @@
-// From a name to a kernel: the pure selection, the environment, and `explain`.
+// From a name to a kernel: the resolver, the environment, and `explain`.
 #include <cstdlib>
 #include <iostream>
 
@@ -18,6 +18,13 @@ const std::vector<Kernel> some_kernels = {
     {"cpu_plain", "cpu", "experimental", "", &never_called},
     {"gpu_shared", "gpu", "stable", "", nullptr, "no driver"},
     {"reference", "reference", "debug", "", &never_called}};
+
+// A Choice refers to the Context's name, so the Context must outlive it.
+detail::Choice resolve(const char* requested, const char* environment, Span<const Kernel> kernels) {
+  static Context context;
+  context.backend = requested;
+  return detail::resolve(context, {environment}, kernels);
+}
 
 TEST(Select, TheContextWinsOverTheEnvironmentAndThatOverTheDefault) {
   struct Case {
@@ -39,7 +46,7 @@ TEST(Select, TheContextWinsOverTheEnvironmentAndThatOverTheDefault) {
                         {"", "checked:reference", "reference", Source::environment, true}};
   for (const Case& given : cases) {
     SCOPED_TRACE(join("'", given.requested, "' and '", given.environment, "'"));
-    const detail::Choice choice = detail::select(given.requested, given.environment, some_kernels);
+    const detail::Choice choice = resolve(given.requested, given.environment, some_kernels);
     EXPECT_STREQ(choice.kernel->name, given.kernel);
     EXPECT_EQ(choice.source, given.source);
     EXPECT_EQ(choice.checked, given.checked);
@@ -52,25 +59,35 @@ TEST(Select, AnUnknownNameGetsTheValidOnes) {
         throws(ErrorKind::argument,
                {join("'", name, "'"),
                 "cpu, cpu_wide, cpu_narrow, cpu_plain, gpu, gpu_shared, reference, checked"},
-               [&] { detail::select(name, "", some_kernels); }));
+               [&] { resolve(name, "", some_kernels); }));
   }
   EXPECT_TRUE(throws(ErrorKind::argument, {"'tpu'", "ROWGRAD_BACKEND"},
-                     [] { detail::select("", "checked:tpu", some_kernels); }));
+                     [] { resolve("", "checked:tpu", some_kernels); }));
 }
 
 TEST(Select, AKernelThatCannotRunSaysWhyAndIsNeverReplaced) {
   EXPECT_TRUE(throws(ErrorKind::unavailable, {"cpu_wide", "lacks wide vectors"},
-                     [] { detail::select("cpu_wide", "", some_kernels); }));
+                     [] { resolve("cpu_wide", "", some_kernels); }));
   EXPECT_TRUE(throws(ErrorKind::unavailable, {"gpu", "ROWGRAD_BACKEND", "no driver"},
-                     [] { detail::select("", "gpu", some_kernels); }));
+                     [] { resolve("", "gpu", some_kernels); }));
 }
 
 TEST(Select, OnlyTheDefaultFallsBackToTheReference) {
   const std::vector<Kernel> untuned = {some_kernels.front(), some_kernels.back()};
-  const detail::Choice choice = detail::select("", "", untuned);
+  const detail::Choice choice = resolve("", "", untuned);
   EXPECT_STREQ(choice.kernel->name, "reference");
   EXPECT_EQ(choice.source, Source::fallback);
-  EXPECT_TRUE(throws(ErrorKind::unavailable, {"cpu"}, [&] { detail::select("cpu", "", untuned); }));
+  EXPECT_TRUE(throws(ErrorKind::unavailable, {"cpu"}, [&] { resolve("cpu", "", untuned); }));
+}
+
+TEST(Select, AnAssumedBackEndNeedNotRunHereAndIgnoresAnothersVariable) {
+  const std::vector<Kernel> its = {some_kernels[3]};
+  const Context unnamed;
+  EXPECT_EQ(detail::resolve(unnamed, {"cpu_plain"}, its, "gpu").source, Source::by_default);
+  EXPECT_EQ(detail::resolve(unnamed, {"gpu_shared"}, its, "gpu").source, Source::environment);
+  EXPECT_STREQ(detail::resolve(unnamed, {}, its, "gpu").kernel->name, "gpu_shared");
+  EXPECT_TRUE(throws(ErrorKind::argument, {"needs the back end 'gpu'", "'cpu'"},
+                     [&] { detail::resolve({"cpu"}, {}, its, "gpu"); }));
 }
 
 // The variable is read once, so each value needs a process of its own.

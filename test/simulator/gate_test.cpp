@@ -9,7 +9,6 @@ namespace rowgrad::test {
 namespace {
 
 using detail::Choice;
-using detail::Gate;
 using detail::Kernel;
 
 // A HIP build on a simulated GPU.
@@ -21,13 +20,10 @@ class Machine {
         kernels_{{{"gpu_generic", "hip", "", "shared", &generic_},
                   {"hip_tuned", "hip", "", "tuned", compiled ? &tuned_ : nullptr,
                    compiled ? "" : "it is left out"}}},
-        gates_{*detail::known_gates().begin()} {
-    gates_[0].environment = variable;
-  }
+        variable_(variable) {}
 
   Choice choose(const Context& context, const char* environment = "") const {
-    return pass_gates(detail::select(context.backend, environment, kernels_), context, gates_,
-                      kernels_);
+    return detail::resolve(context, {environment, variable_}, kernels_);
   }
 
  private:
@@ -35,7 +31,7 @@ class Machine {
   detail::sim::GpuBackend generic_{runtime_};
   detail::sim::TunedBackend tuned_{runtime_};
   std::array<Kernel, 2> kernels_;
-  std::array<Gate, 1> gates_;
+  const char* variable_;
 };
 
 // Records an update without running it.
@@ -116,6 +112,36 @@ TEST(Gate, EveryCombinationLaunchesTheKernelThatIsNamed) {
         }
       }
     }
+  }
+}
+
+TEST(Gate, AKeyedTableOf16BitsIsRefusedByTheUpdateAndItsExplanationAlike) {
+  const Machine machine("gfx942", true, "1");
+  const Choice choice = machine.choose({"hip"});
+  for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
+    Table table = keyed_table(3, 64);
+    table.dtype = dtype;
+    Context context{"sim64"};
+    const Tables tables(context, {table});
+    Buffer<std::byte> weights(context, tables.weight_bytes()), map(context, tables.map_bytes());
+    Buffer<std::byte> workspace(context, workspace_size(context, tables, Capacity{1, 1}));
+    Buffer<int64_t> slots(context, {1}), offsets(context, {0, 1});
+    Buffer<float> gradient(context, 64);
+    const Plan planned = plan(context, tables, Batch{slots, offsets}, workspace);
+
+    simulator::Graph graph;
+    context.stream = &graph;
+    const detail::Dispatch dispatch("update", context, tables);
+    choice.backend().update(dispatch.call,
+                            dispatch.reduction(detail::data_of(planned), gradient, {}),
+                            {weights, {}, {}, {}, map}, Step{1});
+    const bool tuned = dtype == DType::fp32;
+    EXPECT_EQ(std::string(graph.launches().back().name), tuned ? "tuned_rows" : "update_rows");
+    EXPECT_EQ(explain_choice(choice, "gfx942", dispatch.layout()).kernel,
+              tuned ? "hip_tuned" : "gpu_generic");
+    const Explanation asked =
+        explain_choice(choice, Query{"gfx942", OptimizerKind::sgd, dtype, {64}});
+    EXPECT_EQ(asked.reason.find("keyed or cached") == std::string::npos, tuned) << asked.reason;
   }
 }
 

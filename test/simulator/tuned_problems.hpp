@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "rowgrad/detail/hip_tuned.hpp"
+#include "hip/serves.hpp"
 #include "support/support.hpp"
 
 namespace rowgrad::test {

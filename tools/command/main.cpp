@@ -45,7 +45,7 @@ std::string default_threads() {
 
 int info(const Arguments&) {
   const std::vector<KernelInfo> list = kernels();
-  const std::string_view environment = detail::environment_backend();
+  const std::string_view environment = detail::environment().backend;
   std::cout << "rowgrad " << version() << '\n';
   column("build:", 17) << ROWGRAD_BUILD << '\n';
   column("vector target:", 17) << vector_target(list) << '\n';

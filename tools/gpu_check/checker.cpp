@@ -78,11 +78,10 @@ void check_side(kit::Gpu& gpu, const Context& context, const Options& options, R
   }
 }
 
-std::string why_gate_is_idle(const detail::Gate& gate, const Context& open,
-                             const std::string& architecture) {
+std::string why_gate_is_idle(const Context& open, const std::string& architecture) {
   try {
     const Explanation explanation = explain(open, {architecture});
-    return explanation.kernel == gate.kernel ? "" : explanation.reason;
+    return explanation.kernel == detail::Gate::kernel ? "" : explanation.reason;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::unavailable) throw;
     return error.what();
@@ -92,16 +91,13 @@ std::string why_gate_is_idle(const detail::Gate& gate, const Context& open,
 }  // namespace
 
 std::vector<Side> sides_of(const std::string& backend, const std::string& architecture) {
-  for (const detail::Gate& gate : detail::known_gates()) {
-    if (backend != gate.backend) continue;
-    Side off{join(backend, " with ", gate.name, " off"), Context{backend}};
-    Side on{join(backend, " with ", gate.name, " on"), Context{backend}};
-    off.context.*gate.override = false;
-    on.context.*gate.override = true;
-    on.missing = why_gate_is_idle(gate, on.context, architecture);
-    return {off, on};
-  }
-  return {{backend, Context{backend}}};
+  if (backend != detail::Gate::backend) return {{backend, Context{backend}}};
+  Side off{join(backend, " with ", detail::Gate::name, " off"), Context{backend}};
+  Side on{join(backend, " with ", detail::Gate::name, " on"), Context{backend}};
+  off.context.hip_backward = false;
+  on.context.hip_backward = true;
+  on.missing = why_gate_is_idle(on.context, architecture);
+  return {off, on};
 }
 
 void describe_gpu(const kit::Gpu& gpu, const Context& context, std::ostream& out) {

@@ -1,5 +1,5 @@
-// What a dispatcher hands to a compiled back end. All of it has been validated, but for the
-// contents of ids and offsets; row strides are filled in.
+// The interface of a back end, and what the public calls hand to it. All of that has been
+// validated, but for the contents of ids and offsets, and row strides are filled in.
 #pragma once
 
 #include <array>
@@ -15,6 +15,7 @@
 
 namespace rowgrad::detail {
 
+// A Batch as a kernel takes it.
 struct BatchView {
   const void* ids;
   const void* offsets;
@@ -43,18 +44,19 @@ inline Shape output_shape(const Layout& layout, int64_t ids, int64_t samples, in
   return {samples, layout.output_width, false};
 }
 
+// What the host keeps of a Plan. The sorted lookups lie in the workspace, in the back end's format.
 struct PlanData {
   std::array<BatchView, limits::batches> batches;
   std::array<Shape, limits::batches> shapes;
-  std::array<std::shared_ptr<const SizesLayout>, limits::batches>
-      sizes;  // kept alive for `batches`
+  // These keep the batches' `feature_bags` alive.
+  std::array<std::shared_ptr<const SizesLayout>, limits::batches> sizes;
   Capacity size;
   Span<std::byte> workspace;
   const char* backend = nullptr;  // the back end that can read the workspace
   uint64_t fingerprint = 0;
   uint64_t serial = 0;  // also in the workspace, until another plan overwrites it
   int64_t max_rows = 0;
-  bool in_second_pair = false;             // of arrays in the workspace: where a GPU's sort ended
+  bool in_second_pair = false;             // which of its two buffers a GPU's sort ended in
   std::shared_ptr<const void> debug_copy;  // `checked` keeps the batches here
 };
 
@@ -65,6 +67,7 @@ struct Reduction {
   Scaling scaling;
 };
 
+// The arguments of map_keys: see MapOptions.
 struct MapRequest {
   BatchView batch;
   int64_t* slots;
@@ -76,6 +79,7 @@ struct MapRequest {
   bool renews = false;
 };
 
+// The first argument of every operation.
 struct Call {
   const Context& context;
   const Layout& layout;
@@ -91,14 +95,16 @@ struct Call {
   bool clears_unused_rows = false;
 };
 
+// One implementation of the public calls, whose names its operations have. It keeps no state
+// between calls, so any thread may use it.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   virtual const Memory& memory() const { return host_memory(); }
-  // Of the Context's device: "cpu", "sm_90", "gfx942".
+  // Names the Context's device, such as "cpu", "sm_90" or "gfx942".
   virtual std::string architecture(const Context&) const { return "cpu"; }
-  // Never falls as the capacity grows.
+  // The size must never fall as the capacity grows.
   virtual int64_t workspace_size(const Call& call, const Capacity& capacity) const = 0;
   // What `plan` insists on, where less than the above only costs speed.
   virtual int64_t least_workspace_size(const Call& call, const Capacity& capacity) const {

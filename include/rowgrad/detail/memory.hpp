@@ -1,12 +1,17 @@
+// A back end's memory, as the host allocates it and copies to and from it.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "rowgrad/context.hpp"
+#include "rowgrad/error.hpp"
+#include "rowgrad/limits.hpp"
 
 namespace rowgrad::detail {
 
+// The part of a Context that orders copies.
 struct Queue {
   int device = 0;
   void* stream = nullptr;
@@ -20,7 +25,7 @@ class Memory {
   virtual ~Memory() = default;
 
   virtual const char* name() const = 0;
-  // Zeros, aligned to at least 64 bytes.
+  // Returns zeros, aligned to at least 64 bytes.
   virtual void* allocate(Queue queue, int64_t bytes) const = 0;
   virtual void release(Queue queue, void* data, int64_t bytes) const noexcept = 0;
   // Both are ordered on the stream, and wait for it.
@@ -30,6 +35,15 @@ class Memory {
 
 const Memory& host_memory();
 
+// The bytes of `count` elements, for the public array class that `what` names.
+template <class T>
+int64_t array_bytes(int64_t count, const char* what) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  require_range(count, 0, limits::elements, what, ": the size");
+  return count * int64_t{sizeof(T)};
+}
+
+// Bytes that it owns, in one kind of memory on one device.
 class Allocation {
  public:
   Allocation() = default;
@@ -52,6 +66,7 @@ class Allocation {
 
   void* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
+  // Whether a call with this memory and Context can read it.
   bool serves(const Memory& memory, const Context& context) const {
     return memory_ == &memory && (memory_ == &host_memory() || queue_.device == context.device);
   }

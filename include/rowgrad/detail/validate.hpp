@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "rowgrad/batch.hpp"
 #include "rowgrad/detail/backend.hpp"
@@ -14,20 +15,25 @@
 
 namespace rowgrad::detail {
 
-// Compiled, because a consumer's -ffast-math would remove a test for NaN.
+// These are compiled into the library, because a consumer's -ffast-math would remove a test for
+// NaN.
 void validate_numbers(const char* operation, const Scaling& scaling);
 void validate_numbers(const char* operation, const Step& step);
-bool needs_step_count(const Layout& layout, const Step& step);
+// `owner` opens the message, up to the name of the setting.
+void validate_settings(const Optimizer& optimizer, std::string_view owner);
+// Whether an update reads Step::count, for tables that have 16 bits or not.
+bool needs_step_count(const Optimizer& settings, bool has_16_bits);
 
-// The opening of every dispatcher: selects the back end, then checks arguments in the name of
-// the operation.
+// The opening of every public call. It resolves the kernel, and then each of its functions checks
+// the kind of argument that it is named for. They throw in the name of the operation, and allocate
+// nothing unless they throw.
 class Dispatch {
  public:
   Dispatch(const char* operation, const Context& context, const Tables& tables)
-      : call{context, layout_of(tables)}, choice(choose(context)), operation_(operation) {
+      : call{context, layout_of(tables)}, choice(resolve(context)), operation_(operation) {
     in_range(context.threads, 0, limits::threads, "Context::threads");
     require_named(context.bad_ids, operation_, ": Context::bad_ids");
-    same_memory(layout().uploaded, "Tables");
+    same_memory(*layout().uploaded, "Tables");
   }
 
   const Call call;
@@ -64,7 +70,7 @@ class Dispatch {
               layout().common_dtype ? name_of(*layout().common_dtype)
                                     : "of mixed dtypes: pass it as std::byte");
     }
-    array(buffer.data, buffer.bytes, layout().end_bytes[0], layout().element_bytes, what, " bytes");
+    array(buffer.data, buffer.bytes, layout().used.end[0], layout().element_bytes, what, " bytes");
   }
 
   // Returns the view with its row stride filled in.
@@ -110,7 +116,7 @@ class Dispatch {
     return total;
   }
 
-  // Of a batch that `batch` has passed.
+  // The shape of a batch's output, once the batch has been checked.
   Shape shape(const Batch& given) const {
     return output_shape(layout(), given.ids.size,
                         (given.offsets.size - 1) / layout().view.feature_count,
@@ -135,7 +141,7 @@ class Dispatch {
     return laid.list;
   }
 
-  // Only its ids and bags.
+  // Checks only the ids and the bags, which is all that map_keys reads.
   BatchView keys(const Batch& given) const {
     const Capacity size = capacity(given);
     indices(given.ids, "ids");
@@ -196,22 +202,13 @@ class Dispatch {
 
   void storage(const Storage& given) const {
     weights(given.weights, "weights");
-    array(given.state1, layout().end_bytes[1] / 4, "state1");
-    array(given.state2, layout().end_bytes[2] / 4, "state2");
-    array(given.state3, layout().end_bytes[3] / 4, "state3");
+    states(given, layout().used, storage_names);
     map(given.map);
-    const Extents extents = extents_of(layout(), given);
-    for (size_t a = 0; a < extents.size(); ++a) {
-      for (size_t b = a + 1; b < extents.size(); ++b) {
-        require(extents[a].is_apart_from(extents[b]), extents[a].name, " and ", extents[b].name,
-                " overlap; each needs a range of memory to itself, with no interleaving");
-      }
-    }
+    apart(extents_of(given, layout()));
   }
 
   void home(const Storage& given) const {
     if (!layout().has_cached) return;
-    const auto& bytes = layout().home_bytes;
     int64_t unit = 2;
     for (const MappingLayout& mapping : layout().mappings) {
       if (!mapping.is_cached) continue;
@@ -220,23 +217,37 @@ class Dispatch {
               name_of(dtype), ", as a cached table is; pass mixed dtypes as std::byte");
       unit = std::max(unit, size_of(dtype));
     }
-    array(given.weights.data, given.weights.bytes, bytes[0], unit, "the home's weights", " bytes");
-    array(given.state1, bytes[1] / 4, "the home's state1");
-    array(given.state2, bytes[2] / 4, "the home's state2");
-    array(given.state3, bytes[3] / 4, "the home's state3");
+    array(given.weights.data, given.weights.bytes, layout().used_at_home.end[0], unit,
+          home_names[0], " bytes");
+    states(given, layout().used_at_home, home_names);
   }
 
-  void apart(const Indices& ids, Span<int64_t> slots) const {
-    const Extent given("ids", ids.data, 0, ids.size * (ids.is_int64 ? 8 : 4));
-    require(given.is_apart_from({"slots", slots.data, 0, ids.size * 8}),
-            "slots overlaps the ids, which are read again");
+  // Rows move both ways between a cache and its home, so any overlap would corrupt some.
+  void apart_from_home(const Storage& cache, const Storage& home) const {
+    const Extents at_home = home_extents(home);
+    apart(at_home);
+    apart(at_home, extents_of(cache, layout()));
   }
 
-  void apart(const Storage& own, const Layout& other_layout, const Storage& other) const {
-    for (const Extent& a : extents_of(layout(), own)) {
-      for (const Extent& b : extents_of(other_layout, other)) {
-        require(a.is_apart_from(b), "the source's ", a.name, " and the target's ", b.name,
-                " overlap");
+  // map_keys writes the slots and the workspace while it still reads the batch.
+  void apart_for_map(const Batch& given, const int64_t* slots, Span<std::byte> workspace,
+                     const Storage& cache, const Storage& home) const {
+    const std::array written{Extent("slots", slots, 0, given.ids.size * 8),
+                             Extent("the workspace", workspace.data, 0, workspace.size)};
+    const std::array read{Extent("the ids", given.ids), Extent("the offsets", given.offsets)};
+    apart(written);
+    apart(written, read);
+    if (!layout().has_cached) return;
+    apart_from_home(cache, home);
+    apart(home_extents(home), std::array{written[0], written[1], read[0], read[1]});
+  }
+
+  // For `grow`, whose target has another layout.
+  void apart_from_target(const Storage& own, const Layout& other_layout,
+                         const Storage& other) const {
+    for (const Extent& a : extents_of(own, layout())) {
+      for (const Extent& b : extents_of(other, other_layout)) {
+        require(!a.overlaps(b), "the source's ", a.name, " and the target's ", b.name, " overlap");
       }
     }
   }
@@ -248,7 +259,12 @@ class Dispatch {
       require(given.optimizer->kind == layout().optimizer, "Step::optimizer is ",
               name_of(given.optimizer->kind), ", but the tables' is ", name_of(layout().optimizer));
     }
-    require(given.count.given || !needs_step_count(layout(), given),
+    const auto needs_count = [&] {
+      return given.optimizer != nullptr
+                 ? needs_step_count(*given.optimizer, layout().trains_16_bits)
+                 : layout().needs_step_count;
+    };
+    require(given.count.given || !needs_count(),
             "Step::count is not set, but Adam, LAMB and stochastic rounding need it; give the "
             "address of a counter, or a number that you advance yourself");
     in_range(given.count.value, 0, INT64_MAX - 1, "Step::count");
@@ -256,7 +272,7 @@ class Dispatch {
       require(!given.learning_rate.given, "give Step::learning_rate or table_rates, not both");
       array(given.table_rates, layout().view.table_count, "Step::table_rates");
     }
-    if (logs_choices()) log_choice(call, choice);
+    log_choice(call, choice);
   }
 
  private:
@@ -271,19 +287,58 @@ class Dispatch {
           begin(reinterpret_cast<intptr_t>(base) + first),
           end(reinterpret_cast<intptr_t>(base) + last) {}
 
-    bool is_apart_from(const Extent& other) const {
-      return begin == end || other.begin == other.end || end <= other.begin || other.end <= begin;
+    Extent(const char* what, const Indices& values)
+        : Extent(what, values.data, 0, values.size * (values.is_int64 ? 8 : 4)) {}
+
+    bool overlaps(const Extent& other) const {
+      return std::max(begin, other.begin) < std::min(end, other.end);
     }
   };
-  using Extents = std::array<Extent, 2 + max_states>;
+  using Extents = std::array<Extent, row_buffers + 1>;  // the last is the map
+  using Names = std::array<const char*, row_buffers>;
 
-  static Extents extents_of(const Layout& laid, const Storage& buffers) {
-    const auto extent = [&](size_t index, const char* name, const void* base) {
-      return Extent(name, base, laid.begin_bytes[index], laid.end_bytes[index]);
+  static constexpr Names storage_names{"weights", "state1", "state2", "state3"};
+  static constexpr Names home_names{"the home's weights", "the home's state1", "the home's state2",
+                                    "the home's state3"};
+
+  static Extents extents_of(const Storage& given, const UsedBytes& used, const Names& names,
+                            int64_t map_bytes) {
+    const auto rows = [&](size_t buffer) {
+      return Extent(names[buffer], buffer_in(given, static_cast<int>(buffer)), used.begin[buffer],
+                    used.end[buffer]);
     };
-    return {extent(0, "weights", buffers.weights.data), extent(1, "state1", buffers.state1.data),
-            extent(2, "state2", buffers.state2.data), extent(3, "state3", buffers.state3.data),
-            Extent("map", buffers.map.data, 0, laid.map_bytes)};
+    return {rows(0), rows(1), rows(2), rows(3), Extent("map", given.map.data, 0, map_bytes)};
+  }
+  static Extents extents_of(const Storage& given, const Layout& laid) {
+    return extents_of(given, laid.used, storage_names, laid.map_bytes);
+  }
+  Extents home_extents(const Storage& home) const {
+    return extents_of(home, layout().used_at_home, home_names, 0);
+  }
+
+  void apart(const Extent& a, const Extent& b) const {
+    require(!a.overlaps(b), a.name, " and ", b.name,
+            " overlap; each needs a range of memory to itself, with no interleaving");
+  }
+
+  template <size_t Count>
+  void apart(const std::array<Extent, Count>& all) const {
+    for (size_t a = 0; a < Count; ++a) {
+      for (size_t b = a + 1; b < Count; ++b) apart(all[a], all[b]);
+    }
+  }
+
+  template <size_t Some, size_t Others>
+  void apart(const std::array<Extent, Some>& some, const std::array<Extent, Others>& others) const {
+    for (const Extent& a : some) {
+      for (const Extent& b : others) apart(a, b);
+    }
+  }
+
+  void states(const Storage& given, const UsedBytes& used, const Names& names) const {
+    array(given.state1, used.end[1] / 4, names[1]);
+    array(given.state2, used.end[2] / 4, names[2]);
+    array(given.state3, used.end[3] / 4, names[3]);
   }
 
   void indices(const Indices& values, const char* what) const {

@@ -1,11 +1,11 @@
-#include "runtime/mappings.hpp"
-
+// Lays out the maps of keyed and cached tables, and the homes of the cached ones.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/map.hpp"
+#include "core/messages.hpp"
 #include "rowgrad/detail/names.hpp"
-#include "runtime/faults.hpp"
 #include "runtime/placement.hpp"
 
 namespace rowgrad::detail {
@@ -36,7 +36,7 @@ void validate(const Table& table, const Mapping& mapping, const std::string& own
           ", but a cache must admit every row");
 }
 
-// Takes its arrays from `end` on.
+// Places one map's arrays from byte `end` on, each on a new cache line, and advances `end`.
 MapLayout lay_out_map(int64_t capacity, Eviction eviction, bool counts, int64_t& end) {
   const auto take = [&end](int64_t count, size_t unit) {
     return std::exchange(end, end + round_up<int64_t>(count * static_cast<int64_t>(unit), 64));
@@ -56,45 +56,26 @@ MapLayout lay_out_map(int64_t capacity, Eviction eviction, bool counts, int64_t&
   return map;
 }
 
-using HomeBuffers = std::array<BufferMap, 1 + max_states>;
-
-void lay_out_home(MappingLayout& laid, Home& home, const std::string& owner, HomeBuffers& buffers) {
-  TableLayout& whole = laid.home;
-  whole.rows = home.rows;
-  whole.padding_id = home.padding_id.value_or(-1);
-  whole.weights = buffers[0].place(
-      {owner, home.rows, whole.width, size_of(whole.dtype), !whole.frozen}, home.weights);
-  for (int slot = 0; slot < max_states; ++slot) {
-    if (laid.state_widths[slot] == 0) continue;
-    whole.state[slot] = buffers[slot + 1].place(
-        {owner, home.rows, laid.state_widths[slot], 4, true}, home.state[slot]);
-  }
-}
-
 }  // namespace
 
 void lay_out_mappings(Layout& layout) {
   const auto is_mapped = [](const Table& table) { return table.mapping.has_value(); };
   if (std::none_of(layout.given_tables.begin(), layout.given_tables.end(), is_mapped)) return;
-  HomeBuffers homes{BufferMap("weights at home"), BufferMap("state1 at home"),
-                    BufferMap("state2 at home"), BufferMap("state3 at home")};
+  Placer homes(layout, " at home");
   layout.map_bytes = 64;  // the clock's cache line
   for (TableLayout& table : layout.tables) {
     MappingLayout& laid = layout.mappings.emplace_back();
     laid.first_feature = layout.first_feature[table.index];
     laid.end_feature = layout.first_feature[table.index + 1];
     laid.admit_after = 1;
-    for (int slot = 0; slot < max_states && !table.frozen; ++slot) {
-      const StateShape shape = state_shape(layout.optimizer, slot);
-      laid.state_widths[slot] =
-          shape == StateShape::element ? table.width : shape == StateShape::row;
+    for (int index = 0; index < max_states; ++index) {
+      laid.state_widths[index] = state_width(layout, table, index);
     }
     Table& given = layout.given_tables[table.index];
     if (!given.mapping) continue;
 
     Mapping& mapping = *given.mapping;
-    const std::string owner = table_label(layout, table.index);
-    validate(given, mapping, owner);
+    validate(given, mapping, table_label(layout, table.index));
     laid.is_mapped = true;
     laid.admit_after = static_cast<uint32_t>(mapping.admit_after);
     laid.initial_bound = mapping.initial_bound;
@@ -109,16 +90,16 @@ void lay_out_mappings(Layout& layout) {
     if (mapping.home) {
       laid.is_cached = layout.has_cached = true;
       laid.home = table;
-      lay_out_home(laid, *mapping.home, owner, homes);
+      Home& home = *mapping.home;
+      laid.home.rows = home.rows;
+      laid.home.padding_id = home.padding_id.value_or(-1);
+      homes.place(laid.home, {&home.weights, &home.state[0], &home.state[1], &home.state[2]});
     }
     table.padding_id = 0;
     table.slots_at = laid.maps[0].slots_at;
     layout.counts_lookups |= counts;
   }
-  for (size_t index = 0; index < homes.size(); ++index) {
-    homes[index].require_disjoint();
-    layout.home_bytes[index] = homes[index].end_bytes();
-  }
+  layout.used_at_home = homes.finish();
 }
 
 int64_t map_workspace_size(const Layout& layout, int64_t ids) {

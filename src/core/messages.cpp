@@ -1,16 +1,20 @@
-// Turns what the kernels found into errors.
-#include "runtime/faults.hpp"
+#include "core/messages.hpp"
 
-#include <atomic>
-#include <chrono>
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <set>
 
 #include "core/map.hpp"
-#include "core/rule.hpp"
-#include "rowgrad/backward.hpp"
-#include "rowgrad/forward.hpp"
 
-namespace rowgrad {
-namespace detail {
+namespace rowgrad::detail {
+
+std::string to_text(float value) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%g", static_cast<double>(value));
+  return text;
+}
 
 std::string table_label(const Layout& layout, int64_t table) {
   const std::string& name = layout.given_tables[table].name;
@@ -53,38 +57,31 @@ void throw_stale_plan() {
               "the plan's workspace has been used for something else since; plan again");
 }
 
-uint64_t next_plan_serial() {
-  // Hashed, so that leftovers in a workspace are unlikely to look like one.
-  static const auto start =
-      static_cast<uint64_t>(std::chrono::steady_clock::now().time_since_epoch().count());
-  static std::atomic<uint64_t> count{0};
-  return mix(start, count++) | 1;
+bool parse_switch(std::string_view variable, std::string_view text) {
+  const auto is = [text](std::string_view word) {
+    return std::equal(text.begin(), text.end(), word.begin(), word.end(), [](char a, char b) {
+      return (a >= 'A' && a <= 'Z' ? a - 'A' + 'a' : a) == b;
+    });
+  };
+  if (is("1") || is("on") || is("true")) return true;
+  require(is("0") || is("off") || is("false"), variable, " is '", text,
+          "', but must be 1, on or true, or else 0, off or false");
+  return false;
 }
 
-}  // namespace detail
-
-Skipped check(const Context& context, const Tables& tables) {
-  const detail::Dispatch dispatch("check", context, tables);
-  const detail::Memory& memory = dispatch.backend().memory();
-  detail::Status* const status = dispatch.layout().view.status;
-  detail::Status seen{};
-  if (&memory == &detail::host_memory()) {
-    seen.skipped_by_forward = __atomic_exchange_n(&status->skipped_by_forward, 0, __ATOMIC_RELAXED);
-    seen.skipped_by_plan = __atomic_exchange_n(&status->skipped_by_plan, 0, __ATOMIC_RELAXED);
-  } else {
-    const detail::Status clear{};
-    memory.read(detail::queue_of(context), status, &seen, sizeof seen);
-    // A kernel on another stream is still looking for the fault, so a later check must have it.
-    if (seen.claimed != 0 && seen.kind == ErrorKind{}) return {};
-    if (seen.claimed != 0 || seen.is_stale != 0 || seen.skipped_by_forward != 0 ||
-        seen.skipped_by_plan != 0) {
-      memory.write(detail::queue_of(context), status, &clear, sizeof clear);
-    }
-  }
-  if (seen.is_stale != 0) detail::throw_stale_plan();
-  if (seen.claimed != 0) detail::throw_fault(dispatch.layout(), seen.kind, seen.fault);
-  return {static_cast<int64_t>(seen.skipped_by_forward),
-          static_cast<int64_t>(seen.skipped_by_plan)};
+bool is_logging() {
+  static const bool is_on = [] {
+    const char* const text = std::getenv("ROWGRAD_LOG");
+    return text != nullptr && *text != '\0' && parse_switch("ROWGRAD_LOG", text);
+  }();
+  return is_on;
 }
 
-}  // namespace rowgrad
+void log_once(const std::string& line) {
+  static auto* const printed = new std::set<std::string>;
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (printed->insert(line).second) std::fprintf(stderr, "rowgrad: %s\n", line.c_str());
+}
+
+}  // namespace rowgrad::detail

@@ -1,3 +1,4 @@
+// The host's Memory. Large allocations are mapped on huge pages, and small ones come from the heap.
 #include <sys/mman.h>
 
 #include <cstdlib>
