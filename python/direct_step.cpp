@@ -6,7 +6,7 @@
 namespace rowgrad::python {
 namespace {
 
-constexpr size_t usual_run = 256;  // parameters
+constexpr size_t usual_parameters = 256;  // room for so many is reserved at once
 
 struct Names {
   nb::handle grad = interned("grad"), is_sparse = interned("is_sparse"), step = interned("step");
@@ -16,7 +16,7 @@ struct Names {
       nb::module_::import_("rowgrad._torch_private").attr("increment_versions");
 };
 
-// Null if there is none. A defaultdict makes none.
+// Returns null if the key is missing, without making a defaultdict add it.
 nb::object entry_of(nb::handle dict, nb::handle key) {
   PyObject* const found =
       PyDict_Check(dict.ptr()) ? PyDict_GetItemWithError(dict.ptr(), key.ptr()) : nullptr;
@@ -24,7 +24,7 @@ nb::object entry_of(nb::handle dict, nb::handle key) {
   return nb::borrow(found);
 }
 
-// Only if a kernel can use it where it lies.
+// Returns the tensor only if a kernel can use it where it lies.
 std::optional<Tensor> in_place(nb::handle given) {
   std::optional<Tensor> tensor = given.is_valid() ? Tensor::if_plain(given) : std::nullopt;
   if (tensor && (tensor->element() == Element::other || !tensor->for_writing())) tensor.reset();
@@ -75,7 +75,7 @@ bool DirectStep::take_parameter(nb::handle parameter, size_t position) {
   }
   kernels->labelled([&, &own = *kernels] { validate(own, update); });
   if (updates_.empty()) {
-    updates_.reserve(std::min(nb::len(group_.parameters) - position, usual_run));
+    updates_.reserve(std::min(nb::len(group_.parameters) - position, usual_parameters));
     kept_.reserve(5 * updates_.capacity());
   }
   updates_.push_back(update);
@@ -104,7 +104,8 @@ std::pair<const Kernels*, nb::object> DirectStep::kernels_and_state(const Tensor
   return {&nb::cast<const Kernels&>(kept_.emplace_back(nb::borrow<nb::tuple>(known)[0])), state};
 }
 
-// A tensor is hashed in Python. But the states mostly follow in the parameters' order.
+// Hashing a tensor calls into Python, which is slow. The states are mostly in the parameters'
+// order, so this tries the dict's next entry first.
 nb::object DirectStep::state_of(nb::handle parameter) {
   PyObject *key = nullptr, *state = nullptr;
   if (Py_ssize_t next = next_state_;
@@ -145,12 +146,12 @@ bool DirectStep::take_storage(const Kernels& kernels, nb::handle state,
     kept_.push_back(found->object());
     return found->data<void>();
   };
-  int slot = 0;
+  int state_index = 0;
   for (const nb::handle name : nb::borrow<nb::tuple>(group_.state_names)) {
-    const int64_t size = kernels.state_sizes_.at(slot);
+    const int64_t size = kernels.state_sizes_.at(state_index);
     auto* const data = static_cast<float*>(take(name, Element::fp32, size));
     if (data == nullptr) return false;
-    detail::state_in(update.storage, slot++) = {data, size};
+    detail::state_in(update.storage, state_index++) = {data, size};
   }
   update.step.count = static_cast<int64_t*>(take(made_once<Names>().step, Element::int64, 1));
   return update.step.count.given;

@@ -1,4 +1,5 @@
-// An optimizer's step over a run of ordinary parameters on the CPU, in one call and with no plan.
+// An optimizer's step over consecutive ordinary parameters on the CPU, in one call and with no
+// plan.
 #pragma once
 
 #include <optional>
@@ -19,7 +20,8 @@ class DirectStep {
   DirectStep& operator=(const DirectStep&) = delete;
 
   // Takes the group's parameters from `first` on, with every check, and changes none. Returns the
-  // position of the first that needs a Reduction and an Update, which also word what is wrong.
+  // position of the first that needs a Reduction and an Update instead. A faulty parameter is left
+  // to those too, since they have the error messages.
   size_t take(size_t first);
   void run() const;
 

@@ -21,9 +21,10 @@ class Fetch {
                         std::count(files.begin(), files.end(), nullptr) == 0,
                     "a fetcher takes the files of a weight and its state");
     Storage storage{{files[0]->data(), files[0]->bytes()}};
-    for (int slot = 0; slot + 1 < detail::count_of(files); ++slot) {
-      const MappedFile& file = *files[slot + 1];
-      detail::state_in(storage, slot) = {reinterpret_cast<float*>(file.data()), file.bytes() / 4};
+    for (int state_index = 0; state_index + 1 < detail::count_of(files); ++state_index) {
+      const MappedFile& file = *files[state_index + 1];
+      detail::state_in(storage, state_index) = {reinterpret_cast<float*>(file.data()),
+                                                file.bytes() / 4};
     }
     return {kernels.context(), kernels.tables_, storage};
   }

@@ -1,5 +1,11 @@
-// The library's calls on tensors. Whatever reaches a kernel is validated here or in the
-// dispatchers.
+// The library's calls on tensors. A training step goes through three classes:
+//
+//   Kernels     a module's tables on one device, which makes the forward pass
+//   Reduction   a plan with its gradients, which gives gradients and norms
+//   Update      a checked step of an optimizer over a Reduction
+//
+// Whatever reaches a kernel is validated here or in the library's calls. A function named
+// `take_...` checks a Python argument and keeps it alive. The GIL is released while a kernel runs.
 #pragma once
 
 #include <array>
@@ -18,7 +24,8 @@ namespace rowgrad::python {
 // is no second pool to fight them.
 void use_threads(Address parallel_for, Address get_count);
 
-// Torch's offsets on the CPU, which must start at 0, followed by `end`.
+// Torch's offsets usually leave out the end of the last bag. This checks that offsets on the CPU
+// start at 0, and appends `end` if there is one.
 nb::object closed_offsets(const Layout& layout, nb::handle offsets, std::optional<int64_t> end);
 
 // Reads a _kernels.Settings, and validates it.
@@ -45,8 +52,8 @@ class Kernels {
   Kernels(std::shared_ptr<const Layout> layout, Context context, Device device, DType dtype,
           OptimizerKind kind, uint32_t* alarm);
 
-  // The output, the winners of max pooling, and whether the batch had bad data. The last is given
-  // only on a GPU, and if it is asked for.
+  // Returns the output, the winners of max pooling, and whether the batch had bad data. The last is
+  // given only on a GPU, and if it is asked for.
   nb::tuple forward(nb::handle weight, nb::handle batch, nb::handle dtype, bool marks_fault) const;
   nb::object sample_weight_gradient(nb::handle weight, nb::handle batch, nb::handle gradient) const;
   // For one table without pooling on the CPU, and ids of any shape. These give None unless the
@@ -55,7 +62,7 @@ class Kernels {
   nb::object gradient_of_rows(nb::handle ids, nb::handle gradient, bool is_sparse) const;
   // Waits, throws what a GPU has met, and returns the ids that lookups skipped since the last call.
   int64_t check() const;
-  // A copy for updates, in which each table has its own _kernels.Settings.
+  // Returns a copy for updates, in which each table has its own _kernels.Settings.
   Kernels with_settings(const nb::list& settings) const;
 
  private:
@@ -99,9 +106,9 @@ class Kernels {
 // time.
 class Reduction {
  public:
-  // With no gradients, it only meets the batches' bad data, until `complete`. Unless `fork` is
-  // None, it is given the tensors that the plan uses, once they are made, and returns the stream to
-  // plan on. Its caller orders that stream with the others.
+  // Plans the batches, which finds their bad data. The gradients may be left for `complete`. Unless
+  // `fork` is None, it is called with the tensors that the plan uses, and returns the stream to
+  // plan on. The caller orders that stream with the others.
   Reduction(const Kernels& kernels, const nb::list& batches, const nb::list& gradients,
             nb::handle fork);
   Reduction(const Kernels& kernels, GivenBatch batch, Tensor gradient);

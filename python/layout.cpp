@@ -22,12 +22,12 @@ Layout::Layout(std::vector<Table> tables, std::vector<Feature> features, int64_t
   if (all.size() > named) label_ += detail::join(" and ", all.size() - named, " more");
 }
 
-Packing Layout::state(OptimizerKind kind, int slot) const {
-  return pack(state_shape(kind, slot), false, false);
+Packing Layout::state(OptimizerKind kind, int state_index) const {
+  return pack(state_shape(kind, state_index), false, false);
 }
 
-Packing Layout::home_state(OptimizerKind kind, int slot) const {
-  return pack(state_shape(kind, slot), false, true);
+Packing Layout::home_state(OptimizerKind kind, int state_index) const {
+  return pack(state_shape(kind, state_index), false, true);
 }
 
 Packing Layout::pack(StateShape shape, bool has_frozen_tables, bool is_home) const {
@@ -54,19 +54,19 @@ Tables Layout::tables_for(const Context& context, DType dtype, OptimizerKind kin
     tables[index].dtype = dtype;
     tables[index].weights = {weights_.offsets[index]};
   }
-  for (int slot = 0; slot < detail::max_states; ++slot) {
-    const Packing packing = state(kind, slot);
+  for (int state_index = 0; state_index < detail::max_states; ++state_index) {
+    const Packing packing = state(kind, state_index);
     for (size_t index = 0; index < tables.size(); ++index) {
-      detail::state_placement(tables[index], slot) = {packing.offsets[index]};
+      detail::state_placement(tables[index], state_index) = {packing.offsets[index]};
     }
   }
-  for (int part = 0; common().has_cached && part <= detail::max_states; ++part) {
-    const Packing packing = part == 0 ? home_weights_ : home_state(kind, part - 1);
+  for (int buffer = 0; common().has_cached && buffer <= detail::max_states; ++buffer) {
+    const Packing packing = buffer == 0 ? home_weights_ : home_state(kind, buffer - 1);
     for (size_t index = 0; index < tables.size(); ++index) {
       std::optional<Mapping>& mapping = tables[index].mapping;
       if (!mapping || !mapping->home) continue;
-      (part == 0 ? mapping->home->weights
-                 : mapping->home->state[part - 1]) = {packing.offsets[index]};
+      (buffer == 0 ? mapping->home->weights
+                   : mapping->home->state[buffer - 1]) = {packing.offsets[index]};
     }
   }
   return detail::make_tables(context, std::move(tables), unplaced_.features(), {kind},

@@ -8,7 +8,7 @@
 
 namespace rowgrad::python {
 
-// One flat tensor.
+// Where each table's part lies in one flat tensor, in elements.
 struct Packing {
   std::vector<int64_t> offsets;              // of each table, and then the end of the last
   std::vector<std::vector<int64_t>> shapes;  // of each table's part
@@ -26,11 +26,11 @@ class Layout {
   // For error messages.
   const std::string& label() const { return label_; }
   const Packing& weights() const { return weights_; }
-  Packing state(OptimizerKind kind, int slot) const;
+  Packing state(OptimizerKind kind, int state_index) const;
   // The same for the home of the cached tables. Plain tables have room there too, so that it can
   // serve as a checkpoint's tensor. Keyed ones have only row 0, as in a checkpoint.
   const Packing& home_weights() const { return home_weights_; }
-  Packing home_state(OptimizerKind kind, int slot) const;
+  Packing home_state(OptimizerKind kind, int state_index) const;
   // What holds on every device, for every dtype and optimizer.
   const detail::Layout& common() const { return detail::layout_of(unplaced_); }
 

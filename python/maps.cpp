@@ -76,25 +76,25 @@ Maps::Opened Maps::open(nb::handle places) const {
     Storage storage{in_place(device, places.attr(weight), "the weight",
                              static_cast<Element>(kernels_.dtype_), size)
                         .weights()};
-    int slot = 0;
+    int state_index = 0;
     for (const nb::handle state : places.attr(states)) {
-      require(slot < detail::max_states, "there are too many states");
-      detail::state_in(storage, slot) =
-          in_place(device, state, "the optimizer's state", Element::fp32, state_size(slot))
+      require(state_index < detail::max_states, "there are too many states");
+      detail::state_in(storage, state_index) =
+          in_place(device, state, "the optimizer's state", Element::fp32, state_size(state_index))
               .template span<float>();
-      ++slot;
+      ++state_index;
     }
     return storage;
   };
   Opened opened{storage_in(kernels_.device_, fields.weight, fields.states, layout.weights().size(),
-                           [&](int slot) { return kernels_.state_sizes_.at(slot); }),
+                           [&](int state_index) { return kernels_.state_sizes_.at(state_index); }),
                 {}};
   opened.storage.map = kernels_.take_map(places.attr(fields.map));
   if (layout.common().has_cached) {
     const OptimizerKind kind = kernels_.tables_.optimizer().kind;
-    opened.home = storage_in(Device::host(), fields.home_weight, fields.home_states,
-                             layout.home_weights().size(),
-                             [&](int slot) { return layout.home_state(kind, slot).size(); });
+    opened.home = storage_in(
+        Device::host(), fields.home_weight, fields.home_states, layout.home_weights().size(),
+        [&](int state_index) { return layout.home_state(kind, state_index).size(); });
   }
   return opened;
 }

@@ -9,15 +9,15 @@ namespace rowgrad::python {
 
 class Maps {
  public:
-  // They must be for the kind of optimizer whose state the places hold.
+  // The kernels must be for the kind of optimizer whose state the places hold.
   explicit Maps(Kernels kernels) : kernels_(std::move(kernels)) {}
 
-  // The ids of the batch's slots.
+  // Returns a tensor with the slot of each of the batch's keys.
   nb::object map_keys(nb::handle batch, nb::handle places, bool trains, int64_t held,
                       bool renews) const;
   void flush(nb::handle places) const;
 
-  // In the order of MapCounts.
+  // Returns the fields of MapCounts in their order.
   Sizes counts(nb::handle map, int64_t table) const;
   // The rows' entries and the candidates', and the counts. Entries are a matrix on the CPU, with a
   // row each for the keys, their last uses and their lookups.

@@ -116,7 +116,7 @@ Scaling Reduction::scaling(nb::handle factor) const {
   return {number.data<const float>()};
 }
 
-// The root is ours because torch's is not correctly rounded on the CPU.
+// The library takes the root, because torch's is not correctly rounded on the CPU.
 nb::object Reduction::norm(nb::handle map) const {
   const Span<std::byte> keys = kernels_.take_map(map);
   const Context context = kernels_.context();
@@ -166,7 +166,7 @@ Sizes Reduction::write_rows(const Tensor& ids, Output values, const int64_t* val
   return device.is_cpu() ? starts : nb::cast<Sizes>(on_gpu.object().attr("tolist")());
 }
 
-// They are cut to size and are no views, which autograd would copy before it stored them.
+// The tensors are resized rather than narrowed, since autograd would copy a view before storing it.
 nb::tuple Reduction::sparse_parts(DType dtype) const {
   const detail::Layout& layout = detail::layout_of(kernels_.tables_);
   require(layout.tables.size() == 1, "a sparse tensor holds the gradient of only one table");
@@ -226,12 +226,13 @@ Update::Update(const Kernels& kernels, const Reduction& reduction, nb::handle st
         take_written(step.attr(names.weight), "the weight", static_cast<Element>(kernels.dtype_),
                      kernels.layout_->weights().size())
             .weights();
-    int slot = 0;
+    int state_index = 0;
     for (const nb::handle state : step.attr(names.states)) {
-      detail::state_in(storage_, slot) =
-          take_written(state, "the optimizer's state", Element::fp32, kernels.state_sizes_.at(slot))
+      detail::state_in(storage_, state_index) =
+          take_written(state, "the optimizer's state", Element::fp32,
+                       kernels.state_sizes_.at(state_index))
               .span<float>();
-      ++slot;
+      ++state_index;
     }
     if (kernels.tables_.map_bytes() > 0) {
       storage_.map = kernels.take_map(kept_.emplace_back(step.attr(names.map)).object());

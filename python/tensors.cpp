@@ -242,7 +242,8 @@ bool Tensor::is_usable(bool may_have_gaps) {
   return place.first % bytes_of(element_) == 0;
 }
 
-// A column of ids is common, and a copy by torch would cost more than a small lookup.
+// Copies strided ids. They are often a column of a matrix, and a copy by torch would cost more than
+// a small forward pass.
 void Tensor::gather(const Place& place) {
   const auto* const first = reinterpret_cast<const std::byte*>(place.first);
   gathered_ = std::make_shared<Sizes>(size_);

@@ -27,8 +27,8 @@ std::string text_of(nb::handle value);
 // A name to keep, since looking one up by its letters costs more than the attribute.
 inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
-// It is never freed. Not a guarded static: an import may pass the GIL to a thread that then waits
-// for the guard.
+// Returns a T that is made on first use and never freed. A static with an initializer could
+// deadlock: an import may pass the GIL to a thread that then waits for that static's guard.
 template <class T>
 const T& made_once() {
   static const T* found = nullptr;
@@ -55,10 +55,11 @@ class Tensor {
   int64_t size() const { return size_; }
   const Sizes& shape() const { return shape_; }
   std::string shape_text() const;
-  // Of its dtype and device, which is a little sooner than naming them. It is ready for writing.
+  // Makes one of the same dtype and device, which is a little faster than naming them. It is ready
+  // for writing.
   Tensor new_empty(const Sizes& shape) const;
 
-  // The rest needs one of the next three first.
+  // Call one of the next three before asking for the data.
 
   // Copies it unless its values lie in order and aligned. With `may_have_gaps`, they may be rows
   // with room between them, and a copy-on-write tensor stays shared.

@@ -5,9 +5,9 @@
 
 namespace rowgrad::python {
 
-// Of at least so many bytes.
+// Returns a workspace of at least so many bytes.
 Tensor take_workspace(const Device& device, int64_t bytes);
-// For one on the CPU, which the next call can then have.
+// Keeps a workspace on the CPU for the next call.
 void give_back(Tensor workspace);
 void drop_spare_workspaces();
 

@@ -1,5 +1,21 @@
-// What a map keeps in the caller's buffer, and what a call on it keeps in the workspace.
-// docs/architecture.md has the whole picture.
+// The map from keys to slots: what it keeps in the caller's buffer, and what a call on it keeps in
+// the workspace. docs/map.md follows a small batch through it.
+//
+//   Storage::map   | clock | table 0's map | table 0's candidates | table 1's map | ...
+//   one map        | MapState | Slot for each row | Buckets | counts of lookups | shortlists |
+//
+// A table that admits keys late has a second map, without rows, which counts its candidates. Where
+// code serves both, `which` is 0 for the map of the rows and 1 for that of the candidates.
+//
+// map_keys has three stages, and every worker finishes one before any starts the next:
+//
+//   stage    a worker owns              it writes                          see
+//   find     a chunk of the lookups     their slots, and new stamps        map_lookups-inl.h
+//   choose   a table, as one team       its Arrivals, in the workspace     map_arrivals-inl.h
+//   commit   some of the arrivals       their slots, buckets and rows      map_lookups-inl.h
+//
+// Until the commit only stamps have changed, and the old ones are noted. So a call that meets bad
+// data or a full table can put everything back.
 #pragma once
 
 #include <cstddef>
@@ -12,20 +28,26 @@
 
 namespace rowgrad::detail {
 
-// A slot's stamp tells the last call that used it, and whether its row may differ from its home's.
+// A slot's stamp holds the clock of the last call that used it, and a bit that says whether its row
+// may differ from its home's. The clock starts at 1, so no stamp is less than 4, or equal to a
+// Note.
 ROWGRAD_INLINE uint64_t stamp_of(uint64_t clock, bool is_dirty) { return clock << 2 | is_dirty; }
 ROWGRAD_INLINE uint64_t clock_of(uint64_t stamp) { return stamp >> 2; }
 ROWGRAD_INLINE bool is_dirty(uint64_t stamp) { return (stamp & 1) != 0; }
 
-// A cache that can hold its whole table has a slot with the number of the first id outside it. That
-// id is passed on as this one.
+// An id outside a cached table is passed on unchanged, so that `forward` and `plan` report it. But
+// a cache as large as its table has one row more than the table, so there the first such id would
+// pass for a slot. It is passed on as this number instead, which throw_fault translates back.
 inline constexpr int64_t first_id_outside = INT64_MIN + 0x5107;
 
-// Counts stop here. Lanes that race may add up to a batch more, which still fits.
+// A key's count of lookups stops here. Lanes that race may add up to a batch more, which still
+// fits.
 inline constexpr uint32_t most_lookups = 1u << 31;
 
-// Of the index from keys to slots. An entry is a slot under some bits of its key's hash, or 0.
-// `passed` counts the keys that found this bucket full and went on, so erasing leaves no tombstone.
+// The index from keys to slots is a hash table of these. An entry holds a slot in its low bits and
+// a tag from the key's hash in the others, or is 0 if it is empty. A key that finds its bucket full
+// goes on to the next. `passed` counts those keys, so a search knows when to stop, and erasing
+// leaves no tombstone.
 struct alignas(16) Bucket {
   static constexpr int size = 7;
   static constexpr int mean_load = 4;
@@ -44,12 +66,13 @@ struct Order {
   }
 };
 
-// In the order of the signed keys.
+// Flipping the sign bit keeps the order of the keys.
 ROWGRAD_INLINE uint64_t unsigned_key(int64_t key) {
   return static_cast<uint64_t>(key) ^ uint64_t { 1 } << 63;
 }
 
-// It lists every slot whose order is at most the bound, and some whose order has risen since.
+// A list of the slots that are next to be evicted: see map_victims-inl.h. It has every slot whose
+// order is at most the bound, and some whose order has risen since it was drawn.
 struct Shortlist {
   static constexpr int most_levels = 12;
   static constexpr uint32_t least_room = 64;
@@ -80,7 +103,7 @@ struct MapTotals {
 
 struct MapState {
   uint32_t size;   // slots 1 to size are taken
-  int32_t levels;  // of shortlists that hold
+  int32_t levels;  // how many of the shortlists are valid
   MapTotals totals;
   Shortlist shortlists[Shortlist::most_levels];
 };
@@ -110,7 +133,7 @@ struct TableChange {
   MapChange maps[2];  // as in MappingLayout
 };
 
-// What `find` leaves for each position of a keyed or cached table: one of these, or else the stamp
+// What `find` notes for each lookup of a keyed or cached table: one of these, or else the stamp
 // that it has replaced.
 enum Note : uint64_t { hit, missed, passed_over, least_stamp };
 
@@ -119,7 +142,7 @@ struct MapHeader {
   uint64_t clock;        // of this call
   uint64_t has_bad_data;
   uint64_t is_full;
-  uint32_t misses;  // of the tables that have taken their share of the arrays
+  uint32_t misses;  // on a GPU, how much of `arrivals` the tables have claimed
 };
 
 struct MapWorkspace {
@@ -149,7 +172,7 @@ struct MapWorkspace {
   }
 };
 
-// The tables with their maps and their two places, as a kernel takes them.
+// The tables with their maps, their rows and their homes, as a kernel takes them.
 struct MappedTables {
   LayoutView layout;
   const MappingLayout* mappings;
@@ -162,7 +185,7 @@ struct MappedTables {
         buffers(Buffers::of(storage)),
         home(Buffers::of(at_home)) {}
 
-  // The calls so far. It opens the map's buffer.
+  // The number of calls so far, which is the first word of the map's buffer.
   ROWGRAD_INLINE uint64_t* clock() const { return reinterpret_cast<uint64_t*>(buffers.map); }
 };
 
@@ -170,7 +193,7 @@ struct MappedTables {
 struct MapJob : MappedTables {
   const int32_t* features_by_table;
   BatchView batch;
-  int64_t* mapped_ids;
+  int64_t* mapped_ids;  // the result. Until the commit, a miss has the number of its Arrival here
   MapWorkspace workspace;
   uint64_t held;
   bool trains;

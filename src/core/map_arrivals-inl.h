@@ -1,5 +1,11 @@
-// The second stage of map_keys. A team owns a table. It lists the distinct keys that `find` missed,
-// decides which are admitted, and picks each a slot. It changes nothing that cannot be undone.
+// The second stage of map_keys, `choose`. One team owns a table, since the choice of victims needs
+// to see all of its misses. Its threads take the misses in turn, and then the arrivals:
+//
+//   list_distinct, join_lookups   the missed keys 70 50 70 50 90 become the arrivals 70, 50, 90
+//   admit                         with admit_after = 2, keys 70 and 50 get rows; 90 is a candidate
+//   place                         70 takes the last free slot, and 50 takes a victim's
+//
+// It changes no key and no row, so the call can still be undone.
 
 class Arrivals {
  public:
@@ -10,7 +16,7 @@ class Arrivals {
         tally_(tally),
         clock_(read(&job.workspace.header->clock)) {}
 
-  // `first` is where the table's share of the workspace starts, and `misses` is its length.
+  // `first` is where the table's part of the workspace starts, and `misses` is its length.
   ROWGRAD_DEVICE void choose(uint32_t first, uint32_t misses) {
     first_ = first;
     spare_ = job_.workspace.spare + uint64_t{2} * first;
@@ -50,20 +56,21 @@ class Arrivals {
     }
   }
 
-  // The first lookup of a key to reach the set leads it. In place of its id, it gets the number of
-  // its arrival, and each of the others gets -1 less the leader's position.
+  // Finds the distinct keys with a small hash set, which holds positions plus 1. The first lookup
+  // of a key to reach the set represents it, and gets the number of a new arrival in `mapped_ids`.
+  // Each of the others gets -1 less its representative's position.
   ROWGRAD_DEVICE void list_distinct(uint32_t set_size) {
     for (uint64_t at = team_rank(); at < set_size; at += team_size) write(spare_ + at, 0u);
     tally_.clear();
     for_each_miss([&](uint32_t position) {
       const int64_t key = id_at(job_.batch, position);
       uint32_t at = scaled_to(set_size, hash_of(key));
-      uint32_t leader;
-      while ((leader = atomic_fill(spare_ + at, position + 1)) != 0 &&
-             id_at(job_.batch, leader - 1) != key) {
+      uint32_t earlier;
+      while ((earlier = atomic_fill(spare_ + at, position + 1)) != 0 &&
+             id_at(job_.batch, earlier - 1) != key) {
         at = at + 1 == set_size ? 0 : at + 1;
       }
-      if (leader != 0) return write(job_.mapped_ids + position, -int64_t{leader});
+      if (earlier != 0) return write(job_.mapped_ids + position, -int64_t{earlier});
       const uint32_t number = first_ + atomic_add(tally_.counts, 1u);
       write(job_.workspace.arrivals + number, Arrival{0, position, 1, 0, 0});
       write(job_.mapped_ids + position, int64_t{number});
@@ -72,6 +79,7 @@ class Arrivals {
     count_ = read(tally_.counts);
   }
 
+  // Gives those others the number of their arrival too, and counts them there.
   ROWGRAD_DEVICE void join_lookups() const {
     for_each_miss([&](uint32_t position) {
       const int64_t own = read(job_.mapped_ids + position);
@@ -82,7 +90,7 @@ class Arrivals {
     });
   }
 
-  // Numbers those that need a row from 1, and likewise those that need a candidate's slot.
+  // Decides which arrivals get a row, and numbers them from 1. It numbers the new candidates too.
   ROWGRAD_DEVICE void admit() const {
     const Map candidates(job_.buffers.map, mapping_.maps[1]);
     tally_.clear();
@@ -105,7 +113,8 @@ class Arrivals {
     sync_team();
   }
 
-  // Turns those numbers into slots of one map: first the free ones, then the victims.
+  // Turns those numbers into slots of one map: first the free ones, then the victims. Returns false
+  // if the map has too few.
   ROWGRAD_DEVICE bool place(int which, uint32_t added) const {
     const Map map(job_.buffers.map, mapping_.maps[which]);
     const uint32_t size = read(&map.state()->size);

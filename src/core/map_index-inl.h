@@ -6,7 +6,7 @@
 
 ROWGRAD_DEVICE uint64_t hash_of(int64_t key) { return mix(0, static_cast<uint64_t>(key)); }
 
-// From 0 up to `count`, by the hash's high bits.
+// Turns a hash's high bits into a number below `count`, without a division.
 ROWGRAD_DEVICE uint32_t scaled_to(uint32_t count, uint64_t hash) {
   return static_cast<uint32_t>((hash >> 32) * count >> 32);
 }
@@ -38,7 +38,7 @@ class Map {
     return static_cast<uint32_t>(hash) & ~layout.slot_mask;
   }
 
-  // The key's slot, or 0. Nothing may be inserting or erasing meanwhile.
+  // Returns the key's slot, or 0. Nothing may be inserting or erasing meanwhile.
   ROWGRAD_DEVICE uint32_t find(int64_t key) const {
     const uint64_t hash = hash_of(key);
     const uint32_t tag = tag_of(hash);
@@ -46,7 +46,9 @@ class Map {
     // In a small map, some key may have passed every bucket.
     for (uint32_t left = layout.buckets; left > 0; --left, bucket = after(bucket)) {
       const Bucket seen = read(bucket);
-      // In rising order the matching slots, of which there is rarely more than one.
+      // XOR with the tag leaves just the slot of an entry that matches, and makes all others 0 or
+      // larger than any slot. So a minimum finds the next match after `tried`, without a branch for
+      // each entry. There is rarely more than one.
       for (uint32_t tried = 0;;) {
         uint32_t gap = ~0u;
         for (const uint32_t entry : seen.entries) gap = lesser(gap, (entry ^ tag) - tried - 1);

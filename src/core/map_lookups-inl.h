@@ -1,8 +1,13 @@
-// The first and last stages of map_keys, for one position of the batch or for one table.
+// The first and last stages of map_keys, for one lookup at a time. Any thread may take any lookup,
+// so a back end spreads them as it likes.
 //
-//   find      looks each key up, and stamps the slots that it finds
-//   choose    see map_arrivals-inl.h
-//   commit    gives the arrivals their slots and rows; or else `undo` takes the stamps back
+//   find      lookup     0    1    2    3     Each looks up its key. A hit stamps the slot, which
+//             key       10   70   10   70     keeps it from being evicted, and notes the old stamp.
+//             slot       1    -    1    -
+//   commit    slot       1    3    1    3     Each miss takes the slot that its arrival was given.
+//                             ^               Only the arrival's representative enters the key.
+//
+// If the call fails, `undo` runs in place of the commit, and puts the old stamps back.
 
 // Calls visit(feature, begin, end) for each feature's part of these positions, and with the feature
 // -1 for those that have none. It starts looking at `feature`.
@@ -34,7 +39,7 @@ class TableLookups {
   const TableLayout& table;
   const MappingLayout& mapping;
   const Map map;
-  const bool is_stamped;  // and so may gain keys
+  const bool is_stamped;  // whether this call stamps its slots, and may add keys
   // A cache must fetch what it lacks even when it renews, or the row would read as padding.
   const bool takes_misses;
 
@@ -49,13 +54,15 @@ class TableLookups {
     return mapping.is_cached ? takes_part(mapping.home, id) : mapping.is_mapped;
   }
 
+  // Maps an id that is no key. A plain table's is copied, and a cache's padding id becomes row 0.
   ROWGRAD_DEVICE void pass_over(uint32_t position, int64_t id) const {
     if (mapping.is_cached) id = !is_bad(id) ? 0 : (in_table(table, id) ? +first_id_outside : id);
     write(job_.mapped_ids + position, id);
     if (is_stamped) write(job_.workspace.notes + position, uint64_t{Note::passed_over});
   }
 
-  // `slot` is what the search gave. Returns whether the key is now an arrival's.
+  // Records what the search gave, which is 0 for a miss. Returns whether `choose` must see this
+  // key.
   ROWGRAD_DEVICE bool note(uint32_t position, uint32_t slot) const {
     write(job_.mapped_ids + position, int64_t{slot});
     if (!is_stamped) return false;
@@ -76,10 +83,12 @@ class TableLookups {
     return read(job_.workspace.notes + position) == Note::missed;
   }
 
-  // Under LFU. It can wait until the call is sure to succeed, since no slot in use is a victim.
+  // LFU counts hits. That can wait until the call is sure to succeed, since no slot in use is a
+  // victim.
   ROWGRAD_DEVICE bool counts_hits() const { return map.counts() && !job_.renews; }
 
-  // For a position that has missed. Returns its arrival, which it has committed if it leads it.
+  // Gives a lookup that missed its slot, and returns its arrival. If it represents that arrival, it
+  // also enters the key in the map.
   ROWGRAD_DEVICE Arrival commit(uint32_t position) const {
     const Arrival arrival = read(job_.workspace.arrivals + read(job_.mapped_ids + position));
     write(job_.mapped_ids + position, int64_t{arrival.slot});
@@ -122,7 +131,7 @@ class TableLookups {
     return misses;
   }
 
-  // One thread calls this for each table, last.
+  // Brings the maps' sizes and totals up to date. One thread calls this for each table, last.
   ROWGRAD_DEVICE void close(bool has_failed) const {
     for (int which = 0; is_stamped && which < (mapping.admit_after > 1 ? 2 : 1); ++which) {
       MapState* const state = Map(job_.buffers.map, mapping.maps[which]).state();

@@ -1,7 +1,12 @@
-// What a row becomes when its slot changes hands. Some lanes share each row: a wave on a GPU, and
-// one on the host. Beside what map_index-inl.h names, the namespace must have the code of
-// rounding-inl.h, and `swap_in(place, keep, fetch, bytes)`: the lanes copy what lies at `place` to
-// `keep`, and then what lies at `fetch` to `place`. Either may be null.
+// What a row becomes when its slot changes hands. One worker owns a row, and on a GPU the lanes of
+// its wave take the columns in turn.
+//
+//   keyed     weights <- drawn from a hash of the key      state <- a copy of row 0's
+//   cached    home[old key] <- row, if it has changed      row <- home[new key], both with state
+//
+// Beside what map_index-inl.h names, the namespace must have the code of rounding-inl.h, and
+// `swap_in(place, keep, fetch, bytes)`. That copies what lies at `place` to `keep`, and then what
+// lies at `fetch` to `place`. Either may be null.
 
 class SlotRows {
  public:
@@ -11,20 +16,19 @@ class SlotRows {
         here_(table_, tables.buffers),
         home_(mapping_.home, tables.home) {}
 
-  // `earlier` is the Arrival's.
+  // Gives an arrival its row. `earlier` is as in Arrival.
   ROWGRAD_DEVICE void fill(uint32_t slot, int64_t key, int64_t earlier, int lane, int lanes) const {
     mapping_.is_cached ? exchange(slot, earlier, key) : draw(slot, key, lane, lanes);
   }
 
   // Sends a cached row home as `leaving`, and fetches `coming` in its place. Either may be -1.
   ROWGRAD_DEVICE void exchange(uint32_t slot, int64_t leaving, int64_t coming) const {
-    for (int part = 0; part <= max_states; ++part) {
-      const int64_t bytes = part == 0
-                                ? int64_t{table_.width} * (table_.dtype == DType::fp32 ? 4 : 2)
-                                : int64_t{mapping_.state_widths[part - 1]} * 4;
+    for (int buffer = 0; buffer <= max_states; ++buffer) {
+      const int64_t bytes = buffer == 0 ? int64_t{table_.width} * dtype_bytes(table_.dtype)
+                                        : int64_t{mapping_.state_widths[buffer - 1]} * 4;
       if (bytes == 0) continue;
-      swap_in(row(here_, part, slot), leaving >= 0 ? row(home_, part, leaving) : nullptr,
-              coming >= 0 ? row(home_, part, coming) : nullptr, bytes);
+      swap_in(row(here_, buffer, slot), leaving >= 0 ? row(home_, buffer, leaving) : nullptr,
+              coming >= 0 ? row(home_, buffer, coming) : nullptr, bytes);
     }
   }
 
@@ -36,23 +40,26 @@ class SlotRows {
   }
 
  private:
-  static ROWGRAD_DEVICE std::byte* row(const Addresser& rows, int part, int64_t number) {
-    if (part == 0) return rows.weight_bytes()[number];
+  static ROWGRAD_DEVICE std::byte* row(const Addresser& rows, int buffer, int64_t number) {
+    if (buffer == 0) return rows.weight_bytes()[number];
     // With a constant index, a GPU needs no copy of its arguments on the stack.
     float* const state =
-        part == 1 ? rows.state(0)[number] : (part == 2 ? rows.state(1) : rows.state(2))[number];
+        buffer == 1 ? rows.state(0)[number] : (buffer == 2 ? rows.state(1) : rows.state(2))[number];
     return reinterpret_cast<std::byte*>(state);
   }
 
+  // Each value depends only on the seed, the table id, the key and the column, so a key gets the
+  // same row on every back end and in any shard.
   ROWGRAD_DEVICE void draw(uint32_t slot, int64_t key, int lane, int lanes) const {
-    const uint64_t row_key = mix(mix(mix(1, mapping_.seed), table_.id), static_cast<uint64_t>(key));
+    const uint64_t row_hash =
+        mix(mix(mix(1, mapping_.seed), table_.id), static_cast<uint64_t>(key));
     const float unit = mapping_.initial_bound * 0x1p-24f;
     const auto store = [&](auto* values, const auto& narrow) {
       const uint32_t first_column = table_.first_column;
       for (int32_t column = lane, width = table_.width; column < width; column += lanes) {
         const uint32_t place = first_column + static_cast<uint32_t>(column);
-        const uint32_t bits = noise(noise(static_cast<uint32_t>(row_key) + place) ^
-                                    static_cast<uint32_t>(row_key >> 32));
+        const uint32_t bits = noise(noise(static_cast<uint32_t>(row_hash) + place) ^
+                                    static_cast<uint32_t>(row_hash >> 32));
         // An odd number within ±2^24, which a float holds exactly.
         const int32_t odd = static_cast<int32_t>(bits >> 7 | 1) - (1 << 24);
         write(values + column, narrow(static_cast<float>(odd) * unit));
@@ -66,9 +73,9 @@ class SlotRows {
                                              : round_nearest(Tag<BFloat16>{}, value));
       });
     }
-    for (int part = 1; part <= max_states; ++part) {
-      const int64_t bytes = int64_t{mapping_.state_widths[part - 1]} * 4;
-      if (bytes > 0) swap_in(row(here_, part, slot), nullptr, row(here_, part, 0), bytes);
+    for (int buffer = 1; buffer <= max_states; ++buffer) {
+      const int64_t bytes = int64_t{mapping_.state_widths[buffer - 1]} * 4;
+      if (bytes > 0) swap_in(row(here_, buffer, slot), nullptr, row(here_, buffer, 0), bytes);
     }
   }
 

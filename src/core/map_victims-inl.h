@@ -1,8 +1,18 @@
-// Chooses the slots to evict: exactly those that come first in Order, of all that are not in use.
+// Chooses the slots to evict: exactly those that come first in Order, of all that are idle.
 //
 // A scan of all slots would make a small batch pay for a large table. So the map keeps shortlists,
-// each drawn from the one before. They stay true, because an order only ever rises, unless a new
-// key takes a victim's slot, and that is in every list.
+// each drawn from the one before, and a call searches the shortest that has enough idle slots:
+//
+//   level 0   |................................................................|   all the slots
+//   level 1   |................|   the first in Order, with room for a quarter of them
+//   level 2   |....|               and so on
+//
+// The lists stay true because a slot's order only ever rises. The exception is a victim's slot that
+// a new key takes, and that slot is in every list.
+//
+// One team owns the search. In each pass its threads take the listed slots in turn, and add what
+// they see to a Tally. `survey` finds the range of the orders, `cut` narrows down the last victim's
+// order with histograms, and `collect` lists the slots up to it. Nothing is sorted.
 
 // What a team adds up in one pass. On a GPU it lies in shared memory.
 struct Tally {
@@ -37,20 +47,23 @@ class Victims {
   // The whole team calls this. It lists `wanted` slots and returns that number, or else returns how
   // many there are that could go.
   ROWGRAD_DEVICE uint32_t choose(uint32_t wanted, uint32_t* victims) {
+    // First find the shortest list that has enough idle slots.
     for (int level = read(&map_.state()->levels);; --level) {
       open(level, level > 0 ? read(map_.state()->shortlists + level - 1) : all_slots());
       const uint32_t idle = survey();
       if (idle >= wanted) break;
       if (level == 0) return idle;
     }
-    // Slots that are still free would be missing from a list.
+    // Then draw shorter lists while they would still hold plenty, and take the victims from the
+    // last. Only a full map draws any, since slots that are still free would be missing from a
+    // list.
     for (bool may_shorten = size_ == map_.layout.capacity;;) {
       const uint32_t room = Shortlist::room(map_.layout.capacity, level_ + 1);
       is_shortening_ = may_shorten && room / 4 >= wanted;
       // A shorter list aims at half its room, going by a sample.
-      const auto share = static_cast<uint32_t>(uint64_t{samples} / 2 * room / source_.size);
+      const auto sampled = static_cast<uint32_t>(uint64_t{samples} / 2 * room / source_.size);
       if (is_shortening_ || !has_surveyed_idle_) survey();
-      Order bound = cut(is_shortening_ ? share : wanted);
+      Order bound = cut(is_shortening_ ? sampled : wanted);
       if (source_.bound <= bound) bound = source_.bound;
       collect(bound, is_shortening_ ? map_.shortlist(level_ + 1) : victims,
               is_shortening_ ? room : wanted);
@@ -89,8 +102,8 @@ class Victims {
       uint32_t numbers[together], lookups[together];
       Slot slots[together];
       for (uint32_t own = 0; own < together; ++own) {
-        const uint32_t turn = lesser(first + own * team_size, count - 1);
-        const uint32_t index = is_sample ? scaled_to(source_.size, mix(first_held_, turn)) : turn;
+        const uint32_t at = lesser(first + own * team_size, count - 1);
+        const uint32_t index = is_sample ? scaled_to(source_.size, mix(first_held_, at)) : at;
         numbers[own] = level_ > 0 ? read(listed_ + index) : index + 1;
       }
       for (uint32_t own = 0; own < together; ++own) {
@@ -131,8 +144,8 @@ class Victims {
     return read(tally_.counts);
   }
 
-  // The bound of the first `wanted`: of a sample if it is for a shorter list, else of the idle
-  // slots. Histograms narrow down its score, and then its key among the slots with that score.
+  // Returns the bound of the first `wanted`: of a sample if it is for a shorter list, else of the
+  // idle slots. Histograms narrow down its score, and then its key among the slots with that score.
   ROWGRAD_DEVICE Order cut(uint32_t wanted) const {
     Order bound{last, last};
     for (int part = 0; part < 2; ++part) {
@@ -166,7 +179,8 @@ class Victims {
     return bound;
   }
 
-  // Or else the last. It leaves the sum of the bins before that one in the second count.
+  // Returns the first bin at which the counts add up to `wanted`, or else the last. It leaves the
+  // sum of the bins before that one in the tally's second count.
   ROWGRAD_DEVICE uint32_t bin_that_reaches(uint32_t wanted, uint32_t last_bin) const {
     sync_team();
     if (team_rank() == 0) {
@@ -182,7 +196,8 @@ class Victims {
     return read(tally_.counts);
   }
 
-  // Leaves in the counts how many it has met, and how many of those are idle.
+  // Lists the slots up to the bound. It leaves in the tally's counts how many it has met, and how
+  // many of those are idle.
   ROWGRAD_DEVICE void collect(const Order& bound, uint32_t* list, uint32_t room) const {
     tally_.clear();
     uint32_t idle = 0;
