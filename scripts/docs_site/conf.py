@@ -1,8 +1,12 @@
 """Sphinx's settings. Nothing here may use the network."""
 
+import builtins
+
 from docutils import nodes
 from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
+from sphinx.environment import BuildEnvironment
+from sphinx.util.logging import getLogger
 
 from docs_site.links import MENTION
 
@@ -47,5 +51,16 @@ def link_mentioned_pages(app: Sphinx, tree: nodes.document) -> None:
             text.parent.replace(text, parts)
 
 
+def warn_of_unknown_name(
+    app: Sphinx, environment: BuildEnvironment, link: pending_xref, text: nodes.TextElement
+) -> None:
+    """Fails a role such as :class: that finds nothing, unless it names another library's object."""
+    is_role = link.get("refdomain") == "py" and isinstance(text, nodes.literal)
+    first = link["reftarget"].partition(".")[0]
+    if is_role and first not in ("torch", "torchrec", "fbgemm_gpu", *vars(builtins)):
+        getLogger(__name__).warning(f"{link['reftarget']} is not in the reference", location=link)
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("missing-reference", warn_of_unknown_name, priority=1000)
     app.connect("doctree-read", link_mentioned_pages)

@@ -51,7 +51,7 @@ inline constexpr int most = 1;  ///< The most.
 """
 
 MODULE = '''\
-"""Toys."""
+"""Toys, such as :class:`Toy`."""
 
 import enum
 from dataclasses import dataclass
@@ -151,7 +151,8 @@ def test_a_sound_project_builds(root, tmp_path):
     assert all(text in python for text in ("Stops.", "Its rows.", "Its size.", "The first."))
 
 
-def test_the_build_reports_every_kind_of_fault(root, tmp_path):
+def test_the_build_reports_every_kind_of_fault(root, tmp_path, capsys):
+    replace(root / "toys.py", ":class:`Toy`", ":class:`Gone`")
     (root / DOCS / "unlisted.md").write_text("# Not in the contents\n")
     (root / "notes.md").write_text("[Gone](gone.md)\n")
     replace(root / "toys.py", '"""Plays."""', "pass")
@@ -162,6 +163,8 @@ def test_the_build_reports_every_kind_of_fault(root, tmp_path):
         "rowgrad::Input is public, but not documented",
         "Sphinx gave the warnings above",
     ]
+    warnings = capsys.readouterr().err
+    assert "unlisted.md" in warnings and "Gone is not in the reference" in warnings
 
 
 @pytest.mark.parametrize(
@@ -206,7 +209,7 @@ def test_an_undocumented_cpp_name_is_found(root, tmp_path, comment, name):
 @pytest.mark.parametrize(
     ("text", "instead", "name"),
     [
-        ('"""Toys."""', "", "toys"),
+        ('"""Toys, such as :class:`Toy`."""', "", "toys"),
         ('"""A box."""', "pass", "toys.Box"),
         ('"""A choice."""', "", "toys.Kind"),
         ('"""Stops."""', "pass", "toys.Toy.stop"),
