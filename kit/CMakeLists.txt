@@ -6,8 +6,8 @@ file(CONFIGURE OUTPUT workloads_ini.inc CONTENT "R\"ini(@definitions@)ini\"\n" @
 find_package(Threads REQUIRED)
 add_library(
   rowgrad_kit STATIC
-  arguments.cpp arrays.cpp batch.cpp compare.cpp generate.cpp instance.cpp mapped.cpp problem.cpp
-  random.cpp runner.cpp samples.cpp selftest.cpp workload.cpp)
+  arguments.cpp arrays.cpp batch.cpp compare.cpp draw.cpp generate.cpp instance.cpp mapped.cpp
+  problem.cpp random.cpp runner.cpp samples.cpp selftest.cpp workload.cpp)
 target_include_directories(rowgrad_kit PUBLIC ${PROJECT_SOURCE_DIR}
                                        PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(rowgrad_kit PUBLIC rowgrad::rowgrad PRIVATE Threads::Threads)

@@ -10,4 +10,4 @@ need_for release
 python_for test
 python_for_cuda
 install_package
-PYTHONPATH=$root/bench:$root/test/emugpu exec env -u ROWGRAD_BACKEND "$venv/bin/python" -B -m gpu_model "$@"
+PYTHONPATH=$root:$root/test/emugpu exec env -u ROWGRAD_BACKEND "$venv/bin/python" -B -m gpu_model "$@"

@@ -44,7 +44,7 @@ find_files '\.pyi?$'
 lint 'ruff format' "$venv/bin/ruff" format --no-cache --check "${files[@]}"
 lint 'ruff check' "$venv/bin/ruff" check --no-cache "${files[@]}"
 
-find_files '^\./(python|scripts|examples|bench|test/emugpu/gpu_model)/.*\.pyi?$'
+find_files '^\./(python|scripts|examples|kit|bench|test/emugpu/gpu_model)/.*\.pyi?$'
 lint mypy "$venv/bin/python" -m mypy --strict --cache-dir build/mypy "${files[@]}"
 
 configure dev -B build/tidy -DROWGRAD_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"

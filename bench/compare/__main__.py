@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 import rowgrad
+from kit.workloads import Workload, standard_workloads
 
 from . import commit, dense, drop_in, keyed, machine, replicas, report
 from .contenders import CASES, STANDARD_CASES, Case, fbgemm_uses_its_jit, why_no_fbgemm
 from .dlrm_step import time_steps
 from .duel import Duel
 from .measure import Result, free_memory, measure
-from .workloads import Workload, standard_workloads, variants
+from .variants import variants
 
 # With their workloads. The last five are for the CPU alone.
 PARTS = {

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kit.workloads import Workload
+
 from .contenders import Case
 from .measure import Result
-from .workloads import Workload
 
 _ROOT = Path(__file__).parents[2]
 # The other process's idle threads spin for a while before they sleep.
@@ -45,7 +46,7 @@ class Trainer:
     """A process that runs trainer.py with the package in `site`, or else with the installed one."""
 
     def __init__(self, site: Path | None, threads: int) -> None:
-        folders = [*([] if site is None else [site]), _ROOT / "bench", os.environ.get("PYTHONPATH")]
+        folders = [site, _ROOT / "bench", _ROOT, os.environ.get("PYTHONPATH")]
         self._process = subprocess.Popen(
             [sys.executable, "-B", "-m", "compare.trainer", str(threads)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))},

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 import rowgrad
-
-from .workloads import Batch, Workload
+from kit.workloads import Batch, Workload
 
 RATE = 0.01
 EPS = 1e-3
@@ -72,9 +71,9 @@ def torch_inputs(workload: Workload, batch: Batch) -> list[Sequence[Tensor]]:
     """For each table its offsets, its ids and any sample weights."""
     size = workload.batch_size
     ids, offsets, *more = _peer_inputs(workload, batch)
-    slices = (offsets[k * size : (k + 1) * size + 1] for k in range(len(workload.tables)))
+    by_table = (offsets[k * size : (k + 1) * size + 1] for k in range(len(workload.tables)))
     return [
-        [own[:-1] - own[0], *(each[own[0] : own[-1]] for each in (ids, *more))] for own in slices
+        [own[:-1] - own[0], *(each[own[0] : own[-1]] for each in (ids, *more))] for own in by_table
     ]
 
 
@@ -186,7 +185,7 @@ def contenders(workload: Workload, case: Case) -> list[Contender]:
     Only FBGEMM has tables of its own: a GPU has no room for a third copy.
     """
     found = our_contenders(workload, case)
-    # Or small tensors would settle in the tables that the deferred module gave up, and hold them.
+    # Or small tensors would be put in the memory that the deferred module gave up, and hold it.
     torch.cuda.empty_cache()
     if "fbgemm" in case.peers and not why_no_fbgemm(workload.device):
         found.append(fbgemm_contender(workload, case))

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from examples.dlrm import criteo, data, model, training
+from kit.draw import TableShape
+from kit.workloads import Workload
 
 from .contenders import CASES, Contender, contenders
-from .workloads import TableShape, Workload
 
 ROWS = 200_000
 WIDTH = 64

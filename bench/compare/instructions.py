@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 
+from kit.workloads import standard_workloads
+
 from .contenders import CASES, contenders
-from .workloads import standard_workloads
 
 SCALE = 0.25  # of rows and batch, which keeps the lookups for each row
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import rowgrad
+from kit.workloads import Batch, Workload, standard_workloads
 
 from . import report
 from .contenders import CASES, EPS, RATE, fbgemm_contender, why_no_fbgemm
 from .measure import BATCHES
-from .workloads import Batch, Workload, standard_workloads
 
 TITLE = "Keyed tables"
 NAMES = [f"{k}_{name}" for k in ("evicting", "warm") for name in ("zipf", "dlrm_v2", "kaggle")]
@@ -31,7 +31,7 @@ class Timing(NamedTuple):
     workload: str
     contender: str
     milliseconds: list[float]  # of a step, for each round
-    hit_rate: float  # the share of lookups whose key had a row before the step
+    hit_rate: float  # the fraction of lookups whose key had a row before the step
     evictions: float  # in a step
 
     def line(self) -> str:
@@ -197,9 +197,9 @@ def _warm(name: str, workload: Workload, rounds: int) -> Iterator[Timing]:
     plain = _Ours(workload, shapes)
     keyed = _Ours(workload, [rowgrad.nn.KeyedTable(*shape, "lru") for shape in shapes])
     # Every id gets a row. Those of the batches alone would lie closer than in the plain tables.
-    share = 1 << 17
-    for first in range(0, max(rows for rows, _ in shapes), share):
-        parts = [torch.arange(min(first, rows), min(first + share, rows)) for rows, _ in shapes]
+    at_once = 1 << 17
+    for first in range(0, max(rows for rows, _ in shapes), at_once):
+        parts = [torch.arange(min(first, rows), min(first + at_once, rows)) for rows, _ in shapes]
         offsets = torch.tensor([0, *itertools.accumulate(map(len, parts))])
         keyed.forward(_keys_of(torch.cat(parts)), offsets)
     batches = workload.draw(BATCHES)

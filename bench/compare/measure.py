@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kit.workloads import Batch, Workload
 from rowgrad import _core
 
 from .contenders import Case, Contender, contenders
-from .workloads import Batch, Workload
 
 BATCHES = 8
 

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import rowgrad
+from kit.workloads import Workload, standard_workloads
 
 from .contenders import RATE, torch_inputs
 from .duel import Duel
 from .measure import require_agreement
-from .workloads import Workload, standard_workloads
 
 TITLE = "Under DistributedDataParallel, on two ranks"
 NAMES = ["ddp_zipf", "ddp_fbgemm_default", "ddp_kaggle", "ddp_mixed", "ddp_tokens"]

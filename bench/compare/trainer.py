@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from kit.draw import TableShape
+from kit.workloads import Workload
+
 from .contenders import CASES, our_contenders
 from .measure import BATCHES, free_memory, run, time_round
-from .workloads import TableShape, Workload
 
 
 def _load(fields: list[Any], case: str) -> tuple[str, Callable[[], object]]:

@@ -9,7 +9,7 @@ import pytest
 
 @pytest.fixture
 def part(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "emugpu")
     return lambda name: importlib.import_module(f"gpu_model.{name}")
 
@@ -37,9 +37,28 @@ def test_variants_have_names_of_their_own_and_slices_of_the_chip(part):
 
 
 def test_keys_are_distinct_and_use_all_64_bits(part):
-    keys = part("keyed_trainer").hashed(np.arange(10_000))
+    keys = importlib.import_module("kit.draw").hashed(np.arange(10_000))
     assert len(np.unique(keys)) == len(keys)
     assert keys.min() < -(2**62) < 2**62 < keys.max()
+
+
+@pytest.mark.parametrize("name", ["uniform", "mixed", "hot_row"])
+def test_on_the_whole_chip_the_ids_are_the_benchmarks(part, name):
+    case = part("cases").standard_cases()[name]
+    workload = case.workload._replace(batch_size=24, device="cpu")
+    batch = part("batch").make_batch(case._replace(workload=workload, parts=1))
+    (expected,) = workload.draw(1)
+    assert np.array_equal(np.concatenate(batch.ids), expected.ids)
+    assert np.array_equal(part("batch").offsets_of(batch.lengths), expected.offsets)
+
+
+def test_on_a_part_of_the_chip_a_row_is_met_about_as_often(part):
+    case = part("cases").variants()["sgd_uniform"]
+    table = case.workload.tables[0]._replace(rows=100_000)
+    case = case._replace(workload=case.workload._replace(tables=[table]))
+    whole, twelfth = (part("batch").make_batch(case._replace(parts=n)).ids[0] for n in (1, 12))
+    assert len(twelfth) == pytest.approx(len(whole) / 12, rel=0.001)
+    assert len(np.unique(twelfth)) == pytest.approx(len(np.unique(whole)) / 12, rel=0.01)
 
 
 def test_rows_that_share_a_sector_count_it_once(part):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kit.draw import TableShape, draw_ranks, ids_of
+
 from .cases import Case
 
 Integers = NDArray[np.int64]
@@ -15,7 +17,7 @@ _TOGETHER = 8  # rows that lie side by side, and so touch fewer pages
 
 
 class Batch(NamedTuple):
-    """Each list has an entry for each table."""
+    """Each list has an array for each table."""
 
     ids: list[Integers]
     lengths: list[Integers]
@@ -31,31 +33,44 @@ def close_up(ids: Integers, parts: int) -> Integers:
     return ids // (_TOGETHER * parts) * _TOGETHER + ids % _TOGETHER
 
 
-def _exponent(distribution: str) -> float:
-    if distribution.startswith("zipf"):
-        return float(distribution.removeprefix("zipf"))
-    return {"uniform": 0, "same": math.inf}[distribution]
+def _ranks_and_lengths(case: Case, bags: int) -> list[tuple[Integers, Integers]]:
+    """For each table, the first `bags` bags of the benchmarks' first batch."""
+    workload = case.workload
+    tables, samples = workload.tables, workload.batch_size
+    ranks, offsets = draw_ranks(tables, samples, workload.distribution)
+    bounds = [offsets[index * samples :][: bags + 1] for index in range(len(tables))]
+    return [(ranks[own[0] : own[-1]], np.diff(own)) for own in bounds]
 
 
-def _draw_ranks(random: np.random.Generator, distribution: str, ranks: int, count: int) -> Integers:
-    weights = np.cumsum(np.arange(1.0, ranks + 1) ** -_exponent(distribution))
-    return np.asarray(np.searchsorted(weights, random.random(count) * weights[-1]))
+def _with_skewed_lengths(case: Case, bags: int) -> list[tuple[Integers, Integers]]:
+    """The benchmarks have no such bags, so their lengths are drawn as if they were ranks."""
+
+    def ranks(end: int, count: int, distribution: str, number: int) -> Integers:
+        return draw_ranks([TableShape(end, 1, 1, 1)], count, distribution, number)[0]
+
+    drawn = []
+    for index, (rows, _, least, most) in enumerate(case.workload.tables):
+        lengths = least + ranks(most - least + 1, bags, case.lengths, 2 * index)
+        total = int(lengths.sum())
+        drawn.append((ranks(rows, total, case.workload.distribution, 2 * index + 1), lengths))
+    return drawn
 
 
 def make_batch(case: Case) -> Batch:
-    """N rows of neighbouring ranks become one, so that a row is met as often as at full size."""
+    """On the whole chip, this is the C++ benchmarks' first batch.
+
+    On one N-th of it, this is the first N-th of that batch's bags, and N rows of neighbouring ranks
+    become one, so that a row is met as often as at full size.
+    """
     workload, parts = case.workload, case.parts
-    random, bags = np.random.default_rng(1), max(workload.batch_size // parts, 1)
+    draw = _ranks_and_lengths if case.lengths == "uniform" else _with_skewed_lengths
     ids, lengths = [], []
-    for table in workload.tables:
-        least, end = table.shortest_bag, table.longest_bag + 1
-        if case.lengths == "uniform":
-            lengths.append(random.integers(least, end, bags))
-        else:
-            lengths.append(least + _draw_ranks(random, case.lengths, end - least, bags))
-        ranks = _draw_ranks(random, workload.distribution, table.rows, int(lengths[-1].sum()))
-        rows = random.permutation(math.ceil(table.rows / parts))[ranks // parts]
+    for index, (ranks, own) in enumerate(draw(case, max(workload.batch_size // parts, 1))):
+        kept_rows = math.ceil(workload.tables[index].rows / parts)
+        rows = ids_of(ranks // parts, workload.distribution, index, kept_rows)
         ids.append(rows // _TOGETHER * _TOGETHER * parts + rows % _TOGETHER)
+        lengths.append(own)
     if not case.is_weighted:
         return Batch(ids, lengths, None)
+    random = np.random.default_rng(1)
     return Batch(ids, lengths, [random.uniform(0.5, 1.5, len(i)).astype(np.float32) for i in ids])

@@ -4,7 +4,7 @@ import configparser
 from pathlib import Path
 from typing import NamedTuple
 
-from compare.workloads import Workload, standard_workloads, workloads_of
+from kit.workloads import Workload, standard_workloads, workloads_of
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 import rowgrad
+from kit.draw import hashed
 from rowgrad._slots import Counts, maps_of
 
 from .batch import Batch, Integers, offsets_of
@@ -13,14 +14,6 @@ from .memory import host_view
 from .trainer import DTYPES, EPS, RATE, ModuleTrainer
 
 _NEW_KEYS = 10  # with misses, one in so many of the batch's distinct keys is new
-
-
-def hashed(ids: Integers) -> Integers:
-    """A bijection whose results look random, as in the CPU's benchmark."""
-    bits = ids.astype(np.uint64) + np.uint64(1)
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-        bits = (bits ^ bits >> np.uint64(33)) * np.uint64(factor)
-    return (bits ^ bits >> np.uint64(33)).view(np.int64)
 
 
 class KeyedTrainer(ModuleTrainer):

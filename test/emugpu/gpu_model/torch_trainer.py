@@ -1,4 +1,4 @@
-"""A step through torch's own embedding_bag or embedding, with every doubt settled in its favour.
+"""A step through torch's own embedding_bag or embedding, with every doubt decided in its favour.
 
 Tables of one width share a weight and a call. Shifting their ids, dividing the weights of a mean
 by its length, and joining the outputs are left to the host, and not counted.
@@ -94,16 +94,16 @@ class TorchTrainer:
         if self._case.workload.pooling == "none":
             (output,) = outputs
             return output
-        pieces = (o.chunk(len(t)) for o, t in zip(outputs, self._groups.values(), strict=True))
+        parts = (o.chunk(len(t)) for o, t in zip(outputs, self._groups.values(), strict=True))
         order = itertools.chain(*self._groups.values())
-        by_table = dict(zip(order, itertools.chain(*pieces), strict=True))
+        by_table = dict(zip(order, itertools.chain(*parts), strict=True))
         return torch.cat([by_table[table] for table in sorted(by_table)], 1)
 
     def set_gradient(self, gradient: Tensor) -> None:
         gradients = [gradient]
         if self._case.workload.pooling != "none":
-            pieces = gradient.split_with_sizes(self._widths, 1)
-            gradients = [torch.cat([pieces[t] for t in tables]) for tables in self._groups.values()]
+            parts = gradient.split_with_sizes(self._widths, 1)
+            gradients = [torch.cat([parts[t] for t in tables]) for tables in self._groups.values()]
         self._gradients = [each.to(DTYPES[self._case.dtype]).cuda() for each in gradients]
 
     def backward(self) -> None:
