@@ -1,3 +1,4 @@
+// The table that ends rowgrad_bench's output.
 #pragma once
 
 #include <benchmark/benchmark.h>

@@ -24,7 +24,7 @@ from .duel import Duel
 from .measure import Result, free_memory, measure
 from .variants import variants
 
-# With their workloads. The last five are for the CPU alone.
+# The parts of the comparison, each with the names of its workloads.
 PARTS = {
     "standard": [workload.name for workload in standard_workloads()],
     "dlrm_step": ["dlrm_step"],

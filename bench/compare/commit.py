@@ -28,7 +28,7 @@ def _git(*arguments: str) -> bytes:
 
 
 def package_of(commit: str) -> Path:
-    """The folder that has its package, which is built once. Such a folder stands for itself."""
+    """The folder with this commit's package, which is built once. `commit` may be such a folder."""
     if any(Path(commit).glob("rowgrad/_core*.so")):
         return Path(commit).resolve()
     digest = _git("rev-parse", "--verify", f"{commit}^{{commit}}").decode().strip()

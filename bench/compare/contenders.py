@@ -21,7 +21,7 @@ class Case(NamedTuple):
     name: str
     optimizer: str
     dtype: torch.dtype
-    peers: tuple[str, ...]  # those that have it on the CPU
+    peers: tuple[str, ...]  # those that have this optimizer and dtype on the CPU
 
 
 CASES = {
@@ -47,7 +47,7 @@ class Contender(NamedTuple):
 
 
 def _sample_weights(batch: Batch) -> Tensor:
-    """Every side gets the same, as they follow from the ids."""
+    """They are worked out from the ids, so every contender gets the same."""
     return 0.5 + batch.ids % 101 / 100
 
 
@@ -78,10 +78,10 @@ def torch_inputs(workload: Workload, batch: Batch) -> list[Sequence[Tensor]]:
 
 
 def our_contenders(workload: Workload, case: Case) -> list[Contender]:
-    """Fused and deferred."""
+    """Our module twice: with the update fused into backward, and deferred to the optimizer."""
 
     def make_optimizer(parameters: Any) -> Any:
-        # To nearest, as FBGEMM rounds on the CPU.
+        # We round to nearest, because FBGEMM does on the CPU.
         if case.optimizer == "adam":
             return rowgrad.optim.Adam(parameters, RATE, stochastic_rounding=False)
         if case.optimizer == "rowwise":
@@ -117,7 +117,7 @@ def our_contenders(workload: Workload, case: Case) -> list[Contender]:
 
 @functools.cache
 def why_no_fbgemm(device: str) -> str:
-    """Empty if it can be used."""
+    """Why FBGEMM cannot be used, or nothing if it can."""
     try:
         variant = importlib.import_module("fbgemm_gpu").__variant__
     except Exception as error:  # a build for another torch fails in many ways
@@ -126,7 +126,7 @@ def why_no_fbgemm(device: str) -> str:
 
 
 def fbgemm_uses_its_jit() -> bool:
-    """Without it FBGEMM is ten times slower, and silent about it: see scripts/common.sh."""
+    """Without its JIT, FBGEMM is ten times slower, and silent about it: see scripts/common.sh."""
     torch.backends.cpu.get_cpu_capability()  # fills in torch's copy of cpuinfo
     folder = Path(importlib.import_module("fbgemm_gpu").__path__[0])
     has_avx2 = ctypes.CDLL(str(folder / "fbgemm.so"))["_ZN6fbgemm20fbgemmHasAvx2SupportEv"]

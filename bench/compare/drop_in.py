@@ -114,7 +114,7 @@ _TRAININGS = [
     _Training("Sparse, SparseAdam", True, rowgrad.optim.Adam, torch.optim.SparseAdam),
 ]
 
-# With the ids or samples in a batch.
+# Each model, with the batch sizes at which it is timed, in ids or in samples.
 _MODELS: dict[str, tuple[type[_Model], list[int]]] = {
     "token": (_Tokens, [1, 64, 4096]),
     "bags": (_Bags, [1, 640, 40_960]),

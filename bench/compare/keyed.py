@@ -56,7 +56,7 @@ def ratios_of(timings: Sequence[Timing]) -> report.Ratios:
 
 
 def _keys_of(ids: Tensor) -> Tensor:
-    """Distinct, and spread over 62 bits. The peer keeps the greatest int64 for itself."""
+    """Distinct keys of 62 bits. They cannot have more: the peer reserves the greatest int64."""
     return ids * 0x2545F4914F6CDD1D & (1 << 62) - 1
 
 

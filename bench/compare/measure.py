@@ -74,7 +74,7 @@ def _peak_megabytes(contender: Contender, inputs: Sequence[Any], gradient: Tenso
 
 
 def require_agreement(actual: Sequence[Tensor], ours: Sequence[Tensor], what: str) -> None:
-    """Sums differ in order, and so in rounding."""
+    """Allows an error of 1%, since the contenders add in different orders and so round apart."""
     error = math.hypot(*(float(torch.dist(*pair)) for pair in zip(actual, ours, strict=True)))
     size = math.hypot(*(float(torch.linalg.vector_norm(each)) for each in ours))
     if not error <= 0.01 * size < math.inf:

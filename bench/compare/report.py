@@ -101,7 +101,7 @@ def steps_line(steps: dict[str, list[float]]) -> str:
 
 
 def _workloads(ratios: Ratios) -> list[str]:
-    """A measure may lack some, which failed or did not fit."""
+    """The workloads of all measures. One measure may lack some, which failed or did not fit."""
     return list(dict.fromkeys(workload for own in ratios.values() for workload in own))
 
 

@@ -17,7 +17,7 @@ from .measure import BATCHES, free_memory, run, time_round
 
 
 def _load(fields: list[Any], case: str) -> tuple[str, Callable[[], object]]:
-    """A hash of the rows that one step has left, and what times a round."""
+    """Returns a hash of the output after one step, and a function that times a round."""
     name, tables, *rest = fields
     workload = Workload(name, [TableShape(*table) for table in tables], *rest)
     torch.manual_seed(0)

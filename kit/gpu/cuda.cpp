@@ -1,3 +1,4 @@
+// CUDA's names for the calls of vendor_gpu.hpp.
 #include <cuda_runtime_api.h>
 
 #include "kit/gpu/vendor_gpu.hpp"

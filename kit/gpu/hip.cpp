@@ -1,3 +1,4 @@
+// HIP's names for the calls of vendor_gpu.hpp.
 #include <hip/hip_runtime_api.h>
 #include <hip/hip_version.h>
 

@@ -55,7 +55,7 @@ TEST_P(Edge, ABagWithThreeLevelsOfRuns) {
       random_problem({{1000, 4, DType::fp16}, {1000, 12}}, 1, crowd, OptimizerKind::sgd);
   problem.features[0].pooling = problem.features[1].pooling = Pooling::mean;
   problem.tables[1].padding_id = 7;
-  problem.tables[1].weights.row_stride = 13;  // a GPU's other form
+  problem.tables[1].weights.row_stride = 13;  // not aligned for a GPU's quads
   EXPECT_TRUE(same_bits(Instance(context(), problem).forward(),
                         Instance(Context{"reference"}, problem).forward()));
   expect_reference_step(context(), problem);

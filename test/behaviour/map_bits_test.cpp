@@ -80,7 +80,7 @@ int64_t rows_in_use(Problem problem, int64_t table, Schedule schedule) {
   return most;
 }
 
-// Returns the write-backs.
+// Returns how many rows were written back to the home.
 int64_t expect_caches_match(const Context& context, uint64_t seed, Scope scope) {
   std::optional<Problem> plain = several_steps(seed, scope);
   if (!plain) return 0;

@@ -72,7 +72,7 @@ TEST_P(Keyed, NewRowsAreUniformWithinTheBound) {
   const Floats values = new_rows(context(), table, up_to(99));
   Integers quarters(4);
   for (const float value : values) ++quarters.at(static_cast<size_t>(std::floor(value + 2)));
-  // Five standard deviations.
+  // The bound is five standard deviations.
   for (const int64_t count : quarters) EXPECT_NEAR(static_cast<double>(count), 2500, 217);
   EXPECT_GT(std::set<float>(values.begin(), values.end()).size(), 9980);
 }

@@ -318,7 +318,7 @@ TEST_P(Training, ScratchGrowsWithTheIdsAndNotWithTheRows) {
   const auto size = [](int64_t rows, int64_t ids) {
     return workspace_size(context(), Tables(context(), {{rows, 64}}), Capacity{ids, ids / 8});
   };
-  // Wider keys may cost a constant factor.
+  // Wider sort keys may cost a constant factor.
   EXPECT_LE(size(limits::rows, 100000), 2 * size(100000, 100000));
   EXPECT_GT(size(1 << 20, 1000000), size(1 << 20, 100000));
   EXPECT_LE(size(1 << 20, 1000000), 11 * size(1 << 20, 100000));

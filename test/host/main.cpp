@@ -1,3 +1,4 @@
+// Adds a wrong kernel and a missing one to the catalog, for the tests of checking and selection.
 #include <gtest/gtest.h>
 
 #include "host/wrong_backend.hpp"

@@ -40,7 +40,7 @@ inline void in_reverse(int workers, Task task) {
   while (workers-- > 0) task(workers);
 }
 
-// Worth splitting, with hot rows, rows seen once and sums in several levels.
+// Large enough to split among workers. It has hot rows, rows seen once and sums in several levels.
 inline Problem skewed_problem(OptimizerKind kind = OptimizerKind::lamb) {
   return random_problem({{3, 24}, {9000, 17, DType::bf16}, {200, 40, DType::fp16}}, 3000, 10, kind);
 }

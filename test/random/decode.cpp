@@ -10,7 +10,7 @@ namespace {
 using namespace kit;  // NOLINT(google-build-using-namespace)
 using detail::count_of;
 
-// Each leaves the view within its array.
+// Each makes one mistake in the arguments. None lets a view reach past its array.
 void (*const spoilers[])(Instance&) = {
     [](Instance& in) { --in.storage.weights.bytes; },
     [](Instance& in) { --in.storage.state1.size; },

@@ -1,3 +1,4 @@
+// The kernels that the fuzzer and the property tests hold to the reference.
 #pragma once
 
 #include <vector>
@@ -13,7 +14,7 @@ inline std::vector<Context> start_kernels() {
   std::vector<Context> contexts;
   for (const KernelInfo& kernel : kernels()) {
     if (!kernel.missing.empty() || kernel.name == "reference" || kernel.name == "checked") continue;
-    // Two back ends share that kernel.
+    // Several back ends have a kernel of that name, so each goes by its back end's.
     contexts.push_back({kernel.name == "gpu_generic" ? kernel.backend : kernel.name});
   }
   return contexts;

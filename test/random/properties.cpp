@@ -15,7 +15,8 @@ namespace {
 
 using namespace kit;  // NOLINT(google-build-using-namespace)
 
-// Problems of full size cost dozens of times as much. A prime, so that they meet every optimizer.
+// Problems of full size cost dozens of times as much, so they are rare. The interval is a prime, so
+// that they meet every optimizer.
 constexpr uint64_t full_size_every = 251;
 
 bool wrote_out_of_place(const Records& records) {

@@ -30,7 +30,7 @@ class MapTrial {
   std::string call(const MapCall& call);
 
   const kit::MappedInstance& instance() const { return instance_; }
-  // Of the last call.
+  // What the last call threw, if anything.
   std::optional<ErrorKind> error() const { return error_; }
 
  private:

@@ -18,7 +18,7 @@ void check(cudaError_t status) {
 
 cudaEvent_t handle_of(const vendor::Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
-// The emulator's profile names the kernels.
+// No kernel's name is passed on here, since the emulator's profile has them.
 template <class Launch>
 cudaError_t timed(dim3 grid, dim3 block, cudaStream_t stream, const Launch& launch) {
   cudaError_t status{};

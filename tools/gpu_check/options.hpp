@@ -21,7 +21,7 @@ struct Options {
   std::optional<Part> only{};
 
   bool has(Part part) const { return !only || *only == part; }
-  // With a step's own fractions, or with `scale` where that is smaller.
+  // Scales the workload by a check's own fractions, or by `scale` where that is smaller.
   kit::Workload shrunk(const kit::Workload& workload, const kit::Scale& own = {}) const;
 };
 

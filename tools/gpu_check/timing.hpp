@@ -1,3 +1,4 @@
+// The timings that end the GPU check's report.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// Compares rows with the current one, in their bits and their time, on the same memory.
+// Compares rows of the tuning table with the current one, in bits and in time, on the same memory.
 #pragma once
 
 #include <functional>
@@ -15,7 +15,7 @@ struct Rig {
   kit::Gpu& gpu;
   detail::gpu::Device& device;  // what every back end below sizes its grids by
   gpu_check::Options options;   // for the workloads, their scale and the rounds
-  // On the Gpu's stream, with the row's kernels.
+  // Gives a Context on the Gpu's stream that runs the row's kernels.
   std::function<Context(const Row&)> context_for;
   std::function<double()> seconds_left;
 };

@@ -17,7 +17,8 @@ std::vector<int> neighbours(size_t field, int value) {
   if (field == rows_in_flight) return {value == 4 ? 8 : 4};
   if (field == streams) return {1 - value};
   if (field >= compiled_fields) return {std::max(value / 2, 1), std::max(value * 2, 1)};
-  // 1 is no cap, and 2 would hardly be one.
+  // These fields cap the registers by asking for so many resident blocks. 1 means no cap, and 2
+  // would hardly be one, so the search goes from 1 straight to 4 and 6.
   return value == 1 ? std::vector{4, 6} : std::vector{value - 1, value + 1};
 }
 

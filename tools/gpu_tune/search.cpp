@@ -10,7 +10,7 @@ namespace {
 
 constexpr double least_gain = 1.01;
 
-// Of the rounds, the worst first.
+// A round's score is the geometric mean of its forward and backward speed-ups. The worst is first.
 kit::Samples scores(const Trial& trial) {
   kit::Samples result = trial.forward;
   for (size_t round = 0; round < result.size(); ++round)
@@ -23,13 +23,13 @@ double score(const Trial& trial) { return kit::median(scores(trial)); }
 
 bool is_timed(const Trial& trial) { return trial.rejection.empty() && !trial.forward.empty(); }
 
-// One round in five may be disturbed.
+// A winner is faster in the median and in each round, but for one in five that noise may disturb.
 bool wins(const Trial& trial) {
   return is_timed(trial) && score(trial) >= least_gain &&
          scores(trial)[trial.forward.size() / 5] > 1;
 }
 
-// The best first.
+// The best comes first.
 std::vector<Trial> winners_of(const std::vector<Trial>& trials) {
   std::vector<Trial> winners;
   std::copy_if(trials.begin(), trials.end(), std::back_inserter(winners), wins);
@@ -38,7 +38,8 @@ std::vector<Trial> winners_of(const std::vector<Trial>& trials) {
   return winners;
 }
 
-// The best alone; all together; and, in case that cannot be built, all that need no new kernels.
+// There are up to three finalists: the best winner alone, all the winners' changes together, and,
+// in case that cannot be built in time, as many of the changes as need no new kernels.
 std::vector<Trial> finalists_of(const std::vector<Trial>& winners, const Row& current) {
   Row all = current, built = current;
   for (const Trial& winner : winners) {

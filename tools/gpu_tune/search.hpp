@@ -1,4 +1,5 @@
-// Which rows to try, and which to keep. It knows no GPU.
+// Decides which rows of the tuning table to try, and which to keep. It reaches the GPU only through
+// a Lab, so tests can run it on a made-up clock.
 #pragma once
 
 #include <ostream>
@@ -17,6 +18,7 @@ struct Trial {
   kit::Samples forward{}, backward{};
 };
 
+// Builds and times the trials. main.cpp has the real one.
 class Lab {
  public:
   virtual ~Lab() = default;

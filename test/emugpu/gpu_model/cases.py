@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
 
 def _default_slice(workload: Workload) -> int:
-    """It leaves about a million ids."""
+    """Into how many parts to cut the chip and the batch, to leave about a million ids."""
     ids = workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in workload.tables) / 2
     return 12 if ids > 8e6 else 6 if ids > 2e6 else 1
 

@@ -20,7 +20,7 @@ _SECTOR = 32
 
 
 def sector_bytes(rows: Integers, row_bytes: int) -> int:
-    """Of the sectors that these ascending rows lie in. Neighbours may share one."""
+    """The bytes of the sectors that these ascending rows lie in. Neighbours may share one."""
     first, last = rows * row_bytes // _SECTOR, ((rows + 1) * row_bytes - 1) // _SECTOR
     return _SECTOR * int((last - first + 1).sum() - (first[1:] == last[:-1]).sum())
 

@@ -31,7 +31,7 @@ def total(launches: Iterable[Launch], *columns: str) -> float:
 
 
 def cost_of(launches: Sequence[Launch], parts: int) -> Cost:
-    """At the full size, of what ran on one of the chip's `parts`."""
+    """The cost at full size of launches that ran on one of the chip's `parts`."""
     instructions, dram = (
         total(launches, "instructions"),
         total(launches, "dram_read", "dram_written"),
@@ -40,7 +40,7 @@ def cost_of(launches: Sequence[Launch], parts: int) -> Cost:
 
 
 def short_name(launch: Launch) -> str:
-    """Without namespaces and parameters."""
+    """A kernel's name without its namespaces and parameters."""
     name = re.sub(r"^void |\w+::|\(anonymous namespace\)::", "", launch["name"])
     return re.sub(r"^entry<(.*?) ?>\(.*", r"\1", name).split("(")[0]
 
@@ -51,7 +51,7 @@ def named(launches: Iterable[Launch], kernels: Sequence[str]) -> list[Launch]:
 
 
 def plan_span(launches: Sequence[Launch]) -> slice:
-    """From the first of our plan's or CUB's kernels to the last, and the fills just before."""
+    """Spans our plan's and CUB's kernels, from the first to the last, and the fills just before."""
     found = [i for i, x in enumerate(launches) if "cub::" in x["name"] or named([x], PLAN_KERNELS)]
     if not found:
         return slice(0, 0)

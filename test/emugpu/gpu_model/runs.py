@@ -37,7 +37,7 @@ def _run(case: Case, way: str) -> Run | None:
 
 
 def fastest(case: Case, ways: list[str]) -> Run | None:
-    """None if any way failed, since that one might have been the fastest."""
+    """The fastest run, or None if any way failed, since that one might have been the fastest."""
     runs = [run for way in ways if (run := _run(case, way))]
     if len(runs) < len(ways):
         return None

@@ -7,12 +7,12 @@ PEERS = ("fbgemm", "torch")
 
 
 def why_not(side: str, case: Case) -> str:
-    """Empty if the side can run the case."""
+    """Why the side cannot run the case, or nothing if it can."""
     return "it has no bf16 tables" if side == "fbgemm" and case.dtype == "bf16" else ""
 
 
 def ways(side: str, case: Case) -> list[str]:
-    """The fastest of these counts."""
+    """The ways in which the side can take the step. All are run, and the fastest is reported."""
     if side != "torch":
         return [side]
     tables = case.workload.tables

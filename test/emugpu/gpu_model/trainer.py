@@ -23,12 +23,12 @@ class Trainer(Protocol):
     def forward(self) -> None: ...
 
     def output(self) -> Tensor:
-        """In FBGEMM's layout."""
+        """The output of `forward`, in FBGEMM's layout."""
 
     def set_gradient(self, gradient: Tensor) -> None: ...
 
     def backward(self) -> None:
-        """With the optimizer's step."""
+        """The backward pass and the optimizer's step."""
 
 
 class ModuleTrainer:
