@@ -95,7 +95,7 @@ TEST_P(Generated, EveryOptimizerFollowsTheOracleForThreeSteps) {
       instance.backward();
       oracle.step();
       ASSERT_TRUE(close(instance.weights(), oracle.weights));
-      for (int state_index = 0; state_index < detail::state_slots; ++state_index) {
+      for (int state_index = 0; state_index < detail::max_states; ++state_index) {
         ASSERT_TRUE(close(instance.state(state_index), oracle.state[state_index]))
             << "state " << state_index;
       }
