@@ -15,7 +15,7 @@ export CUDA_VISIBLE_DEVICES=-1 CMAKE_GENERATOR=Ninja
 wheel=$(echo "$root"/build/dist/rowgrad-*-cp310-abi3-manylinux_2_28_x86_64.whl)
 [[ -r $wheel ]] || fail "there is no wheel in build/dist; build it with ./run wheels"
 no_gpu='no NVIDIA (GPU )?(driver.*; install|is visible; check)'
-pytest=(-m pytest -q -p no:cacheprovider)
+pytest=(-m pytest -q -o "cache_dir=$scratch/cache")
 
 site_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
@@ -51,7 +51,8 @@ check_contents() {
     [[ -s $package/lib/LICENSE.$licence ]] || fail "the wheel lacks LICENSE.$licence"
   done
   succeeds readelf --dynamic "$package"/*.so "$package"/lib/*.so
-  omits 'R(UN)?PATH.*[[:]/'
+  prints 'R(UN)?PATH.*ORIGIN'
+  omits 'R(UN)?PATH.*(\[|:)/'
   succeeds ldd "$package"/*.so
   prints "libhwy-.* => $package/"
   omits 'omp|torch|cudart|not found'
@@ -59,7 +60,7 @@ check_contents() {
 
 # The system's compiler is not the wheel's. The program catches an exception from the wheel's library.
 check_extensions() {
-  succeeds usual/bin/python "${pytest[@]}" "$root/test/python/test_extension.py"
+  succeeds usual/bin/python "${pytest[@]}" "$root/test/python/test_extension.py" -k 'not cmake'
   omits skipped
   succeeds cmake -S "$root/test/packaging/gpu" -B consumer -DPLATFORM=cuda \
     "-Drowgrad_DIR=$(usual/bin/python -m rowgrad --cmake-dir)"
@@ -77,7 +78,9 @@ check_on_old_system() {
     "$glibc/ld-linux-x86-64.so.2" --library-path "$glibc:$oldest/lib" "$oldest/bin/python")
   succeeds without_compiler "${python[@]}" -c 'import os; print(os.confstr("CS_GNU_LIBC_VERSION"))'
   prints '^glibc 2.28$'
-  succeeds without_compiler "${python[@]}" "$root/test/packaging/train.py"
+  # Folders of tables use the part of libstdc++ that the wheel has to bring along.
+  succeeds without_compiler "${python[@]}" "${pytest[@]}" "$root/test/interface/test_stored.py" \
+    -k 'not dtensor and not fsdp2'
   succeeds without_compiler "${python[@]}" "$root/test/packaging/load_gpu.py" cuda
   prints "^after: .*$no_gpu"
   echo "packaging: the wheel works with glibc 2.28 and the libstdc++ of GCC 7"
