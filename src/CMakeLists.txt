@@ -53,10 +53,7 @@ if(ROWGRAD_HIGHWAY_FROM)
   target_sources(rowgrad_host_objects PRIVATE
     cpu/direct.cpp
     cpu/forward.cpp
-    cpu/gather.cpp
-    cpu/gradient_rows.cpp
     cpu/map.cpp
-    cpu/partition.cpp
     cpu/plan.cpp
     cpu/reduce.cpp
     cpu/sample_weights.cpp

@@ -1,4 +1,4 @@
-// The tuned CPU back end.
+// The tuned CPU back end. docs/cpu-kernels.md gives an overview and a guide to these files.
 #pragma once
 
 #include <vector>
@@ -36,7 +36,7 @@ class Cpu final : public Backend, public DirectBackend {
   const VectorKernels& kernels_;
 };
 
-// One for each instruction set, best first.
+// The catalog's kernels: one for each instruction set, best first.
 inline std::vector<Kernel> kernels() {
   std::vector<Kernel> list;
   for (const InstructionSet& set : instruction_sets()) {

@@ -1,10 +1,16 @@
-// Steps without a plan. A chunk is a stretch of one table's rows, or of its elements where the rows
-// make no difference.
+// Steps for ordinary parameters, whose gradient needs no sum and therefore no plan.
+//
+//   parameters   |         a matrix          | bias |    another matrix    |
+//   chunks       |  0   |  1   |  2   |  3   |  4   |   5   |   6   |  7   |
+//                |         worker 0          |          worker 1           |
+//
+// All the parameters share one parallel region, since a model has many that are too small to repay
+// one of their own. A chunk is a range of one parameter's rows, and goes through the same loop as
+// any other update (update-inl.h), which gives it the same bits.
 #include "core/direct.hpp"
 
 #include <algorithm>
 #include <memory>
-#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -21,93 +27,66 @@ constexpr int64_t worker_grain = 32768;  // elements of work that repay waking a
 constexpr int64_t chunk_elements = 32768;
 constexpr int64_t chunk_rows = 512;
 
-struct Scratch {
-  float* fold;
-  float* gradients;
+// One parameter's update, cut into chunks.
+struct Job {
+  const DirectUpdate& update;
+  const int64_t first_chunk;
+  const TableLayout& table = update.layout->tables[0];
+  const Unscale unscale{update.step.scaling};
+  const bool converts = update.gradient.dtype != DType::fp32 || !unscale.changes_nothing();
+  const int64_t elements = update.rows * table.width;
+  // Where rows make no difference, chunks are ranges of elements, however narrow the rows are.
+  bool is_flat = update.ids == nullptr;
+  int64_t chunk_size;  // in elements
+  int64_t end_chunk;
+  int64_t phase_floats = 0;
 
-  Scratch(Arena& arena, int64_t fold_floats, int64_t gradient_floats)
-      : fold(arena.take<float>(fold_floats)), gradients(arena.take<float>(gradient_floats)) {}
-};
-
-class Job {
- public:
-  explicit Job(const DirectUpdate& update)
-      : update_(update), table_(update.layout->tables[0]), unscale_(update.step.scaling) {
-    bool differs_by_row = false;
+  Job(const DirectUpdate& own, int64_t chunks_before) : update(own), first_chunk(chunks_before) {
     scalar::Optimizers::at(update.layout->optimizer, [&](auto tag) {
       using Method = typename decltype(tag)::Type;
-      measures_ = Method::sums0 + Method::sums1 > 0;
-      differs_by_row = scalar::differs_by_row<Method>;
+      if (Method::sums0 + Method::sums1 > 0) phase_floats = phase_scratch_floats(table.width);
+      is_flat &= !scalar::differs_by_row<Method>;
     });
-    const bool hashes_rows =
-        table_.dtype != DType::fp32 && update.step.optimizer->rounding == Rounding::stochastic;
-    is_flat_ = update.ids == nullptr && !differs_by_row && !hashes_rows;
-    units_ = is_flat_ ? elements() : update.rows;
-    chunk_units_ = is_flat_ ? chunk_elements
-                            : std::clamp<int64_t>(chunk_elements / table_.width, 1, chunk_rows);
+    // The noise of stochastic rounding depends on the row too.
+    is_flat &=
+        table.dtype == DType::fp32 || update.step.optimizer->rounding != Rounding::stochastic;
+    const int64_t rows = std::clamp<int64_t>(chunk_elements / table.width, 1, chunk_rows);
+    chunk_size = is_flat ? chunk_elements : rows * table.width;
+    end_chunk = first_chunk + divide_up(elements, chunk_size);
   }
 
-  const DirectUpdate& update() const { return update_; }
-  int64_t elements() const { return update_.rows * table_.width; }
-  int64_t chunks() const { return divide_up(units_, chunk_units_); }
-  int64_t fold_floats() const { return measures_ ? 2 * phase_capacity(table_.width) : 0; }
-  int64_t gradient_floats() const {
-    return converts() ? lesser(units_, chunk_units_) * (is_flat_ ? 1 : table_.width) : 0;
+  int64_t scratch_floats() const {
+    return phase_floats + (converts ? lesser(elements, chunk_size) : 0);
   }
 
-  void run(const VectorKernels& kernels, int64_t chunk, const Scratch& scratch) const {
-    const int64_t first = chunk * chunk_units_;
-    auto count = static_cast<int32_t>(lesser(chunk_units_, units_ - first));
-    const int64_t first_element = is_flat_ ? first : first * table_.width;
-    TableLayout table = table_;
-    int64_t ids[chunk_rows];
-    if (is_flat_) {  // the chunk as the one row of a table of its own
-      table.width = std::exchange(count, 1);
-      table.weights.offset = table.state[0].offset = table.state[1].offset = first;
-      ids[0] = 0;
-    } else if (update_.ids == nullptr) {
-      std::iota(ids, ids + count, first);
+  void apply(const VectorKernels& kernels, int64_t chunk, float* scratch) const {
+    const int64_t first = (chunk - first_chunk) * chunk_size;
+    const auto size = static_cast<int32_t>(lesser(chunk_size, elements - first));
+    float* const converted = scratch + phase_floats;
+    if (converts) kernels.load_gradient(update.gradient, unscale, first, size, converted);
+    const float* const values =
+        converts ? converted : static_cast<const float*>(update.gradient.data) + first;
+
+    TableLayout rows = table;
+    if (is_flat) {  // the chunk becomes row 0 of a table of its own
+      rows.width = size;
+      rows.weights.offset = rows.state[0].offset = rows.state[1].offset = first;
     }
-
-    const float* const values = read(kernels, first_element, count * table.width, scratch);
+    const int64_t first_row = is_flat ? 0 : first / table.width;
+    const int32_t count = size / rows.width;
+    int64_t ids[chunk_rows];
     const float* gradients[chunk_rows];
-    for (int64_t row = 0; row < count; ++row) gradients[row] = values + row * table.width;
-    const Rule rule = make_rule(table_, update_.step);
-    kernels.optimizer(update_.layout->optimizer, table.dtype)(
-        {table, rule, update_.storage}, {update_.ids != nullptr ? update_.ids + first : ids,
-                                         gradients, count, count, scratch.fold});
+    for (int64_t row = 0; row < count; ++row) {
+      ids[row] = update.ids != nullptr ? update.ids[first_row + row] : first_row + row;
+      gradients[row] = values + row * rows.width;
+    }
+    const Rule rule = make_rule(table, update.step);
+    kernels.optimizer(update.layout->optimizer, table.dtype)(
+        {rows, rule, Buffers::of(update.storage)}, {ids, gradients, count, count, scratch});
   }
-
- private:
-  bool converts() const {
-    return update_.gradient.dtype != DType::fp32 || !unscale_.changes_nothing();
-  }
-
-  // A stretch of the gradient, as the optimizer takes it.
-  const float* read(const VectorKernels& kernels, int64_t first, int32_t count,
-                    const Scratch& scratch) const {
-    const Input& gradient = update_.gradient;
-    if (!converts()) return static_cast<const float*>(gradient.data) + first;
-    const auto number = static_cast<uint64_t>(first);
-    Source source{reinterpret_cast<uintptr_t>(gradient.data), size_of(gradient.dtype), &number};
-    source.count = 1;
-    source.dtype = gradient.dtype;
-    source.unscale = unscale_.changes_nothing() ? nullptr : &unscale_;
-    const Sum copy{0, 1, scratch.gradients};
-    kernels.sum_rows(source, &copy, 1, count);
-    return scratch.gradients;
-  }
-
-  const DirectUpdate& update_;
-  const TableLayout& table_;
-  const Unscale unscale_;
-  bool measures_ = false;
-  bool is_flat_;
-  int64_t units_;
-  int64_t chunk_units_;
 };
 
-// Whether two of them share memory, as tied parameters may.
+// Whether two of the jobs share memory, as tied parameters may.
 bool overlap(const std::vector<Job>& jobs) {
   std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
   const auto add = [&](const void* data, int64_t bytes) {
@@ -115,14 +94,14 @@ bool overlap(const std::vector<Job>& jobs) {
     if (bytes > 0) ranges.emplace_back(begin, begin + bytes);
   };
   for (const Job& job : jobs) {
-    const DirectUpdate& update = job.update();
+    const DirectUpdate& update = job.update;
     add(update.storage.weights.data, update.storage.weights.bytes);
     for (int state_index = 0; state_index < max_states; ++state_index) {
       const Span<float>& state = state_in(update.storage, state_index);
       add(state.data, 4 * state.size);
     }
     add(update.step.count.address, sizeof(int64_t));
-    add(update.gradient.data, job.elements() * size_of(update.gradient.dtype));
+    add(update.gradient.data, job.elements * size_of(update.gradient.dtype));
   }
   std::sort(ranges.begin(), ranges.end());
   return std::adjacent_find(ranges.begin(), ranges.end(), [](const auto& a, const auto& b) {
@@ -130,83 +109,44 @@ bool overlap(const std::vector<Job>& jobs) {
          }) != ranges.end();
 }
 
-class Sweep {
- public:
-  // All that it allocates, it allocates here.
-  Sweep(const VectorKernels& kernels, const Context& context, Span<const DirectUpdate> updates)
-      : kernels_(kernels), context_(context), jobs_(updates.begin(), updates.end()) {
-    int64_t elements = 0;
-    first_chunks_.reserve(jobs_.size() + 1);
-    first_chunks_.push_back(0);
-    for (const Job& job : jobs_) {
-      elements += job.elements();
-      first_chunks_.push_back(first_chunks_.back() + job.chunks());
-      fold_floats_ = greater(fold_floats_, job.fold_floats());
-      gradient_floats_ = greater(gradient_floats_, job.gradient_floats());
-    }
-    workers_ = static_cast<int>(
-        std::clamp<int64_t>(first_chunks_.back(), 1, workers_for(context, elements, worker_grain)));
-    one_by_one_ = workers_ == 1 || overlap(jobs_);
-    Arena measure;
-    scratch_in(measure);
-    worker_bytes_ = measure.bytes();
-    memory_.reset(new std::byte[workers_ * worker_bytes_]);
-  }
-
-  void run() {
-    if (!one_by_one_) return run(0, jobs_.size());
-    for (size_t job = 0; job < jobs_.size(); ++job) run(job, job + 1);
-  }
-
- private:
-  Scratch scratch_in(Arena& arena) const { return {arena, fold_floats_, gradient_floats_}; }
-
-  void run(size_t begin, size_t end) {
-    const int64_t first = first_chunks_[begin], count = first_chunks_[end] - first;
-    const auto workers = static_cast<int>(std::clamp<int64_t>(count, 1, workers_));
-    ChunkQueue chunks(count, workers);
-    std::atomic<bool> has_run{false};
-    const auto count_steps = [&] {
-      for (size_t job = begin; has_run && job < end; ++job) {
-        ++*jobs_[job].update().step.count.address;
-      }
-    };
-    try {
-      run_workers(context_, workers, [&](int worker) {
-        has_run.store(true, std::memory_order_relaxed);
-        Arena arena(memory_.get() + worker * worker_bytes_);
-        const Scratch scratch = scratch_in(arena);
-        chunks.drain(worker, [&](int64_t chunk) {
-          const size_t job = first_where(
-              begin, end, [&](size_t each) { return first_chunks_[each + 1] > first + chunk; });
-          jobs_[job].run(kernels_, first + chunk - first_chunks_[job], scratch);
-        });
-      });
-    } catch (...) {
-      // From the caller's parallel-for. A worker that has started finishes all the work.
-      count_steps();
-      throw;
-    }
-    count_steps();
-  }
-
-  const VectorKernels& kernels_;
-  const Context& context_;
-  const std::vector<Job> jobs_;
-  std::vector<int64_t> first_chunks_;
-  int64_t fold_floats_ = 0;
-  int64_t gradient_floats_ = 0;
-  int workers_;
-  bool one_by_one_;
-  int64_t worker_bytes_;
-  std::unique_ptr<std::byte[]> memory_;
-};
-
 }  // namespace
 
 void Cpu::update_directly(const Context& context, Span<const DirectUpdate> updates) const {
   const FloatMode mode;
-  Sweep(kernels_, context, updates).run();
+  // Everything is allocated before any parameter changes.
+  std::vector<Job> jobs;
+  jobs.reserve(updates.size);
+  int64_t chunks = 0, elements = 0, scratch_floats = 0;
+  for (const DirectUpdate& update : updates) {
+    const Job& job = jobs.emplace_back(update, chunks);
+    chunks = job.end_chunk;
+    elements += job.elements;
+    scratch_floats = greater(scratch_floats, round_up<int64_t>(job.scratch_floats(), max_lanes));
+  }
+  const int most_workers =
+      workers_with_chunks(workers_for(context, elements, worker_grain), chunks);
+  const std::unique_ptr<std::byte[]> memory(
+      new std::byte[most_workers * scratch_floats * sizeof(float) + Arena::alignment]);
+  float* const scratch = Arena(memory.get()).take<float>(most_workers * scratch_floats);
+
+  // Jobs that overlap must go one after another. A single worker does so without asking.
+  const auto together = static_cast<int64_t>(most_workers == 1 || overlap(jobs) ? 1 : jobs.size());
+  for (auto begin = jobs.begin(); begin != jobs.end(); begin += together) {
+    const auto end = begin + together;
+    const int64_t first = begin->first_chunk, count = end[-1].end_chunk - first;
+    const int workers = workers_with_chunks(most_workers, count);
+    ChunkQueue queue(count, workers);
+    const auto work = [&](int worker) {
+      queue.drain(worker, [&](int64_t chunk) {
+        std::partition_point(begin, end, [&](const Job& job) {
+          return job.end_chunk <= first + chunk;
+        })->apply(kernels_, first + chunk, scratch + worker * scratch_floats);
+      });
+    };
+    run_all_or_nothing(context, workers, work, [&] {
+      for (auto job = begin; job != end; ++job) ++*job->update.step.count.address;
+    });
+  }
 }
 
 }  // namespace rowgrad::detail::cpu

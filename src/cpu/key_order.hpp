@@ -1,4 +1,5 @@
-// Puts a table's squared gradients in the order of their keys, for the norm.
+// Puts a keyed or cached table's squared gradients in the order of their keys. The norm adds them
+// in that order, so that it does not depend on which slot each key was given.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 
 namespace rowgrad::detail::cpu {
 
-// One pass deals the rows into equal ranges of keys, which leaves few comparisons unless the keys
+// One pass sorts the rows into equal ranges of keys, which leaves few comparisons unless the keys
 // are crowded. `order` is scratch, and it and `squares` have room for each row.
 inline void order_by_key(Span<const KeyedSquare> rows, uint32_t* order, float* squares) {
   if (rows.size == 0) return;

@@ -1,5 +1,6 @@
-// The lane vocabulary of core/scalar.hpp for Highway vectors, and loads and stores of rows.
-// vector_kernels.cpp includes the -inl.h files of this folder once for each target.
+// Gives Highway's vectors the operations that core/scalar.hpp gives to one float, so that the
+// shared optimizers compile for them. Loads, stores and prefetches of rows follow. A lane is here
+// one element of a vector.
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -83,7 +84,7 @@ ROWGRAD_INLINE Bits choose(Mask mask, Bits yes, Bits no) {
 #include "core/optimizers-inl.h"
 #include "core/rounding-inl.h"
 
-// How much of a vector lies inside the row. Nothing outside is read or written.
+// An *extent* says how much of a vector lies inside the row. Nothing outside is read or written.
 struct Whole {};
 struct Part {
   int32_t count;
@@ -127,7 +128,8 @@ ROWGRAD_INLINE void store_lanes(D tag, Part part, hn::Vec<D> vector, void* to) {
   }
 }
 
-// Elsewhere Highway 1.0 converts fp16 in software, and gets infinities and rounding wrong.
+// On the other targets Highway 1.0 converts fp16 in software, and gets infinities and rounding
+// wrong.
 template <class T>
 constexpr bool converts_in_hardware = std::is_same_v<T, Half> &&
                                       (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2);
@@ -161,13 +163,13 @@ ROWGRAD_INLINE void store(Extent extent, Floats value, T* to) {
   }
 }
 
-// For the lanes outside the row, what adds nothing.
+// Fills the lanes outside the row with a value that adds nothing.
 ROWGRAD_INLINE Floats padded(Whole, Floats value) { return value; }
 ROWGRAD_INLINE Floats padded(Part part, Floats value) {
   return choose(Mask{hn::FirstN(float_tag, part.count)}, value, Floats(identity()));
 }
 
-// Calls visit(extent, column) for each vector of a row.
+// Calls visit(extent, column) for each vector of a row, `Unrolled` of them in a turn.
 template <int Unrolled = 1, class Visit>
 ROWGRAD_INLINE void across(ptrdiff_t width, const Visit& visit) {
   ptrdiff_t column = 0;
@@ -181,31 +183,7 @@ ROWGRAD_INLINE void across(ptrdiff_t width, const Visit& visit) {
 
 constexpr ptrdiff_t cache_line = 64;
 
-// The same pointer, whose sum the compiler may not take apart.
-template <class T>
-ROWGRAD_INLINE const T* opaque(const T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
-// As `across`, for a row of T. Before each cache line's worth it calls at_line(column).
-template <class T, class AtLine, class Visit>
-ROWGRAD_INLINE void across_lines(ptrdiff_t width, const AtLine& at_line, const Visit& visit) {
-  constexpr ptrdiff_t line = cache_line / sizeof(T);
-  constexpr ptrdiff_t tile = greater<ptrdiff_t>(line, 4 * ptrdiff_t{lanes});
-  ptrdiff_t column = 0;
-  for (; column + tile <= width; column += tile) {
-    HWY_UNROLL(16)
-    for (ptrdiff_t at = 0; at < tile; at += lanes) {
-      if (at % line == 0) at_line(column + at);
-      visit(Whole{}, column + at);
-    }
-  }
-  for (ptrdiff_t at = column; at < width; at += line) at_line(at);
-  across(width - column, [&](auto extent, ptrdiff_t at) HWY_ATTR { visit(extent, column + at); });
-}
-
-// All the lines of `Count` values that start on one.
+// Prefetches `Count` values that start on a cache line.
 template <ptrdiff_t Count, class T>
 ROWGRAD_INLINE void prefetch_aligned(const T* values) {
   HWY_UNROLL(16)
@@ -214,7 +192,7 @@ ROWGRAD_INLINE void prefetch_aligned(const T* values) {
   }
 }
 
-// A row's lines in one burst, which on Zen 5 is a fifth faster than the same spread over a loop.
+// Prefetches a row in bursts of lines, which on Zen 5 was a fifth faster than one line in a turn.
 template <class T>
 ROWGRAD_INLINE void prefetch(const T* values, ptrdiff_t count) {
   constexpr ptrdiff_t line = cache_line / sizeof(T);

@@ -1,4 +1,11 @@
-// The map's stages on several threads, with a search that keeps many cache misses in flight.
+// Runs the stages of map_keys (core/host_map.hpp) on several workers, with a quicker search.
+//
+//   find     | 4,096 ids | 4,096 ids | 4,096 ids |     a chunk is a range of the batch's keys
+//   choose   |  table 0  |  table 1  |                 a chunk is one table's evictions
+//   commit   |  table 0  |  table 1  | rows | rows |   or its index, or some of the new rows
+//
+// Searching changes no index, so any worker may search any table. An index is changed by only one
+// worker, which therefore needs no locks.
 #include <cstring>
 
 #include "core/host_map.hpp"
@@ -17,8 +24,8 @@ constexpr int64_t chunk_size = 1 << chunk_bits;
 using Place = uint16_t;     // of a lookup in its chunk
 constexpr int level_2 = 2;  // the cache that a prefetch fills
 
-// The slot of the bucket's word that has this tag. It is 0 if none has, and any other
-// number if several have.
+// Compares all of a bucket's tags at once, and returns the slot that goes with `tag`. The result is
+// 0 if there is none, and meaningless if there are several.
 uint32_t guess_slot(const Bucket& bucket, uint32_t tag, uint32_t slot_mask) {
   using Words = uint32_t __attribute__((vector_size(16)));
   const auto matches = [&](size_t half) {
@@ -35,13 +42,14 @@ uint32_t guess_slot(const Bucket& bucket, uint32_t tag, uint32_t slot_mask) {
   return static_cast<uint32_t>(both | both >> 32);
 }
 
-// A lookup reads a bucket and then a slot. A in_flight asks for all its buckets, then guesses its
-// slots and asks for those, and then checks the guesses.
+// A search reads a bucket and then a slot, and both usually miss the cache. To overlap the misses,
+// a turn prefetches the buckets of many keys, then guesses their slots and prefetches those, and
+// only then checks the guesses. The hints that they are usually right save 5% of the instructions.
 template <class Id>
 void find_prefetched(const TableLookups& lookups, const Id* ids, uint32_t begin,
                      Span<const Place> places) {
   constexpr int64_t in_flight = 128;
-  const host::Map map = lookups.map;  // which no store can change
+  const host::Map map = lookups.map;  // a copy, which need not be read again after each store
   const MapLayout& layout = map.layout;
   const uint32_t size = map.state()->size;
   Bucket* buckets[in_flight];
@@ -75,6 +83,7 @@ void find_prefetched(const TableLookups& lookups, const Id* ids, uint32_t begin,
 // Most lookups of a skewed batch repeat a key, and it costs less to see that than to search. So a
 // small table names one lookup of a key as its representative, and the rest copy what that finds. A
 // key that loses its place in the table to another is merely searched each time.
+// Unrolling the three loops saves 5% of the instructions on `zipf`.
 template <class Id>
 uint32_t find_distinct(const MapJob& job, const TableLookups& lookups, const Id* all_ids,
                        uint32_t begin, uint32_t end) {
@@ -94,13 +103,14 @@ uint32_t find_distinct(const MapJob& job, const TableLookups& lookups, const Id*
   const auto follow = [&](size_t place) {
     const size_t named = holder(place);
     size_t representative = ids[named] == ids[place] ? named : place;
-    asm(""
-        : "+r"(representative));  // or GCC would join the two conditions in an unpredictable branch
+    // This keeps GCC from joining the two comparisons in one branch, which would add half to the
+    // mispredictions that callgrind simulates on `zipf`.
+    asm("" : "+r"(representative));
     representatives[place] = static_cast<Place>(representative);
     searched[searches] = static_cast<Place>(place);
     searches += representative == place ? 1 : 0;
   };
-  // This loop waits for no memory, so it fetches what comes later.
+  // This loop waits for no memory, so each turn prefetches a line of the arrays that come next.
   constexpr size_t in_line = 8;
   const Id* const next_ids =
       end + count <= static_cast<size_t>(job.batch.id_count) ? ids + count : ids;
@@ -129,6 +139,7 @@ uint32_t find_distinct(const MapJob& job, const TableLookups& lookups, const Id*
   return lookups.takes_misses ? misses : 0;
 }
 
+// Takes one feature's part of a chunk. Plain tables' ids only need checking and copying.
 uint32_t find_quickly(const MapJob& job, const TableLookups& lookups, uint32_t begin,
                       uint32_t end) {
   return with_indices(job.batch.ids, job.batch.ids_are_int64, [&](const auto* ids) {
@@ -136,16 +147,18 @@ uint32_t find_quickly(const MapJob& job, const TableLookups& lookups, uint32_t b
     if (mapping.is_mapped && !mapping.is_cached)
       return find_distinct(job, lookups, ids, begin, end);
     const TableLayout& whole = mapping.is_cached ? mapping.home : lookups.table;
-    IdScreen screen(whole.rows, mapping.is_cached ? whole.padding_id : -1);
-    for (uint32_t position = begin; position < end; ++position) screen.pass(ids[position]);
-    if (!screen.all_good()) return MapStages::find_each(job, lookups, begin, end);
+    if (!screen_ids(Span(ids + begin, end - begin), whole.rows,
+                    mapping.is_cached ? whole.padding_id : -1)) {
+      return MapStages::find_each(job, lookups, begin, end);
+    }
     if (mapping.is_cached) return find_distinct(job, lookups, ids, begin, end);
     std::copy(ids + begin, ids + end, job.mapped_ids + begin);
     return 0u;
   });
 }
 
-// Drawing a row is mostly 32-bit products, which the first x86-64 vectors lack.
+// Drawing a new row's random values is mostly 32-bit multiplications, which the vectors of plain
+// x86-64 lack. With AVX2, a batch of new keys takes a fifth to a quarter fewer instructions.
 #ifdef __x86_64__
 __attribute__((target("avx2"), flatten)) void fill_with_avx2(const host::SlotRows& rows,
                                                              const Arrival& arrival, int64_t key) {
@@ -170,12 +183,10 @@ void Cpu::map_keys(const Call& call, const MapRequest& request) const {
   const Context& context = call.context;
   const int64_t ids = request.batch.id_count;
   const int32_t tables = call.layout.view.table_count;
-  for_each_chunk(context, workers_for(context, ids, chunk_size), divide_up(ids, chunk_size),
-                 [&](int64_t chunk) {
-                   stages.find(static_cast<uint32_t>(chunk * chunk_size),
-                               static_cast<uint32_t>(lesser(ids, (chunk + 1) * chunk_size)),
-                               find_quickly);
-                 });
+  const auto find = [&](int64_t begin, int64_t end) {
+    stages.find(static_cast<uint32_t>(begin), static_cast<uint32_t>(end), find_quickly);
+  };
+  for_each_range(context, workers_for(context, ids, chunk_size), ids, chunk_size, find);
   const int64_t misses = stages.end_finding();
   if (!stages.job.changes_map) return;
 
@@ -184,7 +195,7 @@ void Cpu::map_keys(const Call& call, const MapRequest& request) const {
                  [&](int64_t table) { stages.choose(static_cast<int32_t>(table)); });
   stages.end_choosing();
 
-  // One region, which any one worker can finish, so that no key is left without its row.
+  // This is one parallel region, so a failing parallel-for cannot leave a key without its row.
   const int64_t counted = call.layout.counts_lookups ? ids / 16 : 0;
   const int workers = workers_for(context, misses + counted, misses_for_a_worker);
   const int64_t fill_chunks = misses == 0 ? 0 : int64_t{4} * workers;

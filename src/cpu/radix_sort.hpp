@@ -1,4 +1,11 @@
-// A stable sort of lookups by row, least significant digit first, over just the bits in use.
+// A stable sort of lookups by row, which one worker does alone and in its own cache.
+//
+//   row, here of 19 bits     | digit 1: 9 bits | digit 0: 10 bits |
+//
+//   result --count both digits, scatter by digit 0--> spare --scatter by digit 1--> result
+//
+// It sorts by the lowest digit first, and only by the bits that the rows use, so most tables take
+// one or two passes.
 #pragma once
 
 #include <algorithm>
@@ -17,39 +24,37 @@ inline int widest_digit(int64_t lookups) {
   return std::clamp(bits_for(lookups), 4, max_digit_bits);
 }
 
-// `bits` bits of a lookup's distance from `first_row`, above the lowest `low_bits`.
-class Digit {
- public:
-  Digit(int64_t first_row, int low_bits, int bits)
-      : base_(static_cast<Lookup>(first_row) << payload_bits),
-        shift_(payload_bits + low_bits),
-        bits_(bits) {}
+// A digit is `bits` bits of a row's distance from `first_row`, above the lowest `low_bits`.
+struct Digit {
+  Lookup base;
+  int shift;
+  int bits;
 
-  int bits() const { return bits_; }
-  int buckets() const { return 1 << bits_; }
-  Lookup and_above(Lookup lookup) const { return (lookup - base_) >> shift_; }
-  Lookup of(Lookup lookup) const { return and_above(lookup) & (buckets() - 1); }
+  Digit(int64_t first_row, int low_bits, int own_bits)
+      : base(static_cast<Lookup>(first_row) << payload_bits),
+        shift(payload_bits + low_bits),
+        bits(own_bits) {}
 
- private:
-  Lookup base_;
-  int shift_;
-  int bits_;
+  int buckets() const { return 1 << bits; }
+  Lookup with_higher_digits(Lookup lookup) const { return (lookup - base) >> shift; }
+  Lookup of(Lookup lookup) const { return with_higher_digits(lookup) & (buckets() - 1); }
 };
 
-// The loops below take lookups in groups, with a group's loads ahead of its stores. Under skew
-// neighbours often share a counter, and one at a time the scatter then takes three times as long.
+// The next two loops load all the lookups of a turn before they store anything. Under skew,
+// neighbours often share a counter, and one at a time the scatter took three times as long. The
+// pragmas change nothing at -O3, but at -O2 they save a tenth of backward's instructions.
 inline constexpr int lookups_per_turn = 4;
 
-// Adds to the histograms of this digit and, if `Count` is 2, of the next, which follows it.
-// Meanwhile it fetches as many lookups of `target`, where a scatter would miss at random.
-template <int Count>
+// Adds to the histogram of this digit and, if `Digits` is 2, to that of the next, which follows it.
+// Meanwhile it prefetches as many lookups of `target`, where the scatter would miss at random.
+template <int Digits>
 void count_digits(Span<const Lookup> lookups, const Digit digit, uint32_t* counts,
                   const Lookup* target) {
   const Lookup mask = digit.buckets() - 1;
   uint32_t* const next_counts = counts + digit.buckets();
   const auto add = [&](Lookup sort_key) {
     ++counts[sort_key & mask];
-    if (Count == 2) ++next_counts[(sort_key >> digit.bits()) & mask];
+    if (Digits == 2) ++next_counts[(sort_key >> digit.bits) & mask];
   };
   int64_t at = 0;
   for (; at + lookups_per_turn <= lookups.size; at += lookups_per_turn) {
@@ -57,29 +62,29 @@ void count_digits(Span<const Lookup> lookups, const Digit digit, uint32_t* count
     Lookup sort_keys[lookups_per_turn];
 #pragma GCC unroll 4
     for (int index = 0; index < lookups_per_turn; ++index) {
-      sort_keys[index] = digit.and_above(lookups.data[at + index]);
+      sort_keys[index] = digit.with_higher_digits(lookups.data[at + index]);
     }
 #pragma GCC unroll 4
     for (const Lookup sort_key : sort_keys) add(sort_key);
   }
-  for (; at < lookups.size; ++at) add(digit.and_above(lookups.data[at]));
+  for (; at < lookups.size; ++at) add(digit.with_higher_digits(lookups.data[at]));
 }
 
-// `next` holds the place in `to` of each bucket's next lookup.
+// Moves each lookup to its bucket. `next` holds the place in `to` of each bucket's next lookup.
 inline void scatter(Span<const Lookup> lookups, const Digit digit, uint32_t* next, Lookup* to) {
   int64_t at = 0;
   for (; at + lookups_per_turn <= lookups.size; at += lookups_per_turn) {
-    Lookup values[lookups_per_turn];
+    Lookup loaded[lookups_per_turn];
     uint32_t places[lookups_per_turn];
 #pragma GCC unroll 4
-    for (int index = 0; index < lookups_per_turn; ++index) values[index] = lookups.data[at + index];
+    for (int index = 0; index < lookups_per_turn; ++index) loaded[index] = lookups.data[at + index];
 #pragma GCC unroll 4
     for (int index = 0; index < lookups_per_turn; ++index) {
-      places[index] = next[digit.of(values[index])]++;
+      places[index] = next[digit.of(loaded[index])]++;
     }
 #pragma GCC unroll 4
     for (int index = 0; index < lookups_per_turn; ++index) {
-      to[places[index]] = values[index];
+      to[places[index]] = loaded[index];
       __builtin_prefetch(to + places[index] + 8);  // the hardware cannot follow so many streams
     }
   }
@@ -88,11 +93,10 @@ inline void scatter(Span<const Lookup> lookups, const Digit digit, uint32_t* nex
 
 inline void counts_to_starts(uint32_t* counts, int buckets) {
   uint32_t total = 0;
-#pragma GCC unroll 4
   for (int bucket = 0; bucket < buckets; ++bucket) total += std::exchange(counts[bucket], total);
 }
 
-// For `count` lookups whose rows are among the `rows` from `first_row` on.
+// Sorts about `count` lookups, whose rows are among the `rows` from `first_row` on.
 class RadixSort {
  public:
   RadixSort(int64_t first_row, int64_t rows, int32_t count)
@@ -100,14 +104,15 @@ class RadixSort {
         passes_(divide_up(greater(bits_for(rows), 1), widest_digit(count))),
         bits_(divide_up(bits_for(rows), passes_)) {}
 
-  // Which of its two buffers `run` leaves alone in the first pass, so that the input may lie there.
+  // The passes go to and fro between two buffers, and end in `result`. This is the buffer that the
+  // first pass does not write, so the input may lie there.
   Lookup* input_buffer(Lookup* result, Lookup* spare) const {
     return passes_ % 2 == 0 ? result : spare;
   }
 
   // for_each_span(visit) gives the input, as spans in their order. It is called twice.
-  template <class ForEachRun>
-  void run(const ForEachRun& for_each_span, int32_t count, Lookup* result, Lookup* spare) const {
+  template <class ForEachSpan>
+  void sort(const ForEachSpan& for_each_span, int32_t count, Lookup* result, Lookup* spare) const {
     Lookup* from = input_buffer(result, spare);
     Lookup* to = from == result ? spare : result;
     uint32_t counts[2 * max_buckets];
@@ -116,7 +121,7 @@ class RadixSort {
         return pass == 0 ? for_each_span(visit) : visit(Span<const Lookup>{from, count});
       };
       const Digit digit(first_row_, pass * bits_, bits_);
-      if (pass % 2 == 0) {
+      if (pass % 2 == 0) {  // one read counts the digits of two passes
         const bool both = pass + 1 < passes_;
         std::fill_n(counts, (both ? 2 : 1) * digit.buckets(), 0);
         const Lookup* target = result;
@@ -136,17 +141,5 @@ class RadixSort {
   int passes_;
   int bits_;
 };
-
-inline constexpr int32_t max_insertion_sort = 24;
-
-// Payloads rise through a table's ids, so whole lookups compare in the stable order.
-inline void insertion_sort(Lookup* lookups, int32_t count) {
-  for (int32_t sorted = 1; sorted < count; ++sorted) {
-    const Lookup lookup = lookups[sorted];
-    int32_t at = sorted;
-    for (; at > 0 && lookups[at - 1] > lookup; --at) lookups[at] = lookups[at - 1];
-    lookups[at] = lookup;
-  }
-}
 
 }  // namespace rowgrad::detail::cpu

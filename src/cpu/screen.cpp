@@ -1,3 +1,4 @@
+// The quick test of a batch's offsets.
 #include "cpu/screen.hpp"
 
 #include "cpu/threads.hpp"
@@ -5,7 +6,7 @@
 namespace rowgrad::detail::cpu {
 namespace {
 
-// Whether a sequence has a bag of several ids, if no offset is negative or falls.
+// Whether a sequence has a bag of several ids, given that no offset is negative or falls.
 bool has_crowded_bag(const Layout& layout, const BatchView& batch) {
   uint64_t lengths = 0;
   with_indices(batch.offsets, batch.offsets_are_int64, [&](const auto* offsets) {
@@ -28,20 +29,19 @@ void screen_offsets(const Call& call, Span<const BatchView> batches) {
   for (const BatchView& batch : batches) {
     const int64_t bags = batch.bag_count;
     if (offset_at(batch, 0) < 0 || offset_at(batch, bags) > batch.id_count) bad = true;
-    const auto screen = [&](int64_t chunk) {
+    const auto screen = [&](int64_t begin, int64_t end) {
       with_indices(batch.offsets, batch.offsets_are_int64, [&](const auto* offsets) {
-        // Negative if an offset is, or one falls. Without comparisons, it vectorises anywhere.
+        // An offset that is negative, or that falls, sets the sign bit.
         uint64_t signs = 0;
-        const int64_t end = lesser(bags, (chunk + 1) * chunk_size);
-        for (int64_t bag = chunk * chunk_size; bag < end; ++bag) {
+        for (int64_t bag = begin; bag < end; ++bag) {
           const auto next = static_cast<uint64_t>(offsets[bag + 1]);
           signs |= next | (next - static_cast<uint64_t>(offsets[bag]));
         }
         if (static_cast<int64_t>(signs) < 0) bad = true;
       });
     };
-    for_each_chunk(call.context, workers_for(call.context, bags, chunk_size),
-                   divide_up(bags, chunk_size), screen);
+    for_each_range(call.context, workers_for(call.context, bags, chunk_size), bags, chunk_size,
+                   screen);
     if (call.layout.has_sequences && has_crowded_bag(call.layout, batch)) bad = true;
   }
   if (bad) validate_offsets(call, batches);

@@ -1,4 +1,6 @@
-// Quick tests for bad data. They only tell that there is some: validate_data then names it.
+// Quick tests for bad ids and offsets. They only tell that there is a fault, and the slow loops of
+// core/host.hpp then name it. They gather sign bits where one would expect comparisons, because
+// plain x86-64 cannot compare vectors of 64-bit integers, and so the loops vectorise anywhere.
 #pragma once
 
 #include <atomic>
@@ -19,27 +21,29 @@ auto with_indices(const void* data, bool is_int64, const Visit& visit) {
 // Throws unless the offsets are good. It comes first, since all later work trusts them.
 void screen_offsets(const Call& call, Span<const BatchView> batches);
 
-// Notes any id that is negative, too large or the padding. Without comparisons, a loop over it
-// vectorises on any instruction set.
-class IdScreen {
- public:
-  IdScreen(int64_t rows, int64_t padding_id) : last_(rows - 1), padding_(padding_id) {}
+// Whether no id is negative, too large or the padding. A `padding_id` of -1 means none. On the way
+// it calls visit(index, id) for each.
+template <class Id, class Visit>
+bool screen_ids(Span<const Id> ids, int64_t rows, int64_t padding_id, const Visit& visit) {
+  const auto test = [ids, last = static_cast<uint64_t>(rows - 1), visit](uint64_t padding) {
+    uint64_t signs = 0;
+    for (int64_t index = 0; index < ids.size; ++index) {
+      const auto id = static_cast<uint64_t>(ids.data[index]);
+      signs |= id | (last - id) | (((id ^ padding) - 1) & ~padding);
+      visit(index, id);
+    }
+    return static_cast<int64_t>(signs) >= 0;
+  };
+  // With a constant for "no padding", the test takes half the instructions.
+  return padding_id < 0 ? test(~uint64_t{0}) : test(padding_id);
+}
 
-  uint64_t pass(int64_t value) {
-    const auto id = static_cast<uint64_t>(value);
-    signs_ |= id | (last_ - id) | (((id ^ padding_) - 1) & ~padding_);
-    return id;
-  }
+template <class Id>
+bool screen_ids(Span<const Id> ids, int64_t rows, int64_t padding_id) {
+  return screen_ids(ids, rows, padding_id, [](int64_t, uint64_t) {});
+}
 
-  bool all_good() const { return static_cast<int64_t>(signs_) >= 0; }
-
- private:
-  uint64_t last_;
-  uint64_t padding_;
-  uint64_t signs_ = 0;
-};
-
-// The ids outside their tables that the workers of one call meet.
+// Counts the ids outside their tables that the workers of one call meet.
 class BadIdCount {
  public:
   void add(int64_t count) {

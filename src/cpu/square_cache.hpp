@@ -1,5 +1,5 @@
-// The squared norms of rows' gradients, for the sinks that begin with them. A row that is seen once
-// has its bag's gradient, so one sum serves all such rows of a bag.
+// Row-wise optimizers and the norm begin with the sum of a row's squared gradient. A row that is
+// looked up once has its bag's gradient, so one such sum serves all those rows of a bag.
 #pragma once
 
 #include <algorithm>
@@ -9,58 +9,49 @@
 
 namespace rowgrad::detail::cpu {
 
-class SquareCache {
- public:
-  SquareCache(const VectorKernels& kernels, const WorkerScratch& scratch)
-      : kernels_(kernels), known_(scratch.known_squares), capacity_(scratch.max_known_squares) {}
+// Each worker has its own.
+struct SquareCache {
+  static constexpr float unknown = -1;
 
-  // Returns whether it pays, for a worker that can expect `expected_lookups` of the table's
-  // lookups.
-  bool open(const TablePlan& table, int32_t width, int64_t expected_lookups) {
-    width_ = width;
+  const VectorKernels& kernels;
+  const WorkerScratch& scratch;
+  // By gradient row. Index -1 stands for any row whose gradient is a sum, and stays unknown.
+  float* const known = scratch.known_squares + 1;
+
+  // Empties the cache, and returns whether it pays for `expected` of this table's lookups.
+  bool open(const TablePlan& table, int32_t width, int64_t expected) const {
     constexpr int64_t min_width = 32, min_reuse = 2;
-    if (table.by_id_index || table.gradient_rows > capacity_) return false;
-    if (width < min_width || expected_lookups < min_reuse * table.gradient_rows) return false;
-    std::fill_n(known_, table.gradient_rows + 1, unknown);
+    if (table.by_id_index || table.gradient_rows > scratch.max_known_squares) return false;
+    if (width < min_width || expected < min_reuse * table.gradient_rows) return false;
+    std::fill_n(known - 1, table.gradient_rows + 1, unknown);
     return true;
   }
 
-  // By the payload of a lookup.
-  float* known() const { return known_ + 1; }
-
-  // A row's index is 0 if its gradient is a sum, which is not kept.
-  static int32_t index_of(Lookup first, bool is_summed) {
-    return (static_cast<int32_t>(first & payload_mask) + 1) & (int32_t{is_summed} - 1);
-  }
-
-  void find(const SummedRows& rows, const int32_t* cache_indices, float* squares) const {
-    constexpr int32_t most = 256;
-    for (int32_t first = 0; first < rows.count; first += most) {
-      int32_t missing[most];
+  // Returns the sums for these rows, of which row i has the lookups from starts[i] on. Those that
+  // are not known are listed without a branch, and then worked out together.
+  const float* find(const SummedRows& rows, int32_t width, const Lookup* lookups,
+                    const int32_t* starts) const {
+    constexpr int32_t at_once = 256;
+    float* const squares = scratch.squares;
+    for (int32_t first = 0; first < rows.count; first += at_once) {
+      int32_t missing[at_once], indices[at_once];
       int32_t count = 0;
-      for (int32_t row = first; row < lesser(first + most, rows.count); ++row) {
-        squares[row] = known_[cache_indices[row]];
+      for (int32_t row = first, end = lesser(first + at_once, rows.count); row < end; ++row) {
+        const bool is_sum = starts[row + 1] - starts[row] > 1;
+        indices[count] = payload_of(lookups[starts[row]]) | -int32_t{is_sum};
         missing[count] = row;
+        squares[row] = known[indices[count]];
         count += squares[row] < 0 ? 1 : 0;
       }
-      const float* gradients[most];
-      float found[most];
+      const float* gradients[at_once];
+      float found[at_once];
       for (int32_t at = 0; at < count; ++at) gradients[at] = rows.gradients[missing[at]];
-      kernels_.square_sums({nullptr, gradients, count, count, rows.fold}, width_, found);
-      for (int32_t at = 0; at < count; ++at) {
-        squares[missing[at]] = known_[cache_indices[missing[at]]] = found[at];
-      }
-      known_[0] = unknown;
+      kernels.square_sums({nullptr, gradients, count, count, rows.scratch}, width, found);
+      for (int32_t at = 0; at < count; ++at) squares[missing[at]] = known[indices[at]] = found[at];
+      known[-1] = unknown;
     }
+    return squares;
   }
-
- private:
-  static constexpr float unknown = -1;
-
-  const VectorKernels& kernels_;
-  float* const known_;
-  const int64_t capacity_;
-  int32_t width_ = 0;
 };
 
 }  // namespace rowgrad::detail::cpu

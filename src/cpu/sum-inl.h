@@ -1,17 +1,33 @@
-// Loops that read a list of rows. A tile of columns stays in registers while the rows go by.
+// The loops that read a list of rows: their sum, their maximum and their dot products.
+//
+// A sum keeps a tile of up to 16 vectors in registers while the rows go by, so that a lookup costs
+// one load and one addition for each vector. Wider rows take a pass for each tile. A tile that has
+// too few columns lets its two halves overlap, which needs no masks:
+//
+//   columns       0 . . . . . . . 63 . . . . 99     100 columns, in a tile of 16 vectors of 8
+//   first half    [---------------]
+//   second half            [-----------------]      the overlap is summed twice, to the same bits
 
+// Values are added as they are, or after scaling, or only in the columns where they won a maximum.
 enum class Loading { plain, scaled, masked };
 
-// A tile has two halves. Where its columns are too few for both, they overlap.
+// Returns the same pointer, but hides from the compiler how it was worked out. GCC then
+// addresses a tile's vectors from it, which saves 2% of forward's instructions on `uniform`.
+template <class T>
+ROWGRAD_INLINE const T* opaque(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class T, Loading How, int Vectors, class Extent>
 struct TileSum {
-  const Source source;  // from `column` on; a copy, so that stores cannot alias it
+  const RowList list;  // its rows start at `column`
   const int32_t column;
   const int32_t columns;
   const Extent extent;
   const int32_t ahead;
-  const int32_t prefetching_end = ahead > 0 ? source.count - ahead : 0;
-  const bool is_aligned = (source.base | source.stride) % cache_line == 0;
+  const int32_t prefetching_end = ahead > 0 ? list.count - ahead : 0;
+  const bool is_aligned = (list.base | list.stride) % cache_line == 0;
 
   static constexpr ptrdiff_t half = (Vectors + 1) / 2;
 
@@ -19,7 +35,7 @@ struct TileSum {
     return vector < half ? vector * lanes : columns - (Vectors - vector) * lanes;
   }
 
-  // Where a row's halves start. GCC would keep each vector's offset on the stack instead.
+  // Each of a row's vectors lies at a constant distance from the start of one of its halves.
   struct Halves {
     const T* starts[2];
 
@@ -29,7 +45,7 @@ struct TileSum {
   };
 
   ROWGRAD_INLINE Halves halves(int32_t index) const {
-    const T* const first = opaque(source.row<T>(index));
+    const T* const first = opaque(list.row<T>(index));
     return {{first, Vectors > 1 ? opaque(first + start(half)) : first}};
   }
 
@@ -43,25 +59,25 @@ struct TileSum {
   }
 
   ROWGRAD_INLINE void add(int32_t index, Floats (&tile)[Vectors]) const {
-    if (How != Loading::plain && source.numbers[index] == Source::absent) return;
+    if (How != Loading::plain && list.numbers[index] == RowList::absent) return;
     const Halves row = halves(index);
-    const Floats scale(How != Loading::plain && source.scales != nullptr ? source.scales[index]
-                                                                         : 1.0f);
+    const Floats scale(How != Loading::plain && list.scales != nullptr ? list.scales[index] : 1.0f);
     HWY_UNROLL(16)
     for (ptrdiff_t at = 0; at < Vectors; ++at) {
       Floats value = load(extent, row[at]);
       if constexpr (How != Loading::plain) {
-        if (source.unscale != nullptr) value = unscaled(value, *source.unscale);
+        if (list.unscale != nullptr) value = unscaled(value, *list.unscale);
         value = value * scale;
       }
-      if (How == Loading::masked && source.winners[index] != nullptr) {
-        const Bits winners = as_bits(load(extent, source.winners[index] + column + start(at)));
-        value = choose(winners == Bits(source.positions[index]), value, Floats(identity()));
+      if (How == Loading::masked && list.winners[index] != nullptr) {
+        const Bits winners = as_bits(load(extent, list.winners[index] + column + start(at)));
+        value = choose(winners == Bits(list.positions[index]), value, Floats(identity()));
       }
       tile[at] = tile[at] + value;
     }
   }
 
+  // The sums of a Sum's later runs are added to the result of its first.
   ROWGRAD_INLINE void add_run(int32_t begin, int32_t end, bool is_first, float* result) const {
     Floats tile[Vectors];
     HWY_UNROLL(16)
@@ -82,12 +98,12 @@ struct TileSum {
 };
 
 template <class T, Loading How, int Vectors, class Extent>
-HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count, int32_t column,
+HWY_NOINLINE void sum_tile(const RowList& list, const Sum* sums, int32_t count, int32_t column,
                            int32_t columns, int32_t width, Extent extent) {
-  Source shifted = source;
+  RowList shifted = list;
   shifted.base += column * sizeof(T);
   const TileSum<T, How, Vectors, Extent> tile{
-      shifted, column, columns, extent, rows_ahead(source.bytes_ahead, width * int32_t{sizeof(T)})};
+      shifted, column, columns, extent, rows_ahead(list.bytes_ahead, width * int32_t{sizeof(T)})};
   for (const Sum* sum = sums; sum != sums + count; ++sum) {
     const int32_t end = sum->first + sum->count;
     int32_t begin = sum->first;
@@ -101,77 +117,76 @@ HWY_NOINLINE void sum_tile(const Source& source, const Sum* sums, int32_t count,
 
 // Covers the columns from `column` on with tiles of `Vectors`, then with smaller ones.
 template <class T, Loading How, int Vectors>
-void sum_tiles(const Source& source, const Sum* sums, int32_t count, int32_t column,
-               int32_t width) {
+void sum_tiles(const RowList& list, const Sum* sums, int32_t count, int32_t column, int32_t width) {
   constexpr int32_t full = Vectors * lanes;
   // A pass over the rows costs about as much as four more vectors in it.
   constexpr int32_t least = Vectors == 1 ? lanes : greater(full / 2, full - 4 * lanes) + 1;
   for (; column + least <= width; column += full) {
-    sum_tile<T, How, Vectors>(source, sums, count, column, lesser(full, width - column), width,
+    sum_tile<T, How, Vectors>(list, sums, count, column, lesser(full, width - column), width,
                               Whole{});
   }
   if constexpr (Vectors > 1) {
-    sum_tiles<T, How, Vectors / 2>(source, sums, count, column, width);
+    sum_tiles<T, How, Vectors / 2>(list, sums, count, column, width);
   } else if (const int32_t rest = width - column; rest > 0) {
-    sum_tile<T, How, 1>(source, sums, count, column, rest, width, Part{rest});
+    sum_tile<T, How, 1>(list, sums, count, column, rest, width, Part{rest});
   }
 }
 
 // Rows wider than a tile take a pass for each. The passes cover only a few rows at a time, so that
 // they find those rows' pages in the TLB.
 template <class T, int Vectors>
-void sum_wide(Source source, const Sum* sums, int32_t count, int32_t width) {
+void sum_wide(RowList list, const Sum* sums, int32_t count, int32_t width) {
   constexpr int32_t least_rows = 16, least_bytes_ahead = 16384;
-  source.bytes_ahead = greater(source.bytes_ahead, least_bytes_ahead);
-  const int32_t ahead = rows_ahead(source.bytes_ahead, width * int32_t{sizeof(T)});
+  list.bytes_ahead = greater(list.bytes_ahead, least_bytes_ahead);
+  const int32_t ahead = rows_ahead(list.bytes_ahead, width * int32_t{sizeof(T)});
   for (int32_t first = 0, end = 0; first < count; first = end) {
     const Sum& sum = sums[end++];
     if (sizeof(T) == 4 && sum.count == 1) {
       // The C library's copy need not read the lines that it overwrites.
-      __builtin_prefetch(source.row<T>(lesser(sum.first + ahead, source.count - 1)));
-      std::memcpy(sum.result, source.row<T>(sum.first), width * sizeof(T));
+      __builtin_prefetch(list.row<T>(lesser(sum.first + ahead, list.count - 1)));
+      std::memcpy(sum.result, list.row<T>(sum.first), width * sizeof(T));
       continue;
     }
     for (int32_t rows = sum.count; rows < least_rows && end < count; ++end) rows += sums[end].count;
-    sum_tiles<T, Loading::plain, Vectors>(source, sums + first, end - first, 0, width);
+    sum_tiles<T, Loading::plain, Vectors>(list, sums + first, end - first, 0, width);
   }
 }
 
-HWY_NOINLINE void sum_rows(const Source& source, const Sum* sums, int32_t count, int32_t width) {
-  ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
+HWY_NOINLINE void sum_rows(const RowList& list, const Sum* sums, int32_t count, int32_t width) {
+  ElementTypes::at(list.dtype, [&](auto tag) HWY_ATTR {
     using T = typename decltype(tag)::Type;
     // Sixteen sums fill AVX2's registers, which leaves none for a conversion.
     constexpr int widest = HWY_TARGET == HWY_AVX3 || sizeof(T) == 4 ? 16 : 8;
-    if (source.is_plain() && width > widest * lanes) {
-      sum_wide<T, widest>(source, sums, count, width);
-    } else if (source.is_plain()) {
-      sum_tiles<T, Loading::plain, widest>(source, sums, count, 0, width);
-    } else if (source.winners == nullptr) {
-      sum_tiles<T, Loading::scaled, 8>(source, sums, count, 0, width);
+    if (list.is_plain() && width > widest * lanes) {
+      sum_wide<T, widest>(list, sums, count, width);
+    } else if (list.is_plain()) {
+      sum_tiles<T, Loading::plain, widest>(list, sums, count, 0, width);
+    } else if (list.winners == nullptr) {
+      sum_tiles<T, Loading::scaled, 8>(list, sums, count, 0, width);
     } else {
-      sum_tiles<T, Loading::masked, 2>(source, sums, count, 0, width);
+      sum_tiles<T, Loading::masked, 2>(list, sums, count, 0, width);
     }
   });
 }
 
-// Calls visit(index, row) for the numbers that are present, with later ones prefetched.
+// Calls visit(index, row) for the lookups that are present, with later ones prefetched.
 template <class Visit>
-ROWGRAD_INLINE void for_each_row(const Source& source, const Sum& lookups, int32_t width,
+ROWGRAD_INLINE void for_each_row(const RowList& list, const Sum& lookups, int32_t width,
                                  const Visit& visit) {
-  ElementTypes::at(source.dtype, [&](auto tag) HWY_ATTR {
+  ElementTypes::at(list.dtype, [&](auto tag) HWY_ATTR {
     using T = typename decltype(tag)::Type;
-    const int32_t ahead = rows_ahead(source.bytes_ahead, width * int32_t{sizeof(T)});
+    const int32_t ahead = rows_ahead(list.bytes_ahead, width * int32_t{sizeof(T)});
     for (int32_t index = lookups.first; index < lookups.first + lookups.count; ++index) {
-      prefetch(source.row<T>(lesser(index + ahead, source.count - 1)), width);
-      if (source.numbers[index] != Source::absent) visit(index, source.row<T>(index));
+      prefetch(list.row<T>(lesser(index + ahead, list.count - 1)), width);
+      if (list.numbers[index] != RowList::absent) visit(index, list.row<T>(index));
     }
   });
 }
 
-void max_rows(const Source& source, const Sum& lookups, int32_t first_position, int32_t width,
+void max_rows(const RowList& list, const Sum& lookups, int32_t first_position, int32_t width,
               int32_t* winners) {
   float* const best = lookups.result;
-  for_each_row(source, lookups, width, [&](int32_t index, const auto* row) HWY_ATTR {
+  for_each_row(list, lookups, width, [&](int32_t index, const auto* row) HWY_ATTR {
     const Floats position = as_float(Bits(first_position + index));
     const bool is_first = winners[0] < 0;
     across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
@@ -189,19 +204,19 @@ void max_rows(const Source& source, const Sum& lookups, int32_t first_position, 
   });
 }
 
-void dot_rows(const Source& source, const Sum& lookups, const float* vector, int32_t width) {
-  alignas(cache_line) float fold[dot_lookups * dot_width];
+void dot_rows(const RowList& list, const Sum& lookups, const float* vector, int32_t width) {
+  alignas(cache_line) float all_products[dot_lookups * dot_width];
   const int32_t pitch = round_up(width, lanes);
-  if (source.has_absent) std::fill_n(fold, lookups.count * pitch, 0.0f);
-  for_each_row(source, lookups, width, [&](int32_t index, const auto* row) HWY_ATTR {
-    float* const products = fold + ptrdiff_t{index - lookups.first} * pitch;
+  if (list.has_absent) std::fill_n(all_products, lookups.count * pitch, 0.0f);
+  for_each_row(list, lookups, width, [&](int32_t index, const auto* row) HWY_ATTR {
+    float* const products = all_products + ptrdiff_t{index - lookups.first} * pitch;
     across(width, [&](auto extent, ptrdiff_t column) HWY_ATTR {
       const Floats product = load(extent, vector + column) * load(extent, row + column);
       store(Whole{}, padded(extent, product), products + column);
     });
   });
-  fold_rows(fold, lookups.count, pitch / lanes);
-  std::copy_n(fold, lookups.count, lookups.result);
+  fold_rows(all_products, lookups.count, pitch / lanes);
+  std::copy_n(all_products, lookups.count, lookups.result);
 }
 
 void store_row(const float* values, float scale, int32_t width, DType dtype, void* row) {

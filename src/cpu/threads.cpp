@@ -1,3 +1,4 @@
+// Starts the workers: on the caller's parallel-for if there is one, or else on OpenMP's threads.
 #include "cpu/threads.hpp"
 
 #include <pthread.h>
@@ -23,8 +24,8 @@ int default_threads(const Context&) { return omp_get_max_threads(); }
 
 bool run_on_own_threads(const Context& context, int workers, Task task) {
   if (forked) return false;
-    // Always the whole team: libgomp allocates, and ends threads, when the team's size changes.
-    // And no `omp for`, for which LLVM's runtime allocates every time.
+    // A step must not allocate. So the whole team always starts, since libgomp allocates when the
+    // team's size changes, and the loop is not an `omp for`, for which LLVM's runtime allocates.
 #pragma omp parallel num_threads(max_workers(context))
   for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
     task(worker);
@@ -56,7 +57,7 @@ void run_workers(const Context& context, int workers, Task task) {
   const Task guarded{run_in_standard_mode, &task};
   if (workers > 1 && context.parallel_for) return context.parallel_for(workers, guarded);
   if (workers > 1 && run_on_own_threads(context, workers, guarded)) return;
-  guarded(0);  // any one worker finishes the lot
+  guarded(0);  // one worker can do all the work
 }
 
 }  // namespace rowgrad::detail::cpu

@@ -1,4 +1,5 @@
-// Highway compiles this file once for each target, then once more to list them.
+// Builds the inner loops of the -inl.h files. Highway compiles this file once for each instruction
+// set, which it calls a target, and then once more to list them.
 #include "cpu/vector_kernels.hpp"
 
 #include <algorithm>
@@ -21,9 +22,6 @@
 // The scalar targets must stay enabled as Highway's baseline, but get no kernels.
 #define HWY_DISABLED_TARGETS (~(ROWGRAD_VECTOR_TARGETS | HWY_EMU128 | HWY_SCALAR))
 
-// For a lambda. GCC drops a call that only prefetches, unless it is inlined first.
-#define ROWGRAD_PREFETCHES HWY_ATTR __attribute__((always_inline))
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/vector_kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -33,6 +31,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace rowgrad::detail::cpu::HWY_NAMESPACE {
 namespace {
+
+// Three kinds of hint in these files steer the compiler. Without them, GCC 12 takes more
+// instructions:
+// - HWY_UNROLL keeps a tile in registers. At -O2, forward on `uniform` would take 4.7 times as
+// many.
+// - HWY_NOINLINE gives a loop the registers to itself. Backward on `uniform` would take 5% more.
+// - HWY_FLATTEN inlines the lambdas of an update. Backward at width 12 would take 1.4% more.
 
 // clang-format off
 #include "cpu/lanes-inl.h"
