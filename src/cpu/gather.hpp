@@ -14,7 +14,7 @@
 
 namespace rowgrad::detail::cpu {
 
-// One feature's part of the ids of a table that have the indices [begin, end). It may be empty.
+// Of a table's ids with the indices [begin, end), those that belong to one feature, if any.
 class FeaturePart {
  public:
   FeaturePart(const Call& call, const PlanData& plan, const TablePlan& table, const FeatureIds& ids,
