@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # An exported program needs the operators. A build script that only asks for flags needs no torch.
 if importlib.util.find_spec("torch") is not None:
-    for _name in ("._lookup", "._named_outputs", "._packing"):
+    for _name in ("._autograd._lookup", "._features._named_outputs", "._features._packing"):
         importlib.import_module(_name, __name__)
 
 __all__ = [

@@ -30,7 +30,10 @@ os.register_at_fork(after_in_child=lambda: _core.use_threads(0, 0))
 
 @functools.cache
 def backend_for(device_type: str) -> str:
-    """The name for a Context. ROWGRAD_BACKEND counts only if it runs on this kind of device."""
+    """Returns the back end's name for the binding, where "" means the library's own choice.
+
+    ROWGRAD_BACKEND counts only if the back end that it names runs on this kind of device.
+    """
     named = os.environ.get("ROWGRAD_BACKEND", "").removeprefix("checked").removeprefix(":")
     names_a_gpu = named.startswith(("cuda", "hip", "gpu"))
     if device_type == "cpu":
@@ -57,6 +60,7 @@ def is_capturing() -> bool:
 
 
 def keep_for_graphs(thing: object) -> None:
+    """Keeps an object alive for good if a CUDA graph that may point into it is being captured."""
     if is_capturing():
         _in_graphs[id(thing)] = thing
 
@@ -87,7 +91,7 @@ def allocate_zeros(
 
 
 def upload(data: bytes, device: torch.device) -> torch.Tensor:
-    """Without waiting, and in memory from torch's caches."""
+    """Copies bytes to a device without waiting for it, through memory from torch's caches."""
     host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
     if device.type == "cpu":
         return host.clone()
@@ -96,14 +100,14 @@ def upload(data: bytes, device: torch.device) -> torch.Tensor:
 
 
 def readable(gradient: torch.Tensor) -> torch.Tensor:
-    """Autograd may bring a gradient that is sparse, or that has no memory."""
+    """Returns a gradient as a strided tensor. Autograd's may be sparse, or have no memory."""
     if _torch_private.is_zero_tensor(gradient):
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
 def plain_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Contiguous and aligned."""
+    """Returns a contiguous and aligned copy."""
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor.detach())
 
 
@@ -124,8 +128,11 @@ class LazyCopy:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "LazyCopy | None":
-        """A write moves the original, which a GPU's graphs could not follow. And torch does not see
-        the writes of NumPy, whose tensors cannot be resized, or of another process."""
+        """Returns a lazy copy, or None where one would be unsafe.
+
+        A write moves the original, which a GPU's graphs could not follow. And torch does not see
+        the writes of another process, or of NumPy, whose tensors it marks as not resizable.
+        """
         if tensor.is_cpu and (storage := tensor.untyped_storage()).resizable():
             if not storage.is_shared() and not tensor.is_neg():
                 with contextlib.suppress(RuntimeError):  # memory from another allocator

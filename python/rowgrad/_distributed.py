@@ -23,7 +23,7 @@ def is_in_ddp_forward(parameter: Tensor) -> bool:
 
 
 def has_ddp_hook(parameter: Tensor) -> bool:
-    """DDP's Python reducer leaves this trace instead."""
+    """Whether DDP's Python reducer averages its gradient, which shows only in a hook."""
     for hook in _torch_private.hooks_of(parameter):
         if (
             getattr(getattr(hook, "func", None), "__module__", "")

@@ -26,7 +26,7 @@ _Fault = TypeVar("_Fault", bound=Error)
 
 
 class _Watch:
-    """What the process's GPUs have to tell."""
+    """The process's one alarm, with the devices, tables and optimizers that a report involves."""
 
     def __init__(self) -> None:
         with torch.inference_mode(False):
@@ -49,7 +49,7 @@ _watch: _Watch | None = None
 
 
 class Status:
-    """What the kernels of one set of tables have met."""
+    """The faults and skipped ids that the kernels of one set of tables have met."""
 
     def __init__(self) -> None:
         self.skipped = 0  # ids, in all
@@ -91,6 +91,7 @@ class Status:
         _raise([self])
 
     def before_gpu_lookup(self, trains: bool) -> None:
+        """Raises an earlier fault now if no step will, or if the steps have taken too long to."""
         watch = _watch
         assert watch is not None
         if watch.latest is not None:
@@ -105,7 +106,7 @@ class Status:
 
 
 def alarm_address() -> int:
-    """For new kernels on a GPU. Making those waits, so this may too."""
+    """Returns the alarm's address for new kernels on a GPU. It may wait, as making those does."""
     global _watch
     if _watch is None:
         _watch = _Watch()
@@ -144,6 +145,7 @@ def _raise(statuses: list[Status]) -> None:
 
 
 def after_step(optimizer: torch.optim.Optimizer) -> None:
+    """Raises any fault if this optimizer is known to be the last of its training step."""
     if (watch := _watch) is None:
         return
     watch.steps += 1
@@ -166,12 +168,12 @@ def _report_at_exit() -> None:
         print(f"rowgrad: a GPU met bad data that was never raised: {error}", file=sys.stderr)
 
 
-def _forget_gpus() -> None:
-    """A forked child has neither the GPUs nor the pinned memory."""
+def _drop_watch_in_child() -> None:
+    """A forked child has neither the GPUs nor the pinned memory, and must not free it either."""
     global _watch
     _kept_from_parents.append(_watch)
     _watch = None
 
 
 _kept_from_parents: list[_Watch | None] = []
-os.register_at_fork(after_in_child=_forget_gpus)
+os.register_at_fork(after_in_child=_drop_watch_in_child)

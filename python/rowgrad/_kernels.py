@@ -1,4 +1,7 @@
-"""A layout's kernels on each device, and the structs that the binding reads."""
+"""A layout's kernels on each device, and the structs that the binding reads.
+
+The binding reads these named tuples by position, so their fields must keep their order.
+"""
 
 import functools
 import warnings
@@ -10,32 +13,44 @@ from torch import Tensor
 
 from . import _core, _faults
 from ._devices import backend_for, is_capturing, keep_for_graphs
+from ._errors import ArgumentError
 from ._layout import Layout, find_layout
 
 if TYPE_CHECKING:
-    from ._folder import Folder
+    from ._on_disk._folder import Folder
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Reading a GPU's count of skipped ids waits for it. The count only grows in between.
 GPU_LOOKUPS_BETWEEN_WARNINGS = 256
 
 
+def require_dtype(dtype: torch.dtype) -> None:
+    """Lets a constructor refuse at once what the binding would refuse only at the first lookup."""
+    if dtype not in DTYPES:
+        raise ArgumentError(f"a dtype is {dtype}, but must be float32, float16 or bfloat16")
+
+
 class Batch(NamedTuple):
+    """Packed ids, whose bags go by feature and then by sample."""
+
     ids: Tensor
     offsets: Tensor
     sample_weights: Tensor | None = None
-    winners: Tensor | None = None
+    winners: Tensor | None = None  # for max pooling, the lookup that gave each output element
     sizes: Sequence[int] | None = None  # a batch size for each feature
-    starts: Sequence[int] | None = None  # and where each feature's block lies in the output
+    starts: Sequence[int] | None = None  # and where each feature's part lies in the output
 
 
 def emptied_if(faulted: Tensor, offsets: Tensor) -> Tensor:
-    """A copy, which is zeros if the flag is set. It takes one launch, and masked_fill two."""
+    """Returns a copy of the offsets, all zeros if the flag is set.
+
+    masked_fill takes two launches.
+    """
     return offsets.addcmul(offsets, faulted, value=-1)
 
 
 class Settings(NamedTuple):
-    """All of an optimizer but its rate."""
+    """Everything about an optimizer's formula except its learning rate."""
 
     kind: str
     rounding: str
@@ -45,7 +60,7 @@ class Settings(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A number that is a tensor is read on the weight's device."""
+    """What one update needs. A number that is a tensor is read on the weight's device."""
 
     settings: Settings
     weight: Tensor
@@ -55,7 +70,7 @@ class Step(NamedTuple):
     clamp: float
     factor: float | Tensor = 1.0
     skip: float | Tensor = 0.0
-    # For each table, in the place of `rate` and `settings`.
+    # If the tables differ, these have an element for each, and replace `rate` and `settings`.
     table_rates: Tensor | None = None
     table_settings: list[Settings] | None = None
     map: Tensor | None = None  # of keyed and cached tables
@@ -72,7 +87,7 @@ class Places(NamedTuple):
 
 
 class DirectGroup(NamedTuple):
-    """One of an optimizer's groups, for a DirectStep, which reads the fields by position."""
+    """One of an optimizer's parameter groups, as the binding's DirectStep takes it."""
 
     parameters: Sequence[Tensor]
     first_index: int  # among all of the optimizer's
@@ -82,12 +97,12 @@ class DirectGroup(NamedTuple):
     state_names: tuple[str, ...]
     states: Mapping[Tensor, Any]
     kernels: dict[int, Any]  # the binding's, from one step to the next
-    # Gives a parameter's kernels and state, where those two lack either. It takes its index too.
-    meet: Callable[[Tensor, int], tuple[_core.Kernels, Any]]
+    # The binding calls this with a parameter and its index if `states` or `kernels` lacks it.
+    kernels_and_state: Callable[[Tensor, int], tuple[_core.Kernels, Any]]
 
 
 class Tables:
-    """Builds a layout's kernels as they are needed, and keeps what they have met."""
+    """A layout's kernels for each device, dtype and optimizer, and the faults they have met."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -95,20 +110,20 @@ class Tables:
         self.folder: Folder | None = None  # if the tables are in files
         self.status = _faults.Status()
         self._kernels: dict[tuple[int, torch.dtype, str], _core.Kernels] = {}
-        # The latest that were given a Step's table_settings, after what they were made from.
+        # Caches the latest result of with_settings: the kernels, the settings, and that result.
         self._with_settings: tuple[_core.Kernels, list[Settings], _core.Kernels] | None = None
         self._lookups = 0
         self._warned_of = self._taken = 0  # of the skipped ids
 
     def grown(self, layout: Layout) -> "Tables":
-        """Those that take their place, with the faults and skipped ids that are yet to be told."""
+        """Returns the Tables of a larger layout, which take over what is yet to be reported."""
         tables = Tables(layout)
         tables.status, tables.folder = self.status, self.folder
         tables._warned_of, tables._taken = self._warned_of, self._taken
         return tables
 
     def kernels(self, place: Tensor, dtype: torch.dtype, kind: str = "sgd") -> _core.Kernels:
-        """For the device of `place`."""
+        """Returns the kernels for the device of `place`, which are built on first use."""
         key = (-1 if place.is_cpu else place.get_device() if place.is_cuda else -2, dtype, kind)
         if (found := self._kernels.get(key)) is None:
             found = self._kernels[key] = self._build(place.device, dtype, kind)
@@ -133,7 +148,7 @@ class Tables:
     def forward(
         self, weight: Tensor, batch: Batch, dtype: torch.dtype, trains: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output and the winners of max pooling. If it trains on a GPU, also a fault flag."""
+        """Returns the output, the winners of max pooling, and a training GPU's fault flag."""
         is_cpu, own_dtype = weight.is_cpu, weight.dtype
         kernels = self._kernels.get((-1, own_dtype, "sgd")) if is_cpu else None
         kernels = kernels or self.kernels(weight, own_dtype)
@@ -154,7 +169,7 @@ class Tables:
         self._warn_of_skipped()
 
     def take_skipped(self) -> int:
-        """The ids that were skipped since the last call, as far as they have been counted."""
+        """Returns how many more skipped ids have been counted since the last call."""
         count, self._taken = self.status.skipped - self._taken, self.status.skipped
         return count
 
@@ -181,9 +196,11 @@ class Tables:
     def reduce(
         self, dtype: torch.dtype, batches: list[Batch], gradients: list[Tensor]
     ) -> _core.Reduction:
+        """Plans the batches. The result can give their norm, their gradient or an update."""
         return _core.Reduction(self.kernels(gradients[0], dtype), batches, gradients)
 
     def prepare(self, reduction: _core.Reduction, step: Step) -> _core.Update:
+        """Checks a step, and returns the update that will run it."""
         kernels = self.kernels(step.weight, step.weight.dtype, step.settings.kind)
         if (settings := step.table_settings) is not None:
             if (kept := self._with_settings) is None or kept[:2] != (kernels, settings):
@@ -197,6 +214,6 @@ class Tables:
 
 
 @functools.lru_cache(maxsize=4096)
-def shared_tables(key: str) -> Tables:
-    """For a weight that has no owner: a drop-in module's, or an exported program's."""
-    return Tables(find_layout(key))
+def shared_tables(spelling: str) -> Tables:
+    """Returns the Tables of a weight with no Owner, as in a drop-in module or exported program."""
+    return Tables(find_layout(spelling))

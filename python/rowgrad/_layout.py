@@ -1,7 +1,8 @@
-"""Descriptions of tables. They hold no tensors, so they suit any device.
+"""Descriptions of tables and features. They hold no tensors, so they suit any device.
 
-The library judges a description and works out where everything lies. Operators cannot take
-objects, so they take a key, which spells the description out and so holds in any process.
+The C++ library checks a description and works out where everything lies. Torch's operators cannot
+take objects, so they take a layout's spelling: a string that holds the whole description, and so
+means the same in any process.
 """
 
 import functools
@@ -35,7 +36,7 @@ class TableSpec(NamedTuple):
     width: int
     padding_id: int | None = None
     frozen: bool = False
-    # What stochastic rounding hashes. The id is by default the table's index.
+    # Stochastic rounding hashes these three. The id is by default the table's index.
     table_id: int | None = None
     first_row: int = 0
     first_column: int = 0
@@ -43,7 +44,7 @@ class TableSpec(NamedTuple):
     mapping: MappingSpec | None = None
 
     def spelled(self) -> tuple[Any, ...]:
-        """Without the fields that are off, as in the releases that had none."""
+        """Returns the fields for a spelling, less the newer ones if those are off."""
         return self if self.mapping else self[:-1] if self.frozen_rows else self[:-2]
 
     @staticmethod
@@ -53,7 +54,7 @@ class TableSpec(NamedTuple):
 
     @property
     def untrained_rows(self) -> int:
-        """The leading rows that are frozen, by either means."""
+        """The number of leading rows that are never trained, which is all in a frozen table."""
         return self.rows if self.frozen else self.frozen_rows
 
     @property
@@ -88,7 +89,7 @@ class TableSpec(NamedTuple):
         )
 
     def outline(self) -> tuple[Any, ...]:
-        """What a checkpoint must agree with. A capacity is no part of that."""
+        """Returns what a checkpoint must agree with, which does not include a capacity."""
         return (self.name, "keyed", self.width) if self.is_keyed else self.uncached()[:3]
 
 
@@ -113,7 +114,7 @@ class Layout:
     """Tables that follow one another in one flat tensor, and their features.
 
     Args:
-        alignment: of each table's start, in elements.
+        alignment: each table starts at a multiple of this many elements.
         bad_ids: "fail", "skip", or "warn" to skip them with a warning.
         any_width: lifts the limit on the width, for a parameter that is only ever stepped.
     """
@@ -131,7 +132,7 @@ class Layout:
         self.tables, self.features = tuple(tables), tuple(features)
         self.alignment, self.bad_ids, self.hip_backward = alignment, bad_ids, hip_backward
         spelled = [table.spelled() for table in tables]
-        self.key = json.dumps([spelled, features, alignment, bad_ids, hip_backward, any_width])
+        self.spelling = json.dumps([spelled, features, alignment, bad_ids, hip_backward, any_width])
 
         self.label = self.native.label
         self.weights = Parts(self.native.weights)
@@ -148,23 +149,23 @@ class Layout:
         ]
         self.has_sequences = any(self.is_sequence)
         self.has_frozen = any(table.untrained_rows for table in tables)
-        # Of the tables that share a name, the first.
+        # Shards of one table share its name, which then finds the first.
         self._by_name = {table.name: index for index, table in reversed([*enumerate(tables)])}
         self._states: dict[tuple[str, int], Parts] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return find_layout, (self.key,)
+        return find_layout, (self.spelling,)
 
     def index_of(self, name: str) -> int:
         if name not in self._by_name:
             raise no_such_table(name, [table.name for table in self.tables])
         return self._by_name[name]
 
-    def state(self, kind: str, slot: int) -> Parts:
-        """Of one of an optimizer's two states."""
-        if (kind, slot) not in self._states:
-            self._states[kind, slot] = Parts(self.native.state(kind, slot))
-        return self._states[kind, slot]
+    def state(self, kind: str, state_index: int) -> Parts:
+        """Returns where each table's part of one of an optimizer's states lies."""
+        if (kind, state_index) not in self._states:
+            self._states[kind, state_index] = Parts(self.native.state(kind, state_index))
+        return self._states[kind, state_index]
 
     def replace(self, **changes: Any) -> "Layout":
         names = ("tables", "features", "alignment", "bad_ids", "hip_backward")
@@ -178,13 +179,13 @@ class Layout:
 
     @functools.cached_property
     def without_keys(self) -> "Layout":
-        """Each keyed table has only its row 0."""
+        """This layout with each keyed table cut down to its row 0, as a state dict has it."""
         bare = [t._replace(rows=1, mapping=None) if t.is_keyed else t for t in self.tables]
         return self.replace(tables=bare)
 
     @property
     def without_caches(self) -> "Layout":
-        """Each cached table is a plain one."""
+        """This layout with each cached table as the plain table that it stands for."""
         return self._without_caches if self.cached else self
 
     @functools.cached_property
@@ -193,7 +194,7 @@ class Layout:
 
     @property
     def at_home(self) -> "Layout":
-        """Of the flat tensors in host memory and in a state dict."""
+        """The layout of the flat tensors in host memory and in a state dict."""
         return self.without_caches.without_keys if self.keyed else self.without_caches
 
     @functools.cached_property
@@ -203,7 +204,7 @@ class Layout:
 
     @functools.cached_property
     def state_mark(self) -> list[int]:
-        """The same for all that decides which table a value of an optimizer's state is for."""
+        """Like shape_mark, but it also covers which tables are frozen, and so have no state."""
         return _mark([(*table.outline(), table.frozen) for table in self.tables])
 
 
@@ -215,20 +216,21 @@ def no_such_table(name: str, names: Sequence[str]) -> ArgumentError:
     return ArgumentError(f"there is no table '{name}'; there are {', '.join(names)}")
 
 
-def single_table_key(
+def single_table_spelling(
     name: str, rows: int, width: int, pooling: str, padding_id: int | None, skips: bool = False
 ) -> str:
-    """A shorter key, which torch.compile can trace."""
+    """Returns a shorter spelling for one table, built in a way that torch.compile can trace."""
     padding = -1 if padding_id is None else padding_id
     return f"{rows}:{width}:{pooling}:{padding}:{'skip' if skips else 'fail'}:{name}"
 
 
 @functools.lru_cache(maxsize=4096)
-def find_layout(key: str) -> Layout:
-    if key.startswith("["):
-        tables, features, *more = json.loads(key)
+def find_layout(spelling: str) -> Layout:
+    """Returns the layout that either kind of spelling describes."""
+    if spelling.startswith("["):
+        tables, features, *more = json.loads(spelling)
         specs = [*map(TableSpec.from_spelling, tables)]
         return Layout(specs, [FeatureSpec(*f) for f in features], *more)
-    rows, width, pooling, padding_id, bad_ids, name = key.split(":", 5)
+    rows, width, pooling, padding_id, bad_ids, name = spelling.split(":", 5)
     table = TableSpec(name, int(rows), int(width), None if padding_id == "-1" else int(padding_id))
     return Layout([table], [FeatureSpec(0, pooling)], bad_ids=bad_ids)

@@ -15,7 +15,7 @@ from ._errors import ArgumentError
 
 
 def _opacus() -> Any:
-    """None until its import has finished."""
+    """Returns the Opacus package, or None unless its import has finished."""
     if torch.compiler.is_compiling():
         return None
     found = sys.modules.get("opacus")

@@ -49,7 +49,7 @@ LIBRARY = torch._C.__file__
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Faster than a loop in Python, for every call.
 any_requires_grad = torch._C._any_requires_grad
-# A batch of gradients, as for a Jacobian, has none.
+# A batch of gradients, as for a Jacobian, has no storage that the kernels could read.
 has_storage = torch._C._has_storage
 # Under these a tensor may hold no data, or something must see the operator.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -62,7 +62,10 @@ eager_unsafe_view = unsafe_view._op
 
 
 def is_exporting() -> bool:
-    """In torch 2.10, torch.compile takes the public function for true."""
+    """Whether torch.export is running.
+
+    In 2.10, torch.compile takes the public function for true.
+    """
     return torch.compiler._is_exporting_flag
 
 
@@ -89,7 +92,7 @@ def is_recorded() -> bool:
     return is_exporting() or is_jit_tracing() or any(mode is not None for mode in modes)
 
 
-# For work that only a selective checkpoint's first pass does.
+# Hides the work that only a selective checkpoint's first pass does.
 without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 
 
@@ -147,18 +150,21 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def hooks_of(tensor: Tensor) -> list[Any]:
-    """A hook needs a real gradient, and DDP's Python reducer is known only by its hook."""
+    """Lists a tensor's gradient hooks.
+
+    They need a real gradient, and betray DDP's Python reducer.
+    """
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return [*(before.values() if before else ()), *(after.values() if after else ())]
 
 
 def has_hook_after(tensor: Tensor, hook: Any) -> bool:
-    """Of those that follow the accumulation of its gradient."""
+    """Whether the hook is among those that run after the tensor's gradient is accumulated."""
     return hook in (tensor._post_accumulate_grad_hooks or {}).values()
 
 
 def renew_hooks(tensor: Tensor) -> None:
-    """torch.utils.swap_tensors leaves a tensor's hooks listed, but not installed."""
+    """Installs a tensor's hooks again. torch.utils.swap_tensors leaves them only listed."""
     if tensor._backward_hooks is not None:
         tensor._backward_hooks = tensor._backward_hooks
     if tensor._post_accumulate_grad_hooks is not None:
@@ -169,9 +175,9 @@ def renew_hooks(tensor: Tensor) -> None:
 
 # A copy that shares its memory until either side is written.
 lazy_clone = torch._lazy_clone
-# Of a list of tensors. Ctrl-C could come within the public wrapper.
+# Counts a write to each of a list of tensors. Ctrl-C could come within the public wrapper.
 increment_versions = torch._C._increment_version
-# Of a tensor's storage. Asking for data_ptr() counts as writing.
+# Gives the address of a tensor's storage. To a lazy copy, data_ptr() would count as a write.
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
@@ -188,7 +194,7 @@ def with_local_shards(sharded: Any, shards: list[Any]) -> Any:
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
-    """Some derivatives give one of these, which has no memory."""
+    """Whether it is the tensor of zeros without memory that some derivatives give."""
     return tensor._is_zerotensor()
 
 
@@ -206,7 +212,7 @@ set_coalesced = Tensor._coalesced_
 
 # Gives __torch_dispatch__ the operators, and not the Python functions above them.
 no_torch_function = torch._C._disabled_torch_function_impl
-# Over an operator's nested arguments.
+# These walk an operator's nested arguments.
 map_only = _pytree.tree_map_only
 leaves_of = _pytree.tree_leaves
 # The operator by which GradScaler unscales gradients and looks for overflow.
@@ -223,12 +229,12 @@ def make_wrapper(kind: type, shape: Sequence[int], dtype: torch.dtype, device: t
 
 
 def allow_in_foreach(kind: type[Tensor]) -> None:
-    """One instance among the gradients would otherwise have them all clipped one at a time."""
+    """Admits a subclass to foreach operators, or one instance would slow all the clipping down."""
     _foreach_utils._foreach_supported_types.append(kind)
 
 
 def name_of(operator: Any) -> str:
-    """Such as aten::mul_."""
+    """Returns an operator's name, such as aten::mul_."""
     return str(operator._schema.name)
 
 
@@ -246,12 +252,12 @@ def is_jagged(tensor: object) -> bool:
 
 
 def jagged_parts(tensor: Any) -> tuple[Tensor, Tensor]:
-    """The values, with no gradient, and the offsets. `values()` is as slow."""
+    """Returns the values, with no gradient, and the offsets. `values()` is as slow as `layout`."""
     return tensor.values() if is_watched() else tensor._values, tensor.offsets()
 
 
 def known_lengths(tensor: Any) -> tuple[int | None, int | None]:
-    """A jagged tensor's least and greatest. Without them, attention waits for the device."""
+    """Returns a jagged tensor's least and greatest length, without which attention would wait."""
     return tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
 
 
@@ -259,7 +265,7 @@ def known_lengths(tensor: Any) -> tuple[int | None, int | None]:
 
 
 def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Or a scheduler would warn that it ran before the optimizer."""
+    """Marks the optimizer as having stepped, or a scheduler would warn that it came first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
@@ -275,7 +281,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer, idle: frozenset[Any]) -> bo
 
 
 def metadata_of(state_dict: Any) -> dict[str, Any]:
-    """What travels with a state dict and is no entry, so that no loader insists on it."""
+    """Returns what travels with a state dict but is no entry, so that no loader insists on it."""
     found: dict[str, Any] = getattr(state_dict, "_metadata", {})
     return found
 
@@ -297,7 +303,7 @@ def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
-    """With their modules, less ours and the wrappers of `outside_graphs`."""
+    """Yields the calling frames with their modules, less ours and those of `outside_graphs`."""
     for frame in _frames_from(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("rowgrad.", "torch._dynamo.eval_frame", "torch._compile")):
@@ -330,7 +336,7 @@ def is_clipped_without(other: Tensor | None) -> bool:
 
 
 def is_under_grad_scaler() -> bool:
-    """An exception from within GradScaler.step would leave the next gradient scaled."""
+    """Whether GradScaler.step is the caller. An exception there leaves the next gradient scaled."""
     frames = _frames_from(sys._getframe())
     return any(frame.f_globals.get("__name__") == _SCALING for frame in frames)
 
@@ -369,7 +375,7 @@ def _checkpoint_frames() -> list[Any]:
 
 
 def is_making_parameter(caller: FrameType) -> bool:
-    """Parameter(tensor) insists that tensor.detach() keeps a subclass."""
+    """Whether the caller is Parameter(tensor), which insists that detach() keeps a subclass."""
     return caller.f_code is torch.nn.Parameter.__new__.__code__
 
 
@@ -381,7 +387,7 @@ _HIDES_REPLICATE = torch.__version__ < "2.14" and torch.distributed.is_available
 
 
 def _running_replicate() -> Any:
-    """Found by its hook on one of the modules that are being called."""
+    """Finds the DDP of a running `replicate` by its hook on a module that is being called."""
     if torch.compiler.is_compiling() or not torch.distributed.is_initialized():
         return None
     for frame in _frames_from(sys._getframe()):
@@ -401,13 +407,13 @@ def parameters_in_ddp_forward() -> Sequence[Tensor]:
 
 
 def parameters_in_reducer(ddp: Any) -> Sequence[Tensor]:
-    """Of a DistributedDataParallel that is being built. Its Python reducer counts as none."""
+    """Lists what a DDP that is being built will average. Its Python reducer counts as nothing."""
     is_built = "_module_parameters" in vars(ddp)  # a subclass may skip the constructor
     return ddp._module_parameters if is_built and not ddp._use_python_reducer else ()
 
 
 def around_ddp_forward(ddp: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
-    """Not by hooks, since the composable `replicate` calls only these two methods."""
+    """Runs two functions around DDP's forward pass. The composable `replicate` would skip hooks."""
     ddp._pre_forward, ddp._post_forward = before, after
 
 
@@ -420,7 +426,7 @@ def after_ddp_forward(ddp: Any, output: Any) -> Any:
 
 
 def tensors_in(output: Any) -> list[Tensor]:
-    """Those of a forward pass's output: in its containers, and wherever else DDP looks."""
+    """Lists the tensors of a forward pass's output, in containers and wherever else DDP looks."""
     return [tensor for leaf in leaves_of(output) for tensor in _find_tensors(leaf)]  # type: ignore[no-untyped-call]
 
 
@@ -430,7 +436,7 @@ def shadows_joined_ranks(ddp: Any) -> bool:
 
 
 def take_out_of_ddp(ddp: Any, tensors: Sequence[Tensor]) -> None:
-    """It then neither averages nor broadcasts them. As in unpickling, it gets a new reducer."""
+    """Stops DDP from averaging or broadcasting the tensors, by giving it a new reducer."""
     taken = {*map(id, tensors)}
     for prefix, module in ddp.module.named_modules(remove_duplicate=False):
         for name, each in (*module._parameters.items(), *module._buffers.items()):
@@ -462,7 +468,7 @@ def local_part(shape: torch.Size, mesh: Any, placements: Any) -> tuple[tuple[int
 
 
 def arrived(tensor: Tensor) -> Tensor:
-    """The result of a collective has no memory to point at until it has been waited for."""
+    """Waits for the result of a collective, which until then has no memory to point at."""
     from torch.distributed import _functional_collectives
 
     is_awaited = isinstance(tensor, _functional_collectives.AsyncCollectiveTensor)

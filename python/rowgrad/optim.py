@@ -16,10 +16,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._combined import Combined
 from ._errors import ArgumentError
-from ._optimizer import Group, Optimizer
-from ._optimizer_base import TableSettings
+from ._optim._combined import Combined
+from ._optim._optimizer import Group, Optimizer
+from ._optim._optimizer_base import TableSettings
 
 __all__ = [
     "FTRL",

@@ -183,7 +183,7 @@ def test_a_step_that_does_not_fit_fails_and_loses_nothing():
 
 def test_a_table_that_fits_its_cache_is_plain():
     module = TableBatchedEmbedding({"a": CachedTable(9, 2, 9)})
-    assert module._layout.key == TableBatchedEmbedding({"a": (9, 2)})._layout.key
+    assert module._layout.spelling == TableBatchedEmbedding({"a": (9, 2)})._layout.spelling
     assert "a=9x2 (cache of 8)" in repr(TableBatchedEmbedding({"a": CachedTable(9, 2, 8)}))
 
 

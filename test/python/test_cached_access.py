@@ -10,7 +10,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import rowgrad
-from rowgrad import _homes, optim
+from rowgrad import optim
+from rowgrad._cached import _homes
 from test_cached import (
     ADAGRAD,
     assert_alike,

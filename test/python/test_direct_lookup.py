@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import rowgrad
-from rowgrad import _lookup
+from rowgrad._autograd import _lookup
 from rowgrad.nn import Embedding, _direct
 
 GRID = torch.arange(240).view(80, 3) % 7

@@ -11,7 +11,7 @@ from plain_torch import OPTIMIZERS
 from rowgrad import _core, optim
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-# Several pieces of rows and of elements, a row wider than a piece, and a row for each element.
+# Several chunks of rows and of elements, a row wider than a chunk, and a row for each element.
 SHAPES = [(), (5,), (3, 1), (7, 3, 5), (700, 100), (2, 70_001), (70_001,), (0, 4)]
 
 

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import rowgrad
 from plain_torch import FEATURES, TABLES, make_batch
-from rowgrad import _core, _early_plan, fbgemm, nn, optim
+from rowgrad import _core, fbgemm, nn, optim
+from rowgrad._autograd import _early_plan
 
 pytestmark = pytest.mark.gpu
 brief = pytest.mark.brief

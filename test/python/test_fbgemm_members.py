@@ -11,9 +11,9 @@ from torch import tensor
 from torch.testing import assert_close
 
 import rowgrad
+from fbgemm_tables import batch, build, train
 from rowgrad.fbgemm import DenseTableBatchedEmbeddingBagsCodegen as Dense
 from rowgrad.fbgemm import OptimType, PoolingMode, SparseType, WeightDecayMode
-from test_fbgemm import batch, build, train
 
 SHAPES = [(5, 4), (3, 4)]
 ROWWISE = OptimType.EXACT_ROWWISE_ADAGRAD

@@ -17,9 +17,10 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import ranks
 import rowgrad
-from rowgrad import _files, _folder, optim
+from rowgrad import optim
+from rowgrad._on_disk import _files, _folder
 from rowgrad.nn import grow
-from test_files import (
+from tables_in_files import (
     ADAGRAD,
     assert_same,
     assert_same_state,
@@ -112,7 +113,7 @@ def test_the_own_optimizer_loads_its_state_dict(path):
 @pytest.mark.parametrize("call", ["load", "reset", "optimizer"])
 def test_a_load_that_is_cut_short_does_not_pass_for_closed(path, call, monkeypatch):
     def interrupted(tensor):
-        yield next(pieces(tensor))
+        yield next(chunks(tensor))
         raise KeyboardInterrupt
 
     def rewrite(tables):
@@ -123,11 +124,11 @@ def test_a_load_that_is_cut_short_does_not_pass_for_closed(path, call, monkeypat
         else:
             tables.optimizer.load_state_dict(plain.optimizer.state_dict())
 
-    pieces, plain = _files.pieces, train(build(optimizer=ADAGRAD), [0])
+    chunks, plain = _files.chunks, train(build(optimizer=ADAGRAD), [0])
     for is_repeated in (True, False):
         tables = build(path, optimizer=ADAGRAD)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(_files, "pieces", interrupted)
+            patch.setattr(_files, "chunks", interrupted)
             rewrite(tables)
         if is_repeated:
             rewrite(tables)
@@ -189,7 +190,7 @@ def test_a_cast_that_leaves_the_tables_alone_reaches_the_modules_children(path, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it unmaps a page")
-def test_a_sync_that_has_failed_is_not_forgotten(path):
+def test_a_sync_that_has_failed_fails_again(path):
     """A hole in the mapping stands in for a disk's error, which also shows only once."""
     tables, system = build(path), ctypes.CDLL(None)
     page = ctypes.c_void_p(tables.weight.data_ptr()), ctypes.c_size_t(mmap.PAGESIZE)
@@ -212,8 +213,8 @@ def test_closing_waits_for_another_threads_step(path, monkeypatch):
         run(*arguments)
 
     plain, tables = train(build(optimizer=ADAGRAD), [0]), build(path, optimizer=ADAGRAD)
-    run, closer = rowgrad._optimizer._run, threading.Thread(target=tables.close)
-    monkeypatch.setattr(rowgrad._optimizer, "_run", run_while_closing)
+    run, closer = rowgrad._optim._optimizer._run, threading.Thread(target=tables.close)
+    monkeypatch.setattr(rowgrad._optim._optimizer, "_run", run_while_closing)
     train(tables, [0])
     closer.join()
     assert torch.equal(stored(path, "weight"), plain.weight)

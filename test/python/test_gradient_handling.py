@@ -1,21 +1,17 @@
 """Whatever a loop does between backward and the step, the result is plain torch's, or it raises."""
 
-import copy
 import functools
-import gc
 import io
 
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import rowgrad
-from plain_torch import PlainTables, assert_same_tables, here, make_batch, make_module
+from deferred_gradients import loss_of, row, zeros
+from plain_torch import PlainTables, assert_same_tables, make_batch, make_module
 from rowgrad import optim
-from rowgrad._parameters import legible
-from rowgrad.nn import Table, TableBatchedEmbedding
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -166,25 +162,6 @@ def test_what_cannot_be_done_raises_and_retain_grad_is_the_cure(name):
     assert_close(module.table("hour"), before - 2)
 
 
-def zeros(**options):
-    tables = TableBatchedEmbedding({"a": (3, 2)}, **options)
-    tables.table("a").zero_()
-    return tables
-
-
-def loss_of(tables, size=1.0):
-    """Row 1 gets a gradient of 3 and 4, times the size."""
-    # A checkpoint runs this on autograd's thread, which has no default device.
-    on_device = {"device": legible(tables.weight).device}
-    output = tables(torch.tensor([1], **on_device), torch.tensor([0, 1], **on_device))
-    return (output * torch.tensor([3.0, 4.0], **on_device) * size).sum()
-
-
-def row(tables):
-    assert not tables.table("a")[0].any()
-    return pytest.approx(tables.table("a")[1].tolist(), rel=1e-5)
-
-
 @pytest.fixture
 def pair():
     tables = zeros()
@@ -317,142 +294,6 @@ def test_an_assigned_gradient_replaces_the_queue(pair, value, right):
     tables.weight.grad = None if value is None else value.to(tables.weight)
     optimizer.step()
     assert row(tables) == right
-
-
-@pytest.mark.parametrize("own", [False, True])
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-class TestBackward:
-    @pytest.fixture(autouse=True)
-    def start(self, device, own, backend):
-        self.tables = zeros(**({"optimizer": optim.SGD, "lr": 1} if own else {}))
-        self.optimizer = optim.SGD(self.tables.parameters(), lr=1)
-        loss = functools.partial(loss_of, self.tables)
-        self.loss = torch.compile(loss, backend=backend, fullgraph=True) if backend else loss
-
-    def stepped(self):
-        self.optimizer.step()
-        return row(self.tables)
-
-    def test_for_the_weight_alone(self):
-        self.loss().backward(inputs=[self.tables.weight])
-        assert self.stepped() == [-3, -4]
-
-    def test_for_something_else(self):
-        self.loss(size := torch.ones((), requires_grad=True)).backward(inputs=[size])
-        assert self.stepped() == [0, 0]
-
-    def test_autograd_grad(self, backend):
-        if backend:
-            with pytest.raises(rowgrad.ArgumentError, match="retain_grad"):
-                torch.autograd.grad(self.loss(), self.tables.weight, allow_unused=True)
-            self.tables.weight.retain_grad()
-        (gradient,) = torch.autograd.grad(self.loss(), self.tables.weight)
-        assert gradient.tolist() == [0, 0, 3, 4, 0, 0] and self.stepped() == [0, 0]
-
-    def test_a_hook_on_the_weight(self):
-        self.loss().backward()
-        self.optimizer.step()
-        hook = self.tables.weight.register_hook(lambda gradient: 10 * gradient)
-        self.loss().backward()
-        assert self.stepped() == [-33, -44]
-        hook.remove()
-        self.loss().backward()
-        assert self.stepped() == [-36, -48]
-
-    def test_a_penalty_on_the_weight(self):
-        (self.loss() + self.tables.weight[3:].sum()).backward()
-        assert self.stepped() == [-3, -5] and self.tables.table("a")[2].tolist() == [-1, -1]
-
-    def test_offloaded_activations(self):
-        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda each: each):
-            loss = self.loss()
-        loss.backward()
-        assert self.stepped() == [-3, -4]
-
-    def test_a_gradient_with_no_memory(self):
-        torch.sgn(self.tables(torch.tensor([1]), torch.tensor([0, 1]))).sum().backward()
-        assert self.stepped() == [0, 0]
-
-    def test_compiled_autograd(self):
-        loss = self.loss()
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-            loss.backward()
-        assert self.stepped() == [-3, -4]
-
-
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-@pytest.mark.parametrize("places", ["in in", "in out", "out in", "nested in"])
-def test_reentrant_checkpoints_make_one_step_of_the_modules_own(places, backend):
-    tables = zeros(optimizer=optim.Adagrad, lr=1)
-    plain = functools.partial(loss_of, tables)
-    plain = torch.compile(plain, backend=backend, fullgraph=True) if backend else plain
-    inside = functools.partial(checkpoint, plain, use_reentrant=True)
-    calls = {
-        "out": plain,
-        "in": inside,
-        "nested": functools.partial(checkpoint, inside, use_reentrant=True),
-    }
-    size = torch.ones((), requires_grad=True)
-    sum(calls[place](size) for place in places.split()).backward()
-    assert tables.step == 1 and tables.optimizer_state("a")["sum"][1].tolist() == [36, 64]
-
-
-def test_a_gradient_with_a_graph_is_built(pair):
-    tables = TableBatchedEmbedding({"a": (3, 2)}, pooling="none")
-    optimizer = optim.SGD(tables.parameters())
-    with pytest.warns(UserWarning, match="create_graph"):
-        torch.set_warn_always(True)
-        loss_of(tables).square().backward(create_graph=True)
-    torch.set_warn_always(False)
-    assert tables.weight.grad.requires_grad
-    optimizer.zero_grad()
-
-
-@pytest.mark.parametrize("alone", [False, True])
-def test_another_optimizer_takes_over_and_hands_back(pair, alone):
-    tables, ours = pair
-    theirs = torch.optim.SGD([tables.weight] if alone else tables.parameters(), lr=10)
-    scaler = torch.amp.GradScaler(here())
-    for optimizer in (theirs, theirs, ours, ours, theirs):
-        optimizer.zero_grad()
-        scaler.scale(loss_of(tables)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    assert row(tables) == [-96, -128]
-
-
-def test_a_queue_outlives_its_optimizer():
-    tables = zeros()
-    optimizer = optim.SGD(tables.parameters())
-    loss_of(tables).backward()
-    del optimizer
-    gc.collect()
-    assert tables.weight.grad.tolist() == [0, 0, 3, 4, 0, 0]
-
-
-def test_weight_decay_from_outside_leaves_a_frozen_table():
-    tables = TableBatchedEmbedding({"a": Table(3, 2, frozen=True), "b": Table(3, 2)})
-    before, optimizer = copy.deepcopy(tables), torch.optim.AdamW(tables.parameters(), lr=0.1)
-    tables(torch.tensor([1, 1]), torch.arange(3)).sum().backward()
-    optimizer.step()
-    assert torch.equal(tables.table("a"), before.table("a"))
-    assert (tables.table("b") != before.table("b")).all()
-
-
-def test_modules_may_share_a_weight():
-    first, second = zeros(), zeros(pooling="mean")
-    second.weight = first.weight
-    third = zeros()
-    third.weight = first.weight
-    parameters = [*torch.nn.ModuleList([first, second, third]).parameters()]
-    optimizer = optim.SGD(parameters, lr=1)
-    loss_of(third).backward()
-    third.zero_grad(set_to_none=False)
-    for users in ([first, third], [first, second, third]):
-        sum(map(loss_of, users)).backward()
-        assert clip_grad_norm_(parameters, 5) == 5 * len(users)
-        optimizer.step()
-    assert row(first) == [-6, -8]
 
 
 def test_a_norm_that_overflows_clips_to_nothing(pair):

@@ -159,7 +159,7 @@ def test_a_failure_loses_nothing(case, monkeypatch):
         each(*make_batch(1)).sum().backward()
     with monkeypatch.context() as patch, pytest.raises((ArgumentError, MemoryError), match=message):
         if case == "no memory":
-            patch.setattr("rowgrad._optimizer_state.allocate", fail)
+            patch.setattr("rowgrad._optim._optimizer_state.allocate", fail)
         nn.grow(module, rows, optimizers=[other])
     for each in ((module, optimizer), (right, right_optimizer)):
         each[1].step()

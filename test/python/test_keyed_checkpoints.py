@@ -177,7 +177,7 @@ def test_a_shallow_copy_grows_with_the_original():
     exactly(bag(twin, *range(9)), bag(module, *range(9)))
 
 
-def test_a_cast_keeps_the_keys_and_a_reset_forgets_them():
+def test_a_cast_keeps_the_keys_and_a_reset_drops_them():
     module = keyed(optimizer=ADAGRAD)
     loss_of(module, *KEYS).backward()
     rows = module.rows("k", KEYS)

@@ -193,9 +193,13 @@ def test_an_exported_program_serves_every_length():
 
 def test_frozen_rows_show_in_a_key_only_where_there_are_some():
     layout = Flat()._layout
-    user, item = json.loads(layout.key)[0]
+    user, item = json.loads(layout.spelling)[0]
     assert user == ["user", 9, 3, None, False, None, 0, 0]
     assert item[-1] == 3
-    assert pickle.loads(pickle.dumps(layout)).tables == find_layout(layout.key).tables == (*TABLES,)
+    assert (
+        pickle.loads(pickle.dumps(layout)).tables
+        == find_layout(layout.spelling).tables
+        == (*TABLES,)
+    )
     thawed = layout.replace(tables=[table._replace(frozen_rows=0) for table in TABLES])
     assert (thawed.shape_mark, thawed.state_mark) == (layout.shape_mark, layout.state_mark)

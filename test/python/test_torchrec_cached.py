@@ -59,11 +59,11 @@ def _resumed(job):
     loader.load_state_dict(saver.state_dict())
     second.load_state_dict(first.state_dict())
     outputs = jobs.train(job.but(steps=range(2, 5)), second)
-    pieces = jobs.pieces_of(second)
+    shards = jobs.shards_of(second)
     jobs.train(job, second)
     torch.manual_seed(0)
     second.module.reset_parameters()
-    return outputs + jobs.train(job, second), pieces
+    return outputs + jobs.train(job, second), shards
 
 
 def test_a_checkpoint_is_whole_and_replaces_the_cached_rows():
@@ -176,7 +176,7 @@ def _with_collisions(job):
     for step in range(4):
         output, _ = model(jobs.features_of(job, jobs.own_bags(job, step)))
         output.values().square().sum().backward()
-    return [piece[3] for piece in jobs.pieces_of(model)]
+    return [shard[3] for shard in jobs.shards_of(model)]
 
 
 def test_managed_collisions_reset_cached_rows():

@@ -43,7 +43,7 @@ def _load_and_train(job, folder, missing_step=None):
     model.fused_optimizer.load_state_dict(state["optimizer"])
     if missing_step is not None:
         model.fused_optimizer.set_optimizer_step(missing_step)
-    return jobs.train(job.but(steps=AFTER), model), jobs.pieces_of(model)
+    return jobs.train(job.but(steps=AFTER), model), jobs.shards_of(model)
 
 
 def unbroken(job):

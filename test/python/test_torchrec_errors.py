@@ -127,7 +127,7 @@ def _step_with_ids(job, *bad_ids):
         bags["t0"][1] = bags["t0"][1]._replace(ids=ids)
     output = model(jobs.features_of(job, bags))["t0"]
     (output if job.is_pooled else output.values()).sum().backward()
-    return [], jobs.pieces_of(model)
+    return [], jobs.shards_of(model)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def job_of(*arguments, **options):
 
 def run(job, **sharder):
     model = jobs.shard(job, sharder=jobs.sharder_of(job, **sharder))
-    return jobs.assemble([(jobs.train(job, model), jobs.pieces_of(model))])
+    return jobs.assemble([(jobs.train(job, model), jobs.shards_of(model))])
 
 
 def assert_same_on_both(job):
@@ -141,9 +141,9 @@ def test_a_bad_id_is_raised_once_and_its_batch_trains_no_row(is_pooled, sharder,
                 torch.cuda.synchronize()
             except rowgrad.IdError as error:
                 errors.append(str(error))
-        states.append(jobs.pieces_of(model))
+        states.append(jobs.shards_of(model))
     rowgrad.check()
-    assert_equal(*([piece[3] for piece in each] for each in states))
+    assert_equal(*([shard[3] for shard in each] for each in states))
     (message,) = errors
     assert message.count("outside") == 1
     assert f"id {bad_id} at" in message and "('row_'), which has 21 rows" in message
@@ -157,7 +157,7 @@ def test_a_deduplicated_id_that_is_left_out_names_no_row_of_another_table(bad_id
     for dedups in (True, False):
         model = jobs.shard(job, sharder=jobs.sharder_of(job, use_index_dedup=dedups))
         step(job, model, features_with(job, bad_id))
-        states.append([piece[3] for piece in jobs.pieces_of(model)])
+        states.append([shard[3] for shard in jobs.shards_of(model)])
     assert_equal(*states)
 
 

@@ -1,20 +1,15 @@
-"""Keyed tables under TorchRec: training, plans and checkpoints."""
+"""Keyed tables train under TorchRec as plain ones do."""
 
 import collections
-import contextlib
 import dataclasses
-import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, ShardingEnv, TrainPipelineSparseDist
-from torchrec.distributed.planner import Topology
-from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
@@ -25,26 +20,11 @@ import rowgrad
 import torchrec_job as jobs
 import torchrec_keyed_job as keyed
 from rowgrad import ArgumentError
-from rowgrad.torchrec import KeyedEmbeddingBagConfig, LoadPlanner, load_keyed_tables
-from rowgrad.torchrec._key_dist import overlapping, shard_of
+from rowgrad.torchrec import LoadPlanner, load_keyed_tables
+from rowgrad.torchrec._key_dist import shard_of
 from torchrec_job import Job, Table, assert_close, assert_equal
 from torchrec_keyed_job import KEYS, comparable, path_of
-
-BEFORE, AFTER, BOTH = range(3), range(3, 5), range(5)
-ROW = Table("k_row", 37, "row", features=2)
-ROW_MEAN = Table("k_mean", 30, "row", pooling="MEAN", features=2)
-WHOLE = Table("k_whole", 21, "last", pooling="MEAN")
-PLAIN = (Table("a", 20, "row"), Table("b", 9, "row", pooling="MEAN"), Table("c", 11, "table"))
-BESIDE = (ROW, PLAIN[0], ROW_MEAN, PLAIN[1], WHOLE, PLAIN[2])
-
-
-def on(job, function, *arguments, **options):
-    """What the first rank returns."""
-    return ranks.run(len(job.sizes), function, job, *arguments, **options)[0]
-
-
-def under(job, sharding):
-    return job.but(tables=tuple(table._replace(sharding=sharding) for table in job.tables))
+from torchrec_keyed_tables import BESIDE, EVICTING, ROW, ROW_MEAN, WHOLE, on, under
 
 
 def _train_from_plain_rows(job):
@@ -211,9 +191,6 @@ def test_it_can_be_sharded_onto_the_meta_device():
     on(Job((ROW,)), _shard_onto_meta)
 
 
-EVICTING = Job((Table("k", 200, "row"),), steps=range(12), sizes=(3, 3))
-
-
 def test_each_shard_evicts_its_least_recent_keys_and_a_load_evicts_none():
     _, entries = on(EVICTING, keyed.run, capacity=40, eviction="lru")
     shards = collections.defaultdict(dict)
@@ -239,235 +216,3 @@ def test_each_shard_evicts_its_least_recent_keys_and_a_load_evicts_none():
     assert large.keys("k").tolist() == sorted(kept[0] + kept[1]) and len(small.keys("k")) == 0
     counts = large.statistics("k")
     assert counts["insertions"] - counts["evictions"] == 40
-
-
-def _divide(job, entry):
-    sizes = shard_of(entry["0of1"]["keys"], 2).bincount().tolist()
-    model, path = keyed.shard(job, capacity=sum(sizes), eviction="lru"), path_of(job, "k")
-    refusal = pytest.raises(ArgumentError, match=f"if the table's were {2 * max(sizes)}")
-    with refusal if sizes[dist.get_rank()] > min(sizes) else contextlib.nullcontext():
-        model.load_state_dict(model.state_dict() | {path: entry})
-    model = keyed.shard(job, capacity=2 * max(sizes), eviction="lru")
-    model.load_state_dict(model.state_dict() | {path: entry})
-    return sizes, comparable(keyed.result_of(job, model, []))[1]["k"]
-
-
-def test_a_full_table_loses_no_key_on_more_ranks():
-    _, entries = on(under(EVICTING, "last"), keyed.run, capacity=46, eviction="lru")
-    sizes, found = on(EVICTING, _divide, entries["k"])
-    assert sum(sizes) == 46 and sizes[0] != sizes[1]
-    assert_equal(found, keyed.whole(entries["k"]))
-
-
-# Checkpoints
-
-
-def _state_of(model):
-    return {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
-
-
-def _save(job, folder, **settings):
-    model = keyed.shard(job, **settings)
-    jobs.train(job.but(steps=BEFORE), model)
-    checkpoint.save(_state_of(model), checkpoint_id=folder)
-    return keyed.result_of(job, model, [])
-
-
-def _load(model, folder, planner):
-    state = _state_of(model)
-    checkpoint.load(state, checkpoint_id=folder, planner=planner)
-    model.load_state_dict(state["model"])
-    model.fused_optimizer.load_state_dict(state["optimizer"])
-
-
-def _resume(job, folder, **settings):
-    model = keyed.shard(job, **settings)
-    jobs.train(job.but(steps=[50]), model)  # keys that the load must remove
-    _load(model, folder, LoadPlanner())
-    return keyed.result_of(job, model, jobs.train(job.but(steps=AFTER), model))
-
-
-@pytest.mark.parametrize("eviction", [None, "lfu"])
-def test_saved_on_two_ranks_it_resumes_on_one_and_on_four(tmp_path, eviction):
-    job = Job(BESIDE, "ADAM")
-    settings = {"eviction": eviction, "admit_after": 2, "capacity": 200 if eviction else 4}
-    on(job, _save, tmp_path, **settings)
-    outputs, tables = comparable(on(job.but(steps=BOTH), keyed.run, **settings))
-    moved = {ROW: ROW._replace(sharding="last"), WHOLE: WHOLE._replace(sharding="row")}
-    swapped = [moved.get(table, table) for table in job.tables]
-    settings |= {"capacity": 160 if eviction else 9, "seed": 5}
-    for other in [job.but(sizes=(12,)), job.but(sizes=(3,) * 4, tables=tuple(swapped))]:
-        found = comparable(on(other, _resume, tmp_path, **settings))
-        assert_close(found, (outputs[len(BEFORE) :], tables))
-
-
-def test_a_checkpoint_opens_in_an_unsharded_module(tmp_path):
-    job = Job((ROW, WHOLE), "ADAM")
-    _, tables = comparable(on(job, _save, tmp_path / "saved"))
-    dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")
-    state = torch.load(tmp_path / "whole.pt")["model"]
-    module = rowgrad.nn.TableBatchedEmbedding(
-        {name: rowgrad.nn.KeyedTable(2, 16) for name in tables}, optimizer=rowgrad.optim.Adam
-    )
-    load_keyed_tables(module, {name: state[path_of(job, name)] for name in tables})
-    assert int(module.step) == len(BEFORE)
-    for name, table in tables.items():
-        assert_equal(module.rows(name, table["keys"]), table["weight"])
-        assert_equal(module.state_dict()[f"keyed.{name}.exp_avg_sq"], table["exp_avg_sq"])
-
-
-def _load_in_place(job, folder):
-    model = keyed.shard(job)
-    jobs.train(job, model)
-    checkpoint.save(_state_of(model), checkpoint_id=folder)
-    expected, model = jobs.train(job, model), keyed.shard(job)
-    checkpoint.load(state := _state_of(model), checkpoint_id=folder, planner=LoadPlanner())
-    with pytest.raises(ArgumentError, match="pass that state dict to load_state_dict"):
-        jobs.train(job, model)
-    model.load_state_dict(state["model"])
-    assert_equal(jobs.train(job, model), expected)
-
-
-def test_a_load_that_has_reached_only_the_plain_tables_is_noticed(tmp_path):
-    on(Job((WHOLE, PLAIN[0])), _load_in_place, tmp_path)
-
-
-def _pass_state_dicts(job, folder):
-    trained, model = keyed.shard(job), keyed.shard(job)
-    jobs.train(job, trained)
-    state, path = trained.state_dict(), path_of(job, ROW.name)
-    expected, empty = keyed.entries_of(job, trained), keyed.entries_of(job, model)
-
-    checkpoint.save(_state_of(trained), checkpoint_id=folder)
-    with pytest.raises(checkpoint.CheckpointException, match="Size mismatch"):
-        _load(model, folder, checkpoint.DefaultLoadPlanner(flatten_sharded_tensors=False))
-    whole = keyed.shard(under(job, "last"))
-    partial = checkpoint.DefaultLoadPlanner(flatten_sharded_tensors=False, allow_partial_load=True)
-    refusal = pytest.raises(ArgumentError, match="saved in 0of2, 1of2, .*LoadPlanner")
-    with refusal if dist.get_rank() == 1 else contextlib.nullcontext():
-        _load(whole, folder, partial)
-
-    entries = [None, None]
-    dist.all_gather_object(entries, state[path])
-    own, other = (f"{rank}of2" for rank in (dist.get_rank(), 1 - dist.get_rank()))
-    theirs = entries[1 - dist.get_rank()]
-    for entry, message in [
-        (theirs, f"saved in {own}, which this state dict lacks"),
-        (theirs | {own: theirs[other]}, "belongs to another"),
-        (state[path] | {"keyed_format": torch.tensor(2)}, "in format 1"),
-        (state[path] | {own: state[path][own] | {"weight": torch.ones(1, 16)}}, r"shape \(1, 16\)"),
-    ]:
-        with pytest.raises(ArgumentError, match=message):
-            model.load_state_dict(state | {path: entry})
-    with pytest.raises(RuntimeError, match="Missing key.*k_row._extra_state"):
-        model.load_state_dict({key: value for key, value in state.items() if key != path})
-    assert_equal(keyed.entries_of(job, model), empty)
-
-    model.load_state_dict(state)
-    assert_equal(keyed.entries_of(job, model), expected)
-    whole.load_state_dict(state | {path: entries[0] | entries[1]})
-    assert_equal(*(comparable(keyed.result_of(job, each, [])) for each in (whole, trained)))
-
-
-def test_a_state_dict_that_would_lose_or_misplace_keys_is_refused(tmp_path):
-    on(Job((ROW,)), _pass_state_dicts, tmp_path)
-
-
-# Plans
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("is_pooled", [True, False])
-def test_the_planner_is_offered_only_what_suits_each_table(device, is_pooled):
-    job = Job((PLAIN[0], ROW, PLAIN[2], WHOLE), is_pooled=is_pooled)
-    sharder = jobs.sharder_of(job)
-
-    def offers(collection):
-        found = collections.defaultdict(set)
-        for each in EmbeddingEnumerator(Topology(2, device), 8).enumerate(collection, [sharder]):
-            found[each.name].add((each.sharding_type, each.compute_kernel))
-        return found
-
-    kinds = ["table_wise", "row_wise"] if device == "cuda" or not is_pooled else ["table_wise"]
-    suitable = dict.fromkeys([ROW.name, WHOLE.name], {(kind, "fused") for kind in kinds})
-    assert offers(keyed.collection_of(job, 64)) == offers(jobs.collection_of(job)) | suitable
-
-
-def _refuse(job):
-    for sharding in ("column", "replicated", "table_row", "unfused"):
-        with pytest.raises(ArgumentError, match="'k_row': the plan is .* must be table_wise or"):
-            keyed.shard(under(job, sharding))
-    with pytest.raises(ArgumentError, match="a sharder from rowgrad.torchrec"):
-        keyed.shard(job.but(is_stock=True))
-
-    def shard(job, collection, sharder, plan):
-        plan = ShardingPlan({"": plan})
-        return DistributedModelParallel(collection, plan=plan, sharders=[sharder])
-
-    sequences = job.but(is_pooled=False)
-    collection = keyed.collection_of(sequences)
-    sharder = jobs.sharder_of(sequences, use_index_dedup=True)
-    with pytest.raises(ArgumentError, match="use_index_dedup is set"):
-        shard(sequences, collection, sharder, jobs.plan_of(sequences, collection))
-
-    collection = keyed.collection_of(job, ROW.rows)
-    managed = shard(job, *jobs.with_collisions(job, collection), jobs.plan_of(job, collection))
-    with pytest.raises(ArgumentError, match="cannot be behind managed collisions"):
-        managed.eval()(jobs.features_of(job, jobs.own_bags(job, 0)))
-
-    planned = DistributedModelParallel(keyed.collection_of(job), sharders=[jobs.sharder_of(job)])
-    jobs.train(job, planned)
-    assert planned.plan.plan[""][ROW.name].compute_kernel == "fused"
-
-
-def test_what_would_be_wrong_is_refused_on_every_rank():
-    on(Job((ROW,)), _refuse)
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"eviction": "fifo"}, "eviction is 'fifo'"),
-        ({"num_embeddings": 0}, "the capacity is 0"),
-        ({"init_fn": torch.nn.init.zeros_}, "init_fn is set"),
-        ({"weight_init_min": 0.0, "weight_init_max": 1.0}, "evenly about zero"),
-        ({"weight_init_max": 1.0}, "evenly about zero"),
-        ({}, "on the meta device"),
-    ],
-)
-def test_bad_configs(fields, message):
-    with pytest.raises(ArgumentError, match=message):
-        given = {"num_embeddings": 8, "embedding_dim": 4, "name": "k"} | fields
-        EmbeddingBagCollection([KeyedEmbeddingBagConfig(**given)])
-
-
-# The hash
-
-
-def test_the_hash_is_the_documented_one():
-    def finalized(key):
-        for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-            key = (key ^ key >> 33) * factor % 2**64
-        return key >> 32
-
-    for shards in (1, 2, 7, 4096):
-        expected = [finalized(key % 2**64) * shards >> 32 for key in KEYS.tolist()]
-        assert shard_of(KEYS, shards).tolist() == expected
-    small = torch.arange(-50, 50)
-    assert_equal(shard_of(small.int(), 7), shard_of(small, 7))
-
-
-def test_no_pattern_of_keys_unbalances_the_ranks():
-    counter = torch.arange(-(2**13), 2**13)
-    for keys in [*(counter << bits | 1 for bits in range(1, 51, 7)), counter, counter * 1000]:
-        for shards in (2, 3, 8):
-            sizes = shard_of(keys, shards).bincount(minlength=shards)
-            assert sizes.max() < 1.1 * len(keys) / shards
-
-
-def test_a_shards_keys_lie_in_just_those_that_overlap_it():
-    keys = torch.arange(4000)
-    for shards, others in itertools.product(range(1, 8), repeat=2):
-        own, theirs = shard_of(keys, shards), shard_of(keys, others)
-        for shard in range(shards):
-            assert theirs[own == shard].unique().tolist() == [*overlapping(shard, shards, others)]

@@ -30,7 +30,7 @@ def _run_as_the_planner_chooses(job):
     )
     for group in model.fused_optimizer.param_groups:  # as a scheduler would
         group["lr"] = jobs.RATE
-    return jobs.train(job, jobs.with_first_weights(job, model)), jobs.pieces_of(model)
+    return jobs.train(job, jobs.with_first_weights(job, model)), jobs.shards_of(model)
 
 
 @pytest.mark.parametrize("is_pooled", [True, False])
@@ -110,7 +110,7 @@ def _run_in_a_pipeline(job):
     for _ in batches:
         pipeline.progress(remaining)
     assert pipeline._pipelined_modules
-    return [], jobs.pieces_of(model.module.tables)
+    return [], jobs.shards_of(model.module.tables)
 
 
 def test_torchrecs_training_pipeline():
@@ -131,7 +131,7 @@ def _evicted_state(job):
         ids = torch.arange(6) + 100 * step
         output, _ = model(torchrec.KeyedJaggedTensor(["a0"], ids, lengths=torch.tensor([6])))
         output["a0"].values().sum().backward()
-    return [piece[3] for piece in jobs.pieces_of(model._embedding_module) if "momentum" in piece[0]]
+    return [shard[3] for shard in jobs.shards_of(model._embedding_module) if "momentum" in shard[0]]
 
 
 def test_managed_collisions_clear_the_state_of_evicted_rows():
@@ -175,7 +175,7 @@ def _run_two_lookups_before_their_backwards(job):
     outputs = [model(jobs.features_of(job, jobs.own_bags(job, step))).values() for step in (0, 1)]
     for output in outputs:
         output.mul_(2).sum().backward()
-    return [], jobs.pieces_of(model)
+    return [], jobs.shards_of(model)
 
 
 def test_an_update_between_a_lookup_and_its_backward_is_no_eviction():

@@ -267,7 +267,7 @@ def train(job, model):
     return outputs
 
 
-def pieces_of(model):
+def shards_of(model):
     """This rank's part of each table and each state: the whole's shape, the offsets, the values."""
     entries = {key.split(".", 1)[1]: value for key, value in model.state_dict().items()}
     for state in model.fused_optimizer.state_dict()["state"].values():
@@ -285,18 +285,18 @@ def pieces_of(model):
 
 def run_sharded(job):
     model = shard(job)
-    return train(job, model), pieces_of(model)
+    return train(job, model), shards_of(model)
 
 
 def assemble(results):
-    """From each rank's outputs and pieces, what one process would have."""
-    by_rank, pieces = zip(*results, strict=True)
+    """From each rank's outputs and shards, what one process would have."""
+    by_rank, shards = zip(*results, strict=True)
     outputs = [
         {key: torch.cat([each[key] for each in step]) for key in step[0]}
         for step in zip(*by_rank, strict=True)
     ]
     state, seen = {}, {}
-    for key, shape, offsets, values in itertools.chain(*pieces):
+    for key, shape, offsets, values in itertools.chain(*shards):
         if values.numel():
             assert torch.equal(seen.setdefault((key, *offsets), values), values), "replicas differ"
         whole = state.setdefault(key, values.new_zeros(shape))

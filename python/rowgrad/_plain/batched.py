@@ -17,13 +17,13 @@ from .table import FloatTable, Table, in_bags
 
 
 class Tables(torch.nn.Module):
-    """What stands for a FlatTables. A subclass adds `forward`."""
+    """What takes the place of a FlatTables in a copy for serving. A subclass adds `forward`."""
 
     def __init__(
         self, layout: Layout, tables: Sequence[Table], output_dtype: torch.dtype | None
     ) -> None:
         super().__init__()
-        self.label, self.key = layout.label, layout.key
+        self.label, self.key = layout.label, layout.spelling
         self.tables: Any = torch.nn.ModuleList(tables)
         self.output_dtype = output_dtype
         self.unpooled, self.output_width = layout.unpooled, layout.output_width
@@ -60,25 +60,25 @@ class Tables(torch.nn.Module):
         self, ids: Tensor, offsets: Tensor, weights: Tensor | None, sizes: list[int] | None
     ) -> Tensor:
         """What FlatTables._lookup gives."""
-        blocks = self._blocks(ids, offsets, weights, sizes)
+        parts = self._parts(ids, offsets, weights, sizes)
         if self.unpooled:
-            return self._row_for_each_id(blocks, ids, offsets)
+            return self._row_for_each_id(parts, ids, offsets)
         if sizes is None:
-            return torch.cat(blocks, 1)
+            return torch.cat(parts, 1)
         if not self.has_sequences:
-            return torch.cat([block.flatten() for block in blocks])
+            return torch.cat([part.flatten() for part in parts])
         pooled: list[Tensor] = []
         flat: list[Tensor] = []
-        for feature, block in enumerate(blocks):
+        for feature, part in enumerate(parts):
             if self.poolings[feature] == "sequence":
-                flat.append(block.flatten())
+                flat.append(part.flatten())
             else:
-                pooled.append(block)
+                pooled.append(part)
         if len(pooled) > 0:
             flat.insert(0, torch.cat(pooled, 1).flatten())
         return torch.cat(flat)
 
-    def _blocks(
+    def _parts(
         self, ids: Tensor, offsets: Tensor, weights: Tensor | None, sizes: list[int] | None
     ) -> list[Tensor]:
         """Each feature's rows."""
@@ -106,7 +106,7 @@ class Tables(torch.nn.Module):
             ids, weights = checks.shaped_alike(label, weights, ids), weights.float()
         offsets = checks.ordered(label, offsets, ids.size(0))
 
-        blocks = [ids for _ in range(features)]  # each is replaced
+        parts = [ids for _ in range(features)]  # each is replaced
         for index, table in enumerate(self.tables):
             for feature, pooling in enumerate(self.poolings):
                 if self.feature_tables[feature] == index:
@@ -118,29 +118,29 @@ class Tables(torch.nn.Module):
                         )
                     own_ids, own, scales = in_bags(ids, own, weights)
                     if pooling == "none":
-                        blocks[feature] = table.forward(own_ids)
+                        parts[feature] = table.forward(own_ids)
                     else:
-                        blocks[feature] = table.pool(own_ids, own, scales, pooling)
-        return [block.to(self._dtype()) for block in blocks]
+                        parts[feature] = table.pool(own_ids, own, scales, pooling)
+        return [part.to(self._dtype()) for part in parts]
 
-    def _row_for_each_id(self, blocks: list[Tensor], ids: Tensor, offsets: Tensor) -> Tensor:
+    def _row_for_each_id(self, parts: list[Tensor], ids: Tensor, offsets: Tensor) -> Tensor:
         """Narrow tables, and the ids that are in no bag, are filled up with zeros."""
         width = self.output_width
-        wide = [torch.constant_pad_nd(block, [0, width - block.size(1)]) for block in blocks]
-        rows = torch.cat([blocks[0].new_zeros([1, width])] + wide)
+        wide = [torch.constant_pad_nd(part, [0, width - part.size(1)]) for part in parts]
+        rows = torch.cat([parts[0].new_zeros([1, width])] + wide)
         places = torch.arange(ids.size(0), device=ids.device)
         is_outside = (places < offsets[:1]) | (places >= offsets[-1:])
         return rows.index_select(0, (places - offsets[:1] + 1).masked_fill(is_outside, 0))
 
 
 def _as_unknown(size: Any, like: Tensor) -> Any:
-    """Or a program from torch.export would refuse a batch of one, as unlike its example's."""
+    """Hides a size from torch.export, whose program would otherwise refuse a batch of one."""
     is_symbolic = isinstance(size, torch.SymInt) and _torch_private.is_exporting()
     return like.new_full([], size).item() if is_symbolic and not checks.is_for_onnx() else size
 
 
 def views_of(layout: Layout, weight: Tensor) -> list[Table]:
-    """Over a flat weight, while a module of ours is exported to ONNX."""
+    """Returns tables over a flat weight, for use while a module of ours is exported to ONNX."""
     flat, skips = weight.flatten(), layout.bad_ids != "fail"
     return [
         FloatTable(spec, skips, layout.weights.view(flat, index))
@@ -149,10 +149,10 @@ def views_of(layout: Layout, weight: Tensor) -> list[Table]:
 
 
 def look_up(layout: Layout, weight: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor:
-    """In place of the kernels, for ONNX."""
+    """Does the kernels' lookup with torch's operators, for ONNX."""
     module = Tables(layout, views_of(layout, weight), dtype)
     sizes = None if batch.sizes is None else [*batch.sizes]
     if batch.starts is None:
         return module._look_up(*batch[:3], sizes)
-    placed = zip(batch.starts, module._blocks(*batch[:3], sizes), strict=True)
-    return torch.cat([block.flatten() for _, block in sorted(placed, key=lambda pair: pair[0])])
+    placed = zip(batch.starts, module._parts(*batch[:3], sizes), strict=True)
+    return torch.cat([part.flatten() for _, part in sorted(placed, key=lambda pair: pair[0])])

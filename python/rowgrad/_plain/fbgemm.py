@@ -34,11 +34,11 @@ class SplitTables(Tables):
             return self._write_into(output, by_rank, vbe_output, vbe_output_offsets)
         if by_rank is None:
             return self._look_up(indices, offsets, weights, None)
-        blocks = self._blocks(indices, offsets, weights, self._feature_sizes(by_rank))
-        parts = [block.split_with_sizes(by_rank[index]) for index, block in enumerate(blocks)]
+        parts = self._parts(indices, offsets, weights, self._feature_sizes(by_rank))
+        of_ranks = [part.split_with_sizes(by_rank[index]) for index, part in enumerate(parts)]
         flat: list[Tensor] = []
         for rank in range(len(by_rank[0])):
-            flat.extend([part[rank].flatten() for part in parts])
+            flat.extend([each[rank].flatten() for each in of_ranks])
         return torch.cat(flat)
 
     def _feature_sizes(self, by_rank: list[list[int]]) -> list[int]:

@@ -99,16 +99,16 @@ def quantize(name: str, weight: Tensor, bits: int) -> Tensor:
     )
     # Scale and bias happen to take as many bytes as a code takes bits.
     packed = weight.new_empty((rows, (width * bits + 7) // 8 + bits), dtype=torch.uint8)
-    step = max(_CHUNK_VALUES // width, 1)
-    for first in range(0, rows, step):
-        values = weight[first : first + step].detach().to("cpu", torch.float32)
+    chunk_rows = max(_CHUNK_VALUES // width, 1)
+    for first in range(0, rows, chunk_rows):
+        values = weight[first : first + chunk_rows].detach().to("cpu", torch.float32)
         _require_finite(name, values, first, "is not finite, so it cannot be quantised")
         if bits == 4 and width % 2:
             values = torch.cat([values, values[:, -1:]], 1)
         part = pack(values.contiguous())
         numbers = _scales_and_biases(part, bits)
         _require_finite(name, numbers, first, f"has too wide a range for {bits} bits")
-        packed[first : first + step] = part
+        packed[first : first + chunk_rows] = part
     return packed
 
 

@@ -90,6 +90,6 @@ def spec_of(name: str, weight: Tensor, padding_idx: int | None) -> TableSpec:
 
 
 def pool_for_onnx(name: str, bags: Any, weight: Tensor, *inputs: Any) -> Tensor:
-    """In place of torch's operator, which ONNX has as a loop over the bags."""
+    """Pools without torch's operator, which ONNX has only as a loop over the bags."""
     table = FloatTable(spec_of(name, weight, bags.padding_idx), False, weight)
     return EmbeddingBag(table, bags.mode, bags.include_last_offset).forward(*inputs)

@@ -80,7 +80,10 @@ class Table(torch.nn.Module):
         return _means(rows.sum(1), counts.long().sum(1)) if pooling == "mean" else rows.sum(1)
 
     def _counts(self, ids: Tensor, drops_padding: bool) -> Tensor:
-        """Whether each id is a member of its bag. A bad one that is to fail must stay."""
+        """Whether each id counts in its bag.
+
+        A bad id that must raise stays, to be read.
+        """
         counts = ids != self.padding_id if drops_padding else torch.ones_like(ids, dtype=torch.bool)
         return counts & (ids >= 0) & (ids < self.rows) if self.skips_bad_ids else counts
 

@@ -35,7 +35,7 @@ def feature_sizes(layout: Layout, sizes: RankSizes, offsets: Tensor) -> list[int
     return totals
 
 
-def _block_lengths(layout: Layout, sizes: RankSizes) -> list[int]:
+def _part_lengths(layout: Layout, sizes: RankSizes) -> list[int]:
     pairs = zip(sizes, layout.feature_widths, strict=True)
     return [size * width for each, width in pairs for size in each]
 
@@ -44,14 +44,14 @@ def by_rank(layout: Layout, output: Tensor, sizes: RankSizes) -> Tensor:
     ranks = len(sizes[0])
     if ranks == 1 or len(sizes) == 1:
         return output
-    blocks = output.split_with_sizes(_block_lengths(layout, sizes))
-    return torch.cat([block for rank in range(ranks) for block in blocks[rank::ranks]])
+    parts = output.split_with_sizes(_part_lengths(layout, sizes))
+    return torch.cat([part for rank in range(ranks) for part in parts[rank::ranks]])
 
 
 def write_into(
     layout: Layout, output: Tensor, sizes: RankSizes, target: Tensor, starts: Tensor
 ) -> Tensor:
-    """Autograd sees the write, so several modules can fill one target in turn."""
+    """Writes the output into `target`. Autograd sees that, so modules can fill one in turn."""
     if (target.dtype, target.device) != (output.dtype, output.device):
         raise ArgumentError(
             f"{layout.label}: vbe_output is {target.dtype} on {target.device}, but must be "
@@ -64,7 +64,7 @@ def write_into(
             f"{layout.label}: vbe_output_offsets is {starts.dtype} of shape {tuple(starts.shape)}, "
             f"but must be integers of shape {shape}"
         )
-    starts, lengths = starts.t().flatten(), _block_lengths(layout, sizes)
+    starts, lengths = starts.t().flatten(), _part_lengths(layout, sizes)
     if starts.is_cpu and not torch.compiler.is_compiling():
         _require_apart(layout, starts.tolist(), lengths, target.numel())
     counts = torch.tensor(lengths, device=output.device)
@@ -81,7 +81,7 @@ def _require_apart(layout: Layout, starts: list[int], lengths: list[int], room: 
         if start < end or start + length > room:
             raise ArgumentError(
                 f"{layout.label}: vbe_output_offsets puts {length} values at {start}, which "
-                f"overlaps another block or leaves the {room} values of vbe_output"
+                f"overlaps another part or leaves the {room} values of vbe_output"
             )
         end = start + length
 

@@ -39,7 +39,7 @@ def is_fbgemms(entries: Entries, prefix: str) -> bool:
 
 
 def device_of(entries: Entries, prefix: str) -> torch.device:
-    """That of the saved weights."""
+    """Returns the device of the saved weights."""
     keys = (f"{prefix}weights_{suffix}" for suffix in _BUFFERS.values())
     return max((entries[key] for key in keys if key in entries), key=Tensor.numel).device
 
@@ -58,9 +58,9 @@ def take(entries: Entries, prefix: str, layout: Layout, kind: str, names: Sequen
             weight = _with_cached_rows(weight, kept, layout)
     found = {"weight": weight}
     # No optimizer of FBGEMM's keeps what our FTRL does, though the sizes may fit.
-    for slot, name in enumerate(() if kind == "ftrl" else names):
-        stem = name if name == "row_counter" else f"momentum{slot + 1}"
-        state = _take_flat(entries, prefix + stem, layout, layout.state(kind, slot))
+    for state_index, name in enumerate(() if kind == "ftrl" else names):
+        stem = name if name == "row_counter" else f"momentum{state_index + 1}"
+        state = _take_flat(entries, prefix + stem, layout, layout.state(kind, state_index))
         found[name] = None if state is None else state.float()
     if prefix + "iter" in entries:
         found["step"] = entries.pop(prefix + "iter").reshape(())
@@ -68,7 +68,7 @@ def take(entries: Entries, prefix: str, layout: Layout, kind: str, names: Sequen
 
 
 def _with_cached_rows(weight: Tensor, entries: Entries, layout: Layout) -> Tensor:
-    """FBGEMM saves its cache as it is, and reads a row from there whenever it can."""
+    """Returns the weight with the saved cache's rows put in, since those are the newer ones."""
     keys = ("lxu_cache_state", "lxu_cache_weights", "cache_hash_size_cumsum")
     if missing := [key for key in keys if key not in entries]:
         raise ArgumentError(
@@ -99,7 +99,7 @@ def _with_cached_rows(weight: Tensor, entries: Entries, layout: Layout) -> Tenso
 
 
 def take_shapes(entries: Entries, prefix: str, layout: Layout, shapes: Entries) -> None:
-    """Flat buffers of the right size may still be cut into other tables."""
+    """Removes and checks the saved shapes, since a buffer of the right size may not match."""
     for key, own in shapes.items():
         saved = entries.pop(prefix + key, None)
         if saved is not None and not saved.is_meta and saved.tolist() != own.tolist():
@@ -136,7 +136,7 @@ def _vector(values: list[int]) -> Tensor:
 
 
 def _take_flat(entries: Entries, stem: str, layout: Layout, parts: Parts) -> Tensor | None:
-    """FBGEMM spreads tables over three buffers, and says for each feature where its table is."""
+    """Removes a weight or a state, and joins the three buffers over which FBGEMM spreads it."""
     offsets, places = (entries.pop(f"{stem}_{key}", None) for key in ("offsets", "placements"))
     buffers = {
         int(place): entries.pop(key).detach().flatten()
@@ -156,12 +156,12 @@ def _take_flat(entries: Entries, stem: str, layout: Layout, parts: Parts) -> Ten
     if EmbeddingLocation.MANAGED in buffers:
         buffers[EmbeddingLocation.MANAGED_CACHING] = buffers[EmbeddingLocation.MANAGED]
     features = {table: feature for feature, (table, _) in enumerate(layout.features)}
-    pieces = [
+    sources = [
         buffers[int(places[feature])][int(offsets[feature]) :][: parts.shapes[table].numel()]
         for table, feature in sorted(features.items())
     ]
     # On the CPU, since tables in managed memory need not fit on their device.
     whole = torch.empty(size, dtype=largest.dtype, device="cpu")
-    for place, piece in zip(whole.split_with_sizes([*map(len, pieces)]), pieces, strict=True):
-        place.copy_(piece)
+    for place, source in zip(whole.split_with_sizes([*map(len, sources)]), sources, strict=True):
+        place.copy_(source)
     return whole

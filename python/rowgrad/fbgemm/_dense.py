@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _lookup
+from .._autograd import _lookup
 from .._devices import allocate
 from .._kernels import Batch
 from . import _batches, _checkpoint, _options
 from ._enums import EmbeddingLocation, PoolingMode, SparseType
-from ._tables import Tables
+from ._tables import FbgemmModule
 
 
-class DenseTableBatchedEmbeddingBagsCodegen(Tables):
+class DenseTableBatchedEmbeddingBagsCodegen(FbgemmModule):
     """Tables without an optimizer, which get an ordinary dense gradient.
 
     The arguments and the state dict are those of FBGEMM's module of this name, so checkpoints pass
@@ -90,7 +90,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(Tables):
         return _options.precision_of(self.weights.dtype, self._precisions)
 
     def _lookup(self, batch: Batch, dtype: torch.dtype | None) -> Tensor:
-        return _lookup.lookup(self._layout.key, self.weights, batch, dtype or self.weights.dtype)
+        return _lookup.lookup(
+            self._layout.spelling, self.weights, batch, dtype or self.weights.dtype
+        )
 
     def _table_view(self, index: int) -> Tensor:
         return self._layout.weights.view(self.weights.detach(), index)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..nn import _state_dict
 from . import _caches, _checkpoint, _options
 from ._enums import (
     BoundsCheckMode,
@@ -169,7 +170,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
             if not self._layout.cached:  # for `assign`
                 found = {name: each.to(device) for name, each in found.items()}
             # What FBGEMM does not save stays as it is. It saves the step where the update reads it.
-            kept = self._extra_entries()
+            kept = _state_dict.extra_entries(self)
             kept["gradient_norm"] = torch.zeros(1, dtype=torch.float32, device=device)
             if "betas" not in self.optimizer.param_groups[0]:
                 step = self._state()["step"]

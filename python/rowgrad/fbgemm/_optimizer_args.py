@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import optim
 from .._errors import ArgumentError
-from .._optimizer import Group, Optimizer
+from .._optim._optimizer import Group, Optimizer
 from ._enums import OptimType, WeightDecayMode, pick
 from ._options import Options, extra_flags
 
@@ -103,7 +103,7 @@ def settings_of(arguments: OptimizerArgs) -> dict[str, Any]:
 
 
 def in_use(given: OptimizerArgs, optimizer: Optimizer) -> OptimizerArgs:
-    """A scheduler or a checkpoint may have changed the optimizer's settings since."""
+    """Returns `given` with the optimizer's present settings, which a scheduler may have changed."""
     group = read_by(optimizer)
     now = {name: value for name, value in group.items() if name in OptimizerArgs._fields}
     now["gradient_clipping"] = bool(group["max_gradient"])

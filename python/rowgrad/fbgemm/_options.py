@@ -48,7 +48,7 @@ _BOUNDS_MODE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 
 
 def refuse(**options: object) -> None:
-    """Names the first of these that is set."""
+    """Raises an error that names the first of these options that is set."""
     for name, value in options.items():
         if value is not None and value is not False:
             raise ArgumentError(f"{name} is set, but rowgrad does not support it")
@@ -76,7 +76,7 @@ def dtype_of(what: str, precision: object) -> torch.dtype:
 
 
 def precisions_like(precision: object) -> type[Enum]:
-    """The caller's own enum, since it may compare a module's precision with its members."""
+    """Returns the caller's own enum, with whose members it may compare a module's precision."""
     return type(precision) if isinstance(precision, Enum) else SparseType
 
 
@@ -100,7 +100,7 @@ def locations_in(specs: Sequence[Spec]) -> list[EmbeddingLocation]:
 
 
 def common_location(specs: Sequence[Spec]) -> EmbeddingLocation:
-    """Of the module's weight, which is HOST or DEVICE."""
+    """Returns the location of the module's weight, which is HOST or DEVICE."""
     found = {*locations_in(specs)}
     if others := found - {EmbeddingLocation.HOST}:
         if others != found:

@@ -11,21 +11,21 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._kernels import Batch
 from .._layout import Layout
-from .._optimizer import Optimizer
+from .._optim._optimizer import Optimizer
 from ..nn._flat_tables import FlatTables
 from . import _batches, _eviction, _optimizer_args, _options
 from ._enums import EmbeddingLocation
 from ._optimizer_args import OptimizerArgs
-from ._tables import Tables
+from ._tables import FbgemmModule
 
 # For each module's Owner, by table, name and id.
 _views: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class SplitTables(FlatTables, Tables):
-    """`layout` and `make_optimizer` are made from `options`."""
+class SplitTables(FlatTables, FbgemmModule):
+    """FBGEMM's module, with or without an optimizer. `options` are its constructor's arguments."""
 
-    __prepare_scriptable__ = Tables.__prepare_scriptable__
+    __prepare_scriptable__ = FbgemmModule.__prepare_scriptable__
     _views_are_on_device = True  # as those of managed memory are
 
     def __init__(
@@ -73,7 +73,7 @@ class SplitTables(FlatTables, Tables):
                 self.optimizer._reset(self._state(), self._layout)
 
     def _place_tables(self) -> None:
-        """A table's offset is in `weights_uvm` if it is cached."""
+        """Sets the tables' offsets, which count in `weights_uvm` for a cached table."""
         layout = self._layout
         self.weights_physical_offsets = [
             (layout if table.mapping is None else layout.at_home).weights.offsets[index]
@@ -229,7 +229,7 @@ class SplitTables(FlatTables, Tables):
 
 
 class FusedTables(SplitTables):
-    """With an optimizer, which updates them during backward."""
+    """SplitTables with an optimizer, which updates them during backward."""
 
     optimizer: Optimizer
     _given_args = OptimizerArgs()  # for a pickle from before they were kept
@@ -284,7 +284,10 @@ class FusedTables(SplitTables):
         self._set_settings(OptimizerArgs(**arguments._asdict()))
 
     def _set_settings(self, arguments: OptimizerArgs, **changes: Any) -> None:
-        """All or none. As in FBGEMM, those that the optimizer does not read have no effect."""
+        """Changes all the settings or none.
+
+        Those that the optimizer does not read have no effect.
+        """
         if arguments.use_rowwise_bias_correction != self._given_args.use_rowwise_bias_correction:
             raise ArgumentError("use_rowwise_bias_correction cannot change once a module is built")
         read, group = _optimizer_args.read_by(self.optimizer), self.optimizer.param_groups[0]

@@ -11,7 +11,7 @@ from .._layout import Layout
 from . import _batches, _options
 
 
-class Tables(torch.nn.Module):
+class FbgemmModule(torch.nn.Module):
     """A subclass holds the weights, and gives `_lookup` and `_table_view`."""
 
     _layout: Layout

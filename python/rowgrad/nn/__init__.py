@@ -5,8 +5,8 @@ their gradient. :class:`Embedding` and :class:`EmbeddingBag` replace torch's mod
 names, and :func:`convert` puts them into an existing model.
 """
 
-from .._named_inputs import Bags
-from .._named_outputs import NamedOutputs
+from .._features._named_inputs import Bags
+from .._features._named_outputs import NamedOutputs
 from . import functional
 from ._cached import CachedTable
 from ._convert import convert

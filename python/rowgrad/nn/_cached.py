@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from .._cached._home_checkpoints import Loading, saved
+from .._cached._homes import Homes
 from .._errors import ArgumentError
-from .._home_checkpoints import Loading, saved
-from .._homes import Homes
 from .._layout import TableSpec
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _lookup, _ops, _torch_private
+from .. import _torch_private
+from .._autograd import _lookup, _ops
 from .._kernels import Batch, shared_tables
 from .._torch_private import is_watched
 from ._single_table import coalesce_gradients_of, even_offsets
@@ -23,16 +24,19 @@ _settings_of = operator.attrgetter(
 
 
 class Route:
-    def __init__(self, module: torch.nn.Embedding, key: str, weight: Tensor) -> None:
+    """The kernels that a module last used, with the settings for which they were chosen."""
+
+    def __init__(self, module: torch.nn.Embedding, spelling: str, weight: Tensor) -> None:
         self.settings, self.is_sparse = _settings_of(module), module.sparse
-        self.key, self.shape, self.dtype = key, weight.shape, weight.dtype
-        self.kernels = shared_tables(key).kernels(weight, weight.dtype)
+        self.spelling, self.shape, self.dtype = spelling, weight.shape, weight.dtype
+        self.kernels = shared_tables(spelling).kernels(weight, weight.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # a copy of the module finds its own
 
 
-def finds_new_route(module: Any, key: str, weight: Tensor) -> bool:
+def finds_new_route(module: Any, spelling: str, weight: Tensor) -> bool:
+    """Leaves a new Route on the module if it needs and can have one, and returns whether it did."""
     if (
         is_watched()
         or not weight.is_cpu
@@ -40,15 +44,15 @@ def finds_new_route(module: Any, key: str, weight: Tensor) -> bool:
         or module.scale_grad_by_freq
     ):
         return False
-    old, wanted = module._route, (key, weight.dtype, _settings_of(module))
-    if old and (old.key, old.dtype, old.settings) == wanted:
+    old, wanted = module._route, (spelling, weight.dtype, _settings_of(module))
+    if old and (old.spelling, old.dtype, old.settings) == wanted:
         return False
-    vars(module)["_route"] = Route(module, key, weight)
+    vars(module)["_route"] = Route(module, spelling, weight)
     return True
 
 
 def look_up(module: Any, weight: Tensor | None, ids: Tensor) -> Tensor | None:
-    """None if the call must go the general way."""
+    """Returns the rows, or None if the call must go the general way."""
     if is_watched() or not (route := module._route) or route.settings != _settings_of(module):
         return None
     if weight is None or _torch_private.is_in_forward_mode():
@@ -94,7 +98,7 @@ class _LookupOfRows(torch.autograd.Function):
         batch = Batch(ids, even_offsets(1, count, ids.device))
         form: _lookup.Form = "sparse" if route.is_sparse else "dense"
         details = (route.shape, route.dtype, form, batch, None)
-        return _lookup.weight_gradient(route.key, gradient, *details), None
+        return _lookup.weight_gradient(route.spelling, gradient, *details), None
 
 
 _apply = _torch_private.without_wrappers(_LookupOfRows)

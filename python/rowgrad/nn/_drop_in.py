@@ -30,7 +30,7 @@ class Embedding(torch.nn.Embedding):
     """
 
     _table_name = ""  # for errors; `convert` sets it
-    _kept_key: tuple[Any, str | None] = (None, None)  # see _torch_calls.py
+    _kept_spelling: tuple[Any, str | None] = (None, None)  # see _torch_calls.py
     _route = ()  # see _direct.py; with an annotation, TorchScript would insist on it
 
     def __init__(
@@ -111,7 +111,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     """
 
     _table_name = ""  # for errors; `convert` sets it
-    _kept_key: tuple[Any, str | None] = (None, None)  # see _torch_calls.py
+    _kept_spelling: tuple[Any, str | None] = (None, None)  # see _torch_calls.py
 
     def __init__(
         self,
@@ -231,7 +231,7 @@ def _zero_padding(module: DropIn) -> None:
         return
     with torch.no_grad():
         if is_dtensor(module.weight):
-            from .._sharded_parameter import zero_row
+            from .._optim._sharded_parameter import zero_row
 
             zero_row(module.weight, module.padding_idx)
         else:
@@ -239,7 +239,7 @@ def _zero_padding(module: DropIn) -> None:
 
 
 def _weight_of(module: DropIn) -> Tensor:
-    """Module.__getattr__ costs a microsecond. A parametrization or pruning keeps it elsewhere."""
+    """Returns the weight without Module.__getattr__'s microsecond, unless it is parametrized."""
     found = module._parameters.get("weight")
     return module.weight if found is None else found
 
@@ -251,7 +251,11 @@ def _is_jit_tracing() -> bool:
 def _look_up_otherwise(
     module: DropIn, weight: Tensor, pooling: str | None, *inputs: Tensor | None
 ) -> Tensor:
-    if pooling is not None and is_dtensor(weight) and _torch_calls.key_of(module, weight, pooling):
+    if (
+        pooling is not None
+        and is_dtensor(weight)
+        and _torch_calls.spelling_of(module, weight, pooling)
+    ):
         from . import _sharded  # DTensor is slow to import, and some builds lack it.
 
         return _sharded.look_up(module, weight, *inputs)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _optimizer_state, _torch_private
+from .. import _torch_private
 from .._devices import allocate
 from .._distributed import is_dtensor
 from .._errors import ArgumentError
 from .._layout import Layout
-from .._optimizer import Group, Optimizer
+from .._optim import _optimizer_state
+from .._optim._optimizer import Group, Optimizer
 
 # The state of torch's optimizers that does not start at zero, with the setting that it starts at.
 _STARTS = {"sum": "initial_accumulator_value", "step_size": "lr"}
@@ -38,7 +39,7 @@ def require_no_fewer(name: str, before: int, after: int) -> None:
 
 
 def require_plain(name: str, module: torch.nn.Module) -> Tensor:
-    """Returns its weight."""
+    """Returns the module's weight, unless it is sharded or parametrized."""
     weight = module._parameters.get("weight")
     if weight is None or is_dtensor(weight) or getattr(module, "_is_sharded", False):
         raise ArgumentError(f"{name}: a sharded or parametrized weight cannot be given more rows")
@@ -46,7 +47,7 @@ def require_plain(name: str, module: torch.nn.Module) -> Tensor:
 
 
 class Enlargement(NamedTuple):
-    """From one shape of a weight to another. A table-batched one is flat, and has layouts."""
+    """A change from one shape of a weight to a larger. A flat weight needs its two layouts too."""
 
     label: str
     before: torch.Size
@@ -61,7 +62,7 @@ class Enlargement(NamedTuple):
         return Enlargement(larger.label, next(shapes), next(shapes), (smaller, larger))
 
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
-        """Both have a value for each element. The target's new rows keep theirs."""
+        """Copies a tensor of the old shape into one of the new, and leaves the new rows alone."""
         if source.shape != self.before:
             raise ArgumentError(
                 f"{self.label}: a tensor has the shape {tuple(source.shape)}, not "
@@ -97,9 +98,9 @@ class Enlargement(NamedTuple):
         state: Any,
         weight: Tensor,
     ) -> dict[str, Any]:
-        """`weight` has the larger shape. The new rows get the state of a row that was never met.
+        """Returns an optimizer's state for `weight`, which has the larger shape.
 
-        They start as `groups` say, of which `group` is the weight's.
+        The new rows get the first values that `groups` give them. `group` is the weight's own.
         """
         if isinstance(optimizer, Optimizer):
             smaller, larger = self.layouts or (None, optimizer._tables_of(0, self.after).layout)

@@ -1,76 +1,57 @@
-"""What the modules with many tables share: one flat weight, its Owner and its checkpoints."""
+"""The base of the modules that have many tables: one flat weight, its lookup, and views of it.
 
-import weakref
+_ownership.py keeps the weight's Owner attached, and _state_dict.py saves and loads the module.
+"""
+
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _lookup, _opacus, _ops, _optimizer_state, _replicas, _table_groups, _torch_private
+from .. import _opacus
+from .._autograd import _lookup, _ops
+from .._cached._home import Purpose
+from .._cached._homes import Homes
+from .._ddp import _replicas
 from .._devices import allocate
 from .._distributed import is_dtensor, is_in_ddp_forward, refuse_queue
 from .._errors import ArgumentError
-from .._home import Purpose
-from .._homes import Homes
+from .._gradient._grad_attributes import Norm
+from .._gradient._owner import Owner, owner_of
 from .._kernels import Batch, Tables
-from .._layout import Layout
-from .._optimizer import Optimizer
-from .._optimizer_state import FORMAT, MARK, ROWS, State, require_format, require_same_tables
-from .._owner import Owner, owner_of
-from .._parameters import Norm, Weight, legible, set_own_gradient, values_of
-from .._slot_lookup import look_up_keys_outside_graphs
-from .._slots import Slots
-from . import _cached, _keyed_state_dict
-
-_PARAMETERS = ("weight", "gradient_norm")
-_SAVED_SETTINGS = {"seed": torch.int64, "lr": torch.float64}
-_alive: "weakref.WeakValueDictionary[int, FlatTables]" = weakref.WeakValueDictionary()
+from .._layout import Layout, TableSpec
+from .._mapped._slot_lookup import look_up_keys_outside_graphs
+from .._mapped._slots import Slots
+from .._optim import _optimizer_state
+from .._optim._optimizer import Optimizer
+from .._optim._optimizer_state import State
+from .._parameters import set_own_gradient, traceable, values_of
+from . import _ownership, _state_dict
+from ._state_dict import entry_attribute
 
 _replicas.watch()
 
 
-def holders_of(weight: Tensor) -> list["FlatTables"]:
-    """With tied modules and shallow copies, which a parameter does not know of."""
-    return [each for each in [*_alive.values()] if each._parameters.get("weight") is weight]
-
-
-def _entry_attribute(name: str, doc: str) -> property:
-    """Some loaders expect every key of a state dict to be an attribute."""
-
-    def read(module: "FlatTables") -> Any:
-        if name in vars(module):
-            return vars(module)[name]
-        members = (module._parameters, module._buffers, module._modules)
-        if name not in module._saved_names() or any(name in each for each in members):
-            raise AttributeError(name)
-        return module._extra_entries()[name]
-
-    def write(module: "FlatTables", value: Any) -> None:
-        """A subclass may use the name for something else. __setattr__ takes a loaded entry."""
-        vars(module)[name] = value
-
-    return property(read, write, doc=doc)
-
-
 class FlatTables(torch.nn.Module):
-    """A Layout's weights. A subclass adds `forward`."""
+    """Holds a Layout's weights, and an optimizer if it has its own. A subclass adds `forward`."""
 
     optimizer: Optimizer | None
     _slots: Slots | None = None  # if some table is keyed or cached
-    # Of the views of cached tables: who keeps them right, and whether a GPU's are its tensors.
+    # These say who keeps a view of a cached table up to date, and whether it is on the device.
     _view_purpose: Purpose = "live"
     _views_are_on_device = False
-    format = _entry_attribute(
+    format = entry_attribute(
         "format", "The state dict's format version, and a hash of the tables' names and shapes."
     )
-    seed = _entry_attribute(
+    seed = entry_attribute(
         "seed", "The rounding seed of the module's own optimizer, as the state dict has it."
     )
-    lr = _entry_attribute(
+    lr = entry_attribute(
         "lr", "The learning rate of the module's own optimizer, as the state dict has it."
     )
-    table_lr = _entry_attribute(
+    table_lr = entry_attribute(
         "table_lr", "Each table's own rate from ``table_settings``, or -1 if it has none."
     )
 
@@ -132,92 +113,33 @@ class FlatTables(torch.nn.Module):
     # Keeping the Owner with the parameters
 
     def _connect(self) -> None:
-        """After anything that may have replaced the parameters or buffers."""
-        _alive[id(self)] = self
-        weight, norm = (self._parameters.get(name) for name in _PARAMETERS)
-        if weight is None or norm is None:
-            return
-        found = owner_of(weight)
-        self._is_sharded |= is_dtensor(weight)
-        if self._is_sharded and self._slots is not None:
-            raise ArgumentError(
-                f"{self._layout.label}: keyed and cached tables cannot be under FSDP; leave them "
-                "out of it, or shard them with rowgrad.torchrec"
-            )
-        if self._is_sharded:
-            _refuse_files(self._owner, "sharded")
-            # FSDP puts its own parameters in place. An optimizer must know the sharded one.
-            self._owner.detach()
-            if is_dtensor(weight) and found is None:
-                Owner(self._layout).attach(weight, None)
-            return
-        if found is not None and found.norm is norm:  # a shallow copy shares the original's
-            self._owner = found if found.layout.key == self._layout.key else self._owner
-        elif found is not None and found is not self._owner and found.norm is not None:
-            return self._tie(found)
-        if found is not None and found is not self._owner:
-            self._owner.claim = found.claim
-        if self.optimizer is not None:
-            self._owner.own_optimizer = weakref.ref(self.optimizer)
-            self.optimizer.param_groups[0]["params"] = [weight]
-            self.optimizer.state.clear()
-            self.optimizer.state[weight] = self._state()
-        if self._slots is not None:
-            self._slots.attach(self._owner)
-        self._owner.attach(weight, norm)
-        if self._slots is not None and self._slots.origin is not None:
-            self._slots.origin.watch(weight)
-        if self._homes is not None:
-            self._homes.guard.accept(weight, *self._state().values())
+        _ownership.connect(self)
 
     def _take_layout(self, layout: Layout) -> None:
-        """The weight has grown, and so has its optimizer's state."""
+        """Follows a weight that has grown, and whose optimizer's state has grown with it."""
         self._layout = layout
         self._owner.take_layout(layout)
         if self.optimizer is not None:
             self._buffers.update(self.optimizer.state[self.weight])
 
     def _take_slots(self, layout: Layout, map: Tensor) -> None:
-        """Likewise for keyed and cached tables, and for every shallow copy."""
+        """Does the same for keyed and cached tables, in this module and its shallow copies."""
         assert self._slots is not None
-        layout = self._layout if layout.key == self._layout.key else layout
-        for each in holders_of(self.weight):
+        layout = self._layout if layout.spelling == self._layout.spelling else layout
+        for each in _ownership.holders_of(self.weight):
             each._take_layout(layout)
         self._slots.take_map(layout, map)
-
-    def _tie(self, owner: Owner) -> None:
-        """The weight is another module's too."""
-        for each in (self._owner, owner):
-            _refuse_files(each, "shared between modules")
-        if self._slots is not None or owner.slots is not None:
-            raise ArgumentError(
-                f"{self._layout.label}: modules cannot share the weight of keyed or cached tables; "
-                "let features share a table"
-            )
-        if self.optimizer is not None:
-            if owner.own_optimizer() not in (None, self.optimizer):
-                raise ArgumentError(
-                    f"{self._layout.label}: modules that share a weight cannot each have an "
-                    "optimizer; let features share a table"
-                )
-            owner.detach()
-            owner.norm = None
-            self._connect()
-            owner = self._owner
-        else:
-            self._owner.detach()
-        # Only one module's gradient_norm could stand in for the gradient.
-        owner.retains_grad = owner.wants_dense = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_owner" not in vars(self):  # it is being built
             return super().__setattr__(name, value)
-        if name in self._saved_names() and isinstance(value, Tensor):
-            return self._load_entries({name: value})
+        if name in _state_dict.extra_names(self) and isinstance(value, Tensor):
+            return _state_dict.load_extra_entries(self, {name: value})
         if name == "weight" and isinstance(value, Tensor):
-            _keep_in_files(self._owner, value)
+            # Before the assignment, so that a refusal leaves both modules as they were.
+            _ownership.require_no_files(self._owner, value)
         super().__setattr__(name, value)
-        if name in _PARAMETERS or name in self._state_names():
+        if name in _ownership.PARAMETERS or name in self._state_names():
             self._connect()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -268,53 +190,37 @@ class FlatTables(torch.nn.Module):
         if self._slots is not None:
             return look_up_keys_outside_graphs(self, batch, dtype)
         # Module.__getattr__ costs a microsecond. A parametrization makes the weight a property.
-        parameters, key = self._parameters, self._layout.key
+        parameters, spelling = self._parameters, self._layout.spelling
         weight = parameters["weight"] if "weight" in parameters else self.weight
         norm = parameters["gradient_norm"]
         assert weight is not None and norm is not None
         is_compiling = torch.compiler.is_compiling()
-        seen = legible(weight) if is_compiling else weight
+        seen = traceable(weight) if is_compiling else weight
         dtype = seen.dtype if dtype is None else dtype
         owner = owner_of(weight)
-        if owner is None or owner.norm is None or owner.layout.key != key:
+        if owner is None or owner.norm is None or owner.layout.spelling != spelling:
             owner = self._owner_of_substitute(weight)
         if not (torch.is_grad_enabled() and seen.requires_grad):
-            return _lookup.lookup(key, weight, batch, dtype, "dense", owner)
-        seen = legible(norm) if is_compiling else norm
+            return _lookup.lookup(spelling, weight, batch, dtype, "dense", owner)
+        seen = traceable(norm) if is_compiling else norm
         if not seen.requires_grad and isinstance(norm, torch.nn.Parameter):
             norm.requires_grad_()
         if owner is not None and is_in_ddp_forward(weight) and owner.is_stepped():
             raise refuse_queue(self._layout.label, "this DistributedDataParallel")
-        return _lookup.lookup(key, weight, batch, dtype, "dense", owner, norm)
+        return _lookup.lookup(spelling, weight, batch, dtype, "dense", owner, norm)
 
     def _prefetch(self, batch: Batch) -> None:
         if self._slots is not None and self._homes is not None:
             self._homes.prefetches.start(self._slots, batch)
 
     def _see_slots(self, batch: Batch) -> None:
-        """Shows a subclass each batch once it has slots for its keys. Slot 0 is left out."""
+        """Lets a subclass see each batch once its keys are slots.
+
+        Lookups of slot 0 are left out.
+        """
 
     def _owner_of_substitute(self, weight: Tensor) -> Owner | None:
-        """Something has put another tensor in the weight's place, and not by assignment."""
-        if not isinstance(weight, torch.nn.Parameter) or _torch_private.is_exporting():
-            return None  # as functional_call does: it gets its own gradient
-        if self._is_sharded:
-            if weight.requires_grad and (self.optimizer is not None or self._owner.is_stepped()):
-                raise refuse_queue(self._layout.label, "FSDP")
-            return None
-        if not torch.compiler.is_compiling() and owner_of(weight) is None:
-            earlier = self._owner.weight()
-            if earlier is None or earlier.is_meta or type(weight) is Weight:  # as loaders do
-                self._connect()
-                return owner_of(weight)
-            if self.optimizer is None:
-                Owner(self._layout).attach(weight, None)
-        if self.optimizer is not None and weight.requires_grad:
-            raise ArgumentError(
-                f"{self._layout.label}: the module's optimizer does not know the Parameter that is "
-                "in its weight's place; assign it to `weight`, or pass a plain tensor"
-            )
-        return None
+        return _ownership.owner_of_substitute(self, weight)
 
     def check(self) -> int:
         """Waits for a GPU, and raises any bad id or offset that this module has met on it.
@@ -327,7 +233,7 @@ class FlatTables(torch.nn.Module):
         return tables.take_skipped()
 
     def _tables(self) -> Tables:
-        return _ops.tables_for(self._layout.key, self.weight)
+        return _ops.tables_for(self._layout.spelling, self.weight)
 
     # Views
 
@@ -354,8 +260,8 @@ class FlatTables(torch.nn.Module):
         return self._layout.weights.view(flat, index)
 
     def _merge_plain_tables(self) -> None:
-        """Not in the middle of a growth, when the map still has the earlier layout."""
-        if self._homes is not None and self._homes.slots.layout.key == self._layout.key:
+        """Brings in writes through a state dict, unless a growth has left the map a step behind."""
+        if self._homes is not None and self._homes.slots.layout.spelling == self._layout.spelling:
             self._homes.merge_plain_tables()
 
     def _home_view(self, optimizer: Optimizer | None, name: str, index: int | None) -> Tensor:
@@ -377,8 +283,8 @@ class FlatTables(torch.nn.Module):
             self._merge_plain_tables()
             state = {name: values_of(flat) for name, flat in state.items()}
         return {
-            name: self._layout.state(optimizer._kind, slot).view(state[name], index)
-            for slot, name in enumerate(optimizer._state_names)
+            name: self._layout.state(optimizer._kind, state_index).view(state[name], index)
+            for state_index, name in enumerate(optimizer._state_names)
             if name in state
         }
 
@@ -413,82 +319,18 @@ class FlatTables(torch.nn.Module):
 
     def extra_repr(self) -> str:
         """Lists the tables' shapes and the module's own optimizer, for ``repr``."""
-        parts = [
-            f"{name}={f'keyed {rows - 1}' if table.is_keyed else rows}x{width}"
-            + (f" (cache of {table.rows - 1})" if table != table.uncached() else "")
-            for table in self._layout.tables
-            for name, rows, width in [table.uncached()[:3]]
-        ]
-        parts = parts if len(parts) <= 8 else [*parts[:6], f"and {len(parts) - 6} more"]
+        parts = [*map(_in_words, self._layout.tables)]
+        if len(parts) > 8:
+            parts[6:] = [f"and {len(parts) - 6} more"]
         if self.optimizer is not None:
             parts.append(f"optimizer={type(self.optimizer).__name__}")
         return ", ".join(parts)
 
     # Checkpoints
 
-    def _saved_names(self) -> tuple[str, ...]:
-        if self.optimizer is None:
-            return ("format",)
-        has_table_groups = _table_groups.by_name(self.optimizer.param_groups)
-        return ("format", *_SAVED_SETTINGS, *(["table_lr"] if has_table_groups else []))
-
-    def _extra_entries(self) -> State:
-        """Tensors, so that tools which expect nothing else can store them."""
-        # In small numbers, which survive an average over state dicts.
-        entries = {"format": torch.tensor([FORMAT, *self._layout.shape_mark], device="cpu")}
-        if self.optimizer is not None:
-            group = self.optimizer.param_groups[0]
-            for name, dtype in _SAVED_SETTINGS.items():
-                value = group[name] if name == "seed" else float(group[name])
-                entries[name] = torch.tensor(value, dtype=dtype, device="cpu")
-            if "table_lr" in self._saved_names():
-                groups = self.optimizer.param_groups
-                entries["table_lr"] = _table_groups.saved_rates(groups, self._layout)
-        return entries
-
-    def _require_format(self, saved: Tensor) -> None:
-        version, *mark = saved.double().round().long().tolist()
-        require_format(version, f"{self._layout.label}: the checkpoint")
-        if mark != self._layout.shape_mark:
-            raise ArgumentError(
-                "the checkpoint's tables differ in name, order or shape from this module's: "
-                + self.extra_repr()
-            )
-
-    def _settings_in(self, entries: State) -> list[tuple[dict[str, Any], str, Any]]:
-        """Checks the entries. Returns the groups that they change, each with a key and a value."""
-        groups = [] if self.optimizer is None else self.optimizer.param_groups
-        settings = []
-        for name, saved in entries.items():
-            if saved.is_meta:
-                continue
-            if name == "format":
-                self._require_format(saved)
-            elif name == "table_lr":
-                rates = _table_groups.match_rates(groups, self._layout, saved)
-                settings += [(group, "lr", lr) for group, lr in rates]
-            elif groups:
-                settings.append((groups[0], name, saved.item()))
-        return settings
-
-    def _load_entries(self, entries: State) -> None:
-        for group, name, value in self._settings_in(entries):
-            if isinstance(group[name], Tensor):
-                group[name].fill_(value)
-            else:
-                group[name] = value
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._layout.keyed:
-            _keyed_state_dict.save(self, destination, prefix)
-        if self._homes is not None:
-            _cached.save(self, self._homes, destination, prefix)
-        destination.update({prefix + key: value for key, value in self._extra_entries().items()})
-        metadata = _torch_private.metadata_of(destination).get(prefix[:-1], {})
-        metadata[MARK] = self._layout.state_mark
-        tables = self._layout.without_caches.tables
-        metadata[ROWS] = {each.name: each.rows for each in tables if not each.is_keyed}
+        _state_dict.complete(self, destination, prefix)
 
     def _load_from_state_dict(
         self,
@@ -499,58 +341,28 @@ class FlatTables(torch.nn.Module):
         missing_keys: list[str],
         *more: Any,
     ) -> None:
-        names = self._saved_names()
-        saved = {key: state_dict.pop(prefix + key) for key in names if prefix + key in state_dict}
-        missing_keys.extend(prefix + key for key in names if key not in saved)
-        if "format" in saved:
-            self._require_format(saved["format"])
-        self._settings_in(saved)
-        if any(prefix + name in state_dict for name in self._state_names()[1:]):
-            require_same_tables(local_metadata.get(MARK), self._layout)
-        assigns, at_home = local_metadata.get("assign_to_params_buffers", False), None
-        if self._homes is not None:
-            at_home = _cached.start_loading(self, self._homes, state_dict, prefix, assigns)
-        if self._layout.keyed:
-            _keyed_state_dict.load(self, state_dict, prefix, assigns, missing_keys)
-        for key in (prefix + name for name in _PARAMETERS if prefix + name in state_dict):
-            state_dict[key] = state_dict[key].detach()  # or assigning would take another's Owner
-        if self.optimizer is not None:
-            pairs = ((state_dict.get(prefix + key), own) for key, own in self._state().items())
-            given = [(a, b) for a, b in pairs if a is not None]
-            self.optimizer._lent.call_in([*given, *(at_home.in_place if at_home else ())])
-        with self._owner.let_go():
-            super()._load_from_state_dict(
-                state_dict, prefix, local_metadata, strict, missing_keys, *more
-            )
-        self._load_entries(saved)
-        if at_home is not None and self._slots is not None:
-            self._slots.follow(lambda probe: self.weight.new_empty(0))  # which may be another now
-        self._connect()
-        if at_home is not None:
-            at_home.commit()
+        arguments = (state_dict, prefix, local_metadata, strict, missing_keys, *more)
+        load_tensors = functools.partial(super()._load_from_state_dict, *arguments)
+        _state_dict.load(self, state_dict, prefix, local_metadata, missing_keys, load_tensors)
 
 
-def _keep_in_files(owner: Owner, weight: Tensor) -> None:
-    """Before the assignment, so that a refusal leaves both modules as they were."""
-    if is_dtensor(weight):
-        _refuse_files(owner, "sharded")
-    elif (other := owner_of(weight)) is not None and other is not owner and other.norm is not None:
-        for each in (owner, other):
-            _refuse_files(each, "shared between modules")
-
-
-def _refuse_files(owner: Owner, what: str) -> None:
-    if (folder := owner.tables.folder) is not None:
-        raise ArgumentError(f"the tables are in '{folder.path}', so they cannot be {what}")
+def _in_words(table: TableSpec) -> str:
+    if table.mapping is None:
+        return f"{table.name}={table.rows}x{table.width}"
+    capacity = table.rows - 1
+    if table.is_keyed:
+        return f"{table.name}=keyed {capacity}x{table.width}"
+    return f"{table.name}={table.mapping.home_rows}x{table.width} (cache of {capacity})"
 
 
 def _moved(state: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """Moves state as `fn` would, but keeps its dtype."""
     probe = fn(state.new_empty(0))
     return fn(state) if probe.dtype is state.dtype else state.to(probe.device)
 
 
 def _placed(norm: torch.nn.Parameter, new: torch.nn.Parameter) -> torch.nn.Parameter:
-    """The same Parameter if it can be, since an optimizer may hold it."""
+    """Moves gradient_norm, and keeps the same Parameter if it can, as an optimizer may hold it."""
     if norm.is_meta or new.is_meta:
         return new
     norm.data = new.data

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,18 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _files, _optimizer_base
 from .._devices import allocate, allocate_zeros
 from .._errors import ArgumentError
+from .._gradient._owner import Owner, owner_of
 from .._interrupts import Uninterrupted
 from .._layout import Layout
-from .._owner import Owner, owner_of
+from .._optim import _optimizer_base, _table_groups
 from .._parameters import own_gradient, replace_values, set_own_gradient, set_values
 from ._drop_in import DropIn
 from ._enlarging import Enlargement, require_no_fewer, require_plain, with_rows
-from ._flat_tables import FlatTables, holders_of
+from ._flat_tables import FlatTables
+from ._ownership import holders_of
 from ._single_table import table_name
-from ._table_batched import TableBatchedEmbedding
+from ._table_batched import TableBatchedEmbedding, draw_rows
 
 Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer]
 
@@ -84,7 +84,7 @@ def _grow_tables(
 ) -> None:
     smaller, larger = module._layout, with_rows(module._layout, rows)
     weight, change = require_plain(smaller.label, module), Enlargement.between(smaller, larger)
-    if larger.key == smaller.key:
+    if larger.spelling == smaller.spelling:
         return
     if (owner := owner_of(weight)) is not module._owner:
         raise ArgumentError(f"{smaller.label}: the weight is another module's, so it cannot grow")
@@ -122,7 +122,7 @@ def _grow_tables(
 
 
 def grow_mapped(owner: Owner, larger: Layout) -> None:
-    """With keyed or cached tables. Keys keep their slots, so graphs and gradients stay good."""
+    """Grows a module with keyed or cached tables. Keys keep their slots, so graphs stay valid."""
     slots, weight, smaller = owner.slots, owner.weight(), owner.layout
     assert slots is not None
     with owner.lock, torch.inference_mode(weight.is_inference()), torch.no_grad():
@@ -142,14 +142,12 @@ def grow_mapped(owner: Owner, larger: Layout) -> None:
 def _new_values(
     weight: Tensor, smaller: Layout, larger: Layout, values: Tensor | None = None
 ) -> Tensor:
-    """Zeros, but for the new rows of plain tables."""
+    """Returns the larger weight, with the plain tables' new rows drawn and zeros elsewhere."""
     if values is None:
         values = allocate_zeros([larger.weights.size], weight.dtype, weight.device)
     for index, (before, after) in enumerate(zip(smaller.tables, larger.tables, strict=True)):
         if after.mapping is None:
-            bound = 1 / math.sqrt(max(after.rows, 1))
-            for piece in _files.pieces(larger.weights.view(values, index)[before.rows :]):
-                piece.uniform_(-bound, bound)
+            draw_rows(larger.weights.view(values, index)[before.rows :], after)
     return values
 
 
@@ -171,9 +169,8 @@ def _prepared(
     for optimizer in (*_optimizer_base.alive, *others):
         if (state := optimizer.state.get(weight)) and id(state) not in states:
             groups = optimizer.param_groups
-            for group in groups:
-                if any(each is weight for each in group["params"]):
-                    states[id(state)] = state, change.state(optimizer, groups, group, state, values)
+            for group in _table_groups.holding(groups, weight):
+                states[id(state)] = state, change.state(optimizer, groups, group, state, values)
 
     def replace() -> None:
         if keeps_graphs:
@@ -190,7 +187,10 @@ def _prepared(
 
 
 def _require_no_ddp(label: str, weight: Tensor) -> None:
-    """It would no longer average the gradient. A parameter does not know of its wrapper."""
+    """Refuses a weight that DDP holds, which would no longer average its gradient.
+
+    A parameter does not know of its wrapper, so this searches the live objects for one.
+    """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     gc.collect()

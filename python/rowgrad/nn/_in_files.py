@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _files, _stored_state, _table_groups, _torch_private
+from .. import _torch_private
 from .._errors import ArgumentError
-from .._folder import Folder, describe
 from .._interrupts import Lock
-from .._kernels import DTYPES, Batch
+from .._kernels import Batch, require_dtype
 from .._layout import Layout
-from .._optimizer import Group, Optimizer
+from .._on_disk import _files, _stored_state
+from .._on_disk._folder import Folder, describe
+from .._optim import _table_groups
+from .._optim._optimizer import Group, Optimizer
 
 if TYPE_CHECKING:
     from ._table_batched import TableBatchedEmbedding
 
 
 def require_storable(layout: Layout, device: torch.device | str | None) -> None:
-    if (
-        found := torch.get_default_device() if device is None else torch.device(device)
-    ).type != "cpu":
+    found = torch.get_default_device() if device is None else torch.device(device)
+    if found.type != "cpu":
         raise ArgumentError(f"{layout.label}: the device is {found}, but a path needs the CPU")
     for table in layout.tables:
         if table.mapping is not None:
@@ -34,14 +35,13 @@ def require_storable(layout: Layout, device: torch.device | str | None) -> None:
 
 
 class InFiles:
-    """Only the module holds it, and the folder is closed when it goes or the program ends."""
+    """A module's link to its folder, which is closed when the module or the program ends."""
 
     def __init__(
         self, module: "TableBatchedEmbedding", path: str | os.PathLike[str], recover: bool
     ) -> None:
-        """The module is on the meta device, so that its arguments have passed at no cost."""
-        if (dtype := module.weight.dtype) not in DTYPES:
-            raise ArgumentError(f"a dtype is {dtype}, but must be float32, float16 or bfloat16")
+        """Takes a module that was built on the meta device, to check its arguments."""
+        require_dtype(dtype := module.weight.dtype)
         self.folder = folder = Folder(path, module._layout, dtype, recover)
         try:
             self._move_in(module)
@@ -53,7 +53,7 @@ class InFiles:
             raise
         self._settings = _Settings(module.optimizer, given)
         self._close = weakref.finalize(self, _close, folder, self._settings, module._owner.lock)
-        module.register_load_state_dict_pre_hook(_load_in_pieces)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_load_in_chunks)  # type: ignore[no-untyped-call]
 
     def _move_in(self, module: "TableBatchedEmbedding") -> None:
         folder, optimizer = self.folder, module.optimizer
@@ -83,7 +83,7 @@ class InFiles:
         )
 
     def require_no_change(self, weight: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
-        """Of what `to`, `half` and the like would do to each tensor."""
+        """Refuses `to`, `half` and the like if their function would change a tensor."""
         probe = weight.new_empty(1)
         if convert(probe) is not probe or probe.is_shared():  # type: ignore[no-untyped-call]
             raise ArgumentError(
@@ -102,7 +102,7 @@ class InFiles:
             self.folder.flush(**self._settings.changes())
 
     def close(self, module: "TableBatchedEmbedding") -> None:
-        """It closes even if it must tell of values that never reached the files."""
+        """Closes the folder, even if it must raise for values that never reached the files."""
         try:
             if self.folder.is_open:
                 self._require_in_place(module)
@@ -118,7 +118,7 @@ class InFiles:
 
     @contextlib.contextmanager
     def growing(self, module: "TableBatchedEmbedding", larger: Layout) -> Iterator[Tensor]:
-        """Gives the larger weight. New state for it is drafted too, until `commit_growth`."""
+        """Yields the larger weight as a draft. Its state is drafted too, until `commit_growth`."""
         folder, weight = self.folder, module.weight
         folder.require_in_place(weight)
         if (optimizer := module._owner.optimizer()) is not None:
@@ -136,7 +136,7 @@ class InFiles:
 
 
 class _Settings:
-    """Those of the module's own optimizer that its state dict would have."""
+    """The seed and rates of the module's own optimizer, which the manifest keeps."""
 
     def __init__(self, optimizer: Optimizer | None, given: dict[str, float]) -> None:
         self.optimizer, self.given = optimizer, given
@@ -172,28 +172,25 @@ def _settings_of(optimizer: Optimizer | None) -> dict[str, float]:
 
 
 def _resume(optimizer: Optimizer | None, stored: dict[str, dict[str, float]]) -> None:
-    """A setting goes on from its latest value, unless the constructor is now given another."""
+    """Gives each setting its latest saved value, unless the constructor is now given another."""
     given, latest = _settings_of(optimizer), stored.get("latest", {})
     for name, (group, key) in _places(optimizer).items():
         if name in latest and stored.get("given", {}).get(name) == given[name]:
-            if isinstance(group[key], Tensor):
-                group[key].fill_(latest[name])
-            else:
-                group[key] = latest[name]
+            _table_groups.assign(group, key, latest[name])
             # Or a new scheduler would take the rate that has decayed for its base.
             if (initial := latest.get(f"initial_{name}")) is not None:
                 is_tensor = isinstance(group[key], Tensor)
                 group["initial_lr"] = torch.full_like(group[key], initial) if is_tensor else initial
 
 
-def _load_in_pieces(
+def _load_in_chunks(
     module: "TableBatchedEmbedding",
     state_dict: dict[str, Any],
     prefix: str,
     metadata: dict[str, Any],
     *_: Any,
 ) -> None:
-    """Torch is left to copy each tensor to itself, which does nothing."""
+    """Loads into the files a chunk at a time. Torch is left to copy each tensor to itself."""
     assert module._files is not None
     folder, own = module._files.folder, {"weight": module.weight.detach(), **module._state()}
     folder.require_in_place(*own.values())

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._errors import ArgumentError, IdError
 from .._layout import MappingSpec, TableSpec
+from .._mapped._room import MOST_SLOTS
+from .._mapped._slots import Slots
 from .._parameters import own_gradient
-from .._room import MOST_SLOTS
-from .._slots import Slots
 
 
 class KeyedTable(NamedTuple):
@@ -54,7 +54,7 @@ class Mark(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Keys in ascending order."""
+    """The result of `TableBatchedEmbedding.changes`, with the keys in ascending order."""
 
     changed: Tensor  # new ones too
     removed: Tensor
@@ -120,7 +120,7 @@ def statistics_of(slots: Slots, index: int) -> dict[str, int]:
 def mark_of(slots: Slots) -> Mark:
     clock, keys, unstepped = 0, {}, {}
     with slots.owner.lock:
-        slots.in_use.settle(slots.owner)
+        slots.in_use.release_finished(slots.owner)
         layout, calls = slots.layout, [call for call in slots.in_use.all() if call.trains]
         dense = own_gradient(slots.owner.weight())
         for index in layout.keyed:

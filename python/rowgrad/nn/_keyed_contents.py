@@ -19,16 +19,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _by_key, _optimizer_base, _torch_private
-from .._by_key import ByKey, Keys, entry_name, parts_for, require_entry
+from .. import _torch_private
 from .._errors import ArgumentError
 from .._interrupts import Uninterrupted
 from .._kernels import Tables
 from .._layout import TableSpec
-from .._optimizer_state import State
+from .._mapped import _by_key
+from .._mapped._by_key import ByKey, Keys, entry_name, parts_for, require_entry
+from .._mapped._room import MOST_SLOTS, doubled
+from .._mapped._slots import Counts, MapContents, Slots, maps_of, new_map
+from .._optim import _optimizer_base
+from .._optim._optimizer_state import State
 from .._parameters import own_gradient, replace_values, set_own_gradient
-from .._room import MOST_SLOTS, doubled
-from .._slots import Counts, MapContents, Slots, maps_of, new_map
 
 if TYPE_CHECKING:
     from ._flat_tables import FlatTables
@@ -62,7 +64,7 @@ def keys_and_rows(module: "FlatTables", index: int) -> tuple[Tensor, Tensor]:
 
 
 def export_table(module: "FlatTables", index: int) -> State:
-    """Copies. The rows and their state are on the module's device, and the rest on the CPU."""
+    """Returns a copy of a table's contents. Rows and state stay on the device, and the rest not."""
     slots, flats = _slots_of(module), flat_tensors(module)
     with slots.owner.lock:
         slots.require_own_rows()
@@ -97,7 +99,9 @@ def import_tables(
 
 
 class _Import:
-    """Making one checks everything, and makes every tensor."""
+    """One import. Its constructor checks everything and makes every tensor, so `commit` cannot
+    fail.
+    """
 
     def __init__(
         self,
@@ -170,7 +174,7 @@ class _Import:
                 f"table '{table.name}': the checkpoint has {len(keys)} keys, but the capacity is "
                 f"{table.rows - 1}; nothing has changed"
             )
-        if (extra := candidates.shape[1] - table.candidates) > 0:  # it forgets the oldest
+        if (extra := candidates.shape[1] - table.candidates) > 0:  # the oldest are dropped
             candidates = _in_order(candidates)
             candidates = candidates[:, candidates[1].argsort(stable=True)[extra:]]
             counts = counts._replace(forgotten=counts.forgotten + extra * bool(table.candidates))

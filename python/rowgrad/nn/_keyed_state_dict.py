@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _by_key
-from .._by_key import entry_name, parts_for, require_entry
+from .._mapped import _by_key
+from .._mapped._by_key import entry_name, parts_for, require_entry
 from ._keyed_contents import OF_THE_MAP, export_table, flat_tensors, import_tables, value_names
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def save(module: "FlatTables", destination: dict[str, Any], prefix: str) -> None
 def load(
     module: "FlatTables", saved: dict[str, Any], prefix: str, assigns: bool, missing: list[str]
 ) -> None:
-    """Takes its entries out, and leaves the module's own tensors for torch to load."""
+    """Loads the keyed entries, and removes them from `saved`, whose rest is for torch to load."""
     layout, tables = module._layout, {}
     for index in layout.keyed:
         names = (*OF_THE_MAP, *value_names(module, index))
@@ -63,5 +63,5 @@ def load(
 
 
 def _hollow(module: "FlatTables", name: str) -> Tensor:
-    """Torch warns that loading this into a tensor on the meta device does nothing."""
+    """Returns a stand-in without memory, for torch to warn that a meta tensor cannot be loaded."""
     return torch.zeros((), device="cpu").expand(flat_tensors(module)[name].shape)

@@ -22,10 +22,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.nn import EmbeddingBag
 
-from .. import _lookup, _ops, _torch_private
+from .. import _torch_private
+from .._autograd import _lookup, _ops
 from .._errors import ArgumentError
 from .._kernels import Batch
-from .._layout import single_table_key
+from .._layout import single_table_spelling
 from ._single_table import TorchModule, even_offsets, table_name
 
 # Before from_local had this argument, it gave a Partial output's shard only a part of the gradient.
@@ -33,7 +34,7 @@ _SUMS_GRADIENTS = "grad_placements" in inspect.signature(DTensor.from_local).par
 
 
 def look_up(module: TorchModule, weight: DTensor, *inputs: Tensor | None) -> Tensor:
-    """`inputs` are the arguments of `forward`."""
+    """Looks up a DTensor weight. `inputs` are the arguments of the module's `forward`."""
     _require_supported(module, weight)
     mesh = weight.device_mesh
     ids, offsets, weights = (_as_dtensor(module, mesh, each) for each in (*inputs, None, None)[:3])
@@ -64,9 +65,11 @@ def _refuse(module: TorchModule, message: str) -> ArgumentError:
     return ArgumentError(f"table '{table_name(module)}': {message}")
 
 
-def _whole_key(module: TorchModule, weight: DTensor) -> str:
-    """As much of the whole table as it takes to check a batch."""
-    return single_table_key(table_name(module), operator.index(weight.shape[0]), 1, "sum", None)
+def _whole_spelling(module: TorchModule, weight: DTensor) -> str:
+    """Describes as much of the whole table as it takes to check a batch."""
+    return single_table_spelling(
+        table_name(module), operator.index(weight.shape[0]), 1, "sum", None
+    )
 
 
 def _require_supported(module: TorchModule, weight: DTensor) -> None:
@@ -146,7 +149,7 @@ def _bags(
         ends = even_offsets(own.shape[0], own.shape[1], own.device)
         return Batch(own.flatten(), ends, own_weights), ids.shape[0]
     end = None if module.include_last_offset else ids.numel()
-    ends = _ops.closed_offsets(_whole_key(module, weight), offsets.full_tensor(), end)
+    ends = _ops.closed_offsets(_whole_spelling(module, weight), offsets.full_tensor(), end)
     bags = ends.numel() - 1
     first, count = _span(bags, mesh, samples, 0)
     return Batch(own, ends[first : first + count + 1], own_weights), bags
@@ -180,23 +183,25 @@ def _look_up_in_shard(module: TorchModule, weight: DTensor, shard: Tensor, batch
 
     own, dtype = batch, shard.dtype
     if is_split:
-        ids = _ops.shard_ids_op(_whole_key(module, weight), batch.ids, batch.offsets, first)
+        ids = _ops.shard_ids_op(_whole_spelling(module, weight), batch.ids, batch.offsets, first)
         own = batch._replace(ids=ids)
     is_split_mean = is_split and pooling == "mean"
     if is_split_mean:
         pooling, dtype = "sum", torch.float32
-    key = single_table_key(table_name(module), rows, max(width, 1), pooling, own_padding, is_split)
+    spelling = single_table_spelling(
+        table_name(module), rows, max(width, 1), pooling, own_padding, is_split
+    )
     if is_split and pooling == "max":
-        output, winners, _ = _ops.lookup_op(key, shard, dtype, form, None, None, *own)
+        output, winners, _ = _ops.lookup_op(spelling, shard, dtype, form, None, None, *own)
         output = torch.where(_wins(weight, output.detach(), winners), output, 0)
     else:
-        output = _lookup.lookup(key, shard, own, dtype, form)
+        output = _lookup.lookup(spelling, shard, own, dtype, form)
     if is_split_mean:
-        output = (output / _members(batch, padding)[:, None]).to(shard.dtype)
+        output = (output / _lookups_per_bag(batch, padding)[:, None]).to(shard.dtype)
     return output if width else output[:, :0]
 
 
-def _members(batch: Batch, padding: int | None) -> Tensor:
+def _lookups_per_bag(batch: Batch, padding: int | None) -> Tensor:
     """How many ids of each bag count, or 1 if none does."""
     ends = batch.offsets.long()
     if padding is not None:
@@ -208,7 +213,7 @@ def _members(batch: Batch, padding: int | None) -> Tensor:
 def _wins(weight: DTensor, peaks: Tensor, positions: Tensor) -> Tensor:
     """Where this shard's maximum is the whole table's: the first NaN, or else the first greatest.
 
-    Value and position go in one integer of that order, so that one reduction settles ties too.
+    Value and position go in one integer of that order, so that one reduction breaks ties too.
     """
     bits = peaks.float().view(torch.int32).long()
     magnitude = bits & 0x7FFFFFFF

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core, _ops, _torch_private
+from .. import _core, _torch_private
+from .._autograd import _ops
 
 TorchModule = torch.nn.Embedding | torch.nn.EmbeddingBag
 _CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
 
 
 def keep_gradients_coalesced(module: TorchModule) -> None:
-    """Autograd drops a sparse gradient's mark when it stores it, so a hook puts that back."""
+    """Adds a hook that marks a sparse gradient as coalesced, since autograd drops that mark."""
     if module.sparse and not torch.compiler.is_compiling():
         coalesce_gradients_of(module._parameters.get("weight"))
 

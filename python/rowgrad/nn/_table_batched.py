@@ -1,4 +1,4 @@
-"""Many tables in one call."""
+"""TableBatchedEmbedding, which looks up many named tables in one call."""
 
 import math
 import os
@@ -9,20 +9,22 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from .. import _files, _kernels, _torch_private
+from .. import _kernels, _torch_private
 from .._errors import ArgumentError, IdError
+from .._features._named_inputs import Feature, read_features, read_packed
+from .._features._named_outputs import NamedOutputs, split_output
+from .._features._packing import pack
+from .._gradient import _backward
+from .._gradient._owner import owner_of
 from .._layout import FeatureSpec, Layout, TableSpec, no_such_table
-from .._named_inputs import Feature, read_features, read_packed
-from .._named_outputs import NamedOutputs, split_output
-from .._optimizer import Optimizer
-from .._owner import owner_of
-from .._packing import pack
-from .._parameters import legible
+from .._mapped._slot_lookup import refuse_export
+from .._mapped._slots import Slots
+from .._on_disk import _files
+from .._optim._optimizer import Optimizer
+from .._parameters import traceable
 from .._plain.batched import views_of
 from .._plain.checks import is_for_onnx
 from .._plain.named import NamedTables
-from .._slot_lookup import refuse_export
-from .._slots import Slots
 from . import _keyed, _keyed_state_dict
 from ._cached import CachedTable, with_cache
 from ._flat_tables import FlatTables
@@ -125,8 +127,8 @@ class TableBatchedEmbedding(FlatTables):
         if bad_ids not in ("fail", "skip"):
             raise ArgumentError(f"bad_ids is '{bad_ids}', but must be 'fail' or 'skip'")
         for given in (dtype, output_dtype):
-            if given is not None and given not in _kernels.DTYPES:
-                raise ArgumentError(f"a dtype is {given}, but must be float32, float16 or bfloat16")
+            if given is not None:
+                _kernels.require_dtype(given)
         layout = _describe(tables, [*tables] if features is None else features, pooling, bad_ids)
         make = None if optimizer is None else lambda params: optimizer(params, **settings)
         if path is not None:
@@ -162,16 +164,14 @@ class TableBatchedEmbedding(FlatTables):
         if self.optimizer is not None:
             self.optimizer._reset(self._state(), self._layout)
         for table, view in views:
-            bound = 1 / math.sqrt(max(table.rows, 1))
-            for piece in _files.pieces(view):
-                piece.uniform_(-bound, bound)
+            draw_rows(view, table)
             if table.padding_id is not None:
                 view[table.padding_id] = 0
         if self._homes is not None:
             self._homes.guard.accept(self.weight)
 
     def _to_draw(self, index: int) -> Tensor:
-        """A cached table's rows come from its device's generator, as a plain one's do."""
+        """Returns a table's view on the device, so that a cached one draws as a plain one."""
         if self._homes is None:
             return self._table_view(index)
         if index in self._layout.cached:
@@ -233,7 +233,7 @@ class TableBatchedEmbedding(FlatTables):
 
     @property
     def _feature_names(self) -> tuple[str, ...] | None:
-        """None if two that were given no names share a table."""
+        """The features' names, or None if two that were given none share a table."""
         if self._given_names is not None:
             return self._given_names
         names = [self._layout.tables[feature.table].name for feature in self._layout.features]
@@ -261,7 +261,7 @@ class TableBatchedEmbedding(FlatTables):
             outputs: NamedOutputs = tables.look_up_by_name(given)
             return outputs
         features = self._read(names, given)
-        batch = pack(layout, features, legible(self.weight).device)
+        batch = pack(layout, features, traceable(self.weight).device)
         try:
             output = self._lookup(batch, self.output_dtype)
         except IdError as error:
@@ -300,7 +300,7 @@ class TableBatchedEmbedding(FlatTables):
     def close(self) -> None:
         """Flushes tables that have a ``path`` and unlocks their folder. They are then unusable.
 
-        This also happens when the module is freed or the program ends. Without a ``path`` it does
+        This also happens when the module or the program ends. Without a ``path`` it does
         nothing.
         """
         if self._files is not None:
@@ -312,7 +312,7 @@ class TableBatchedEmbedding(FlatTables):
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The files refuse to be copied, and must do so before the weight has been."""
+        """Puts the files first, so that they refuse a copy before the weight has been copied."""
         return ({} if self._files is None else {"_files": self._files}) | super().__getstate__()
 
     def _prefetch(self, batch: _kernels.Batch) -> None:
@@ -405,8 +405,8 @@ class TableBatchedEmbedding(FlatTables):
             raise ArgumentError(f"table '{name}' is cached, so it cannot be on the device whole")
         table, rows = layout.tables[index], self._table_view(index)
         if not torch.compiler.is_compiling() and (owner := owner_of(self.weight)) is not None:
-            owner.note_lookup()  # not every way below makes one
-        if not (torch.is_grad_enabled() and legible(self.weight).requires_grad):
+            _backward.note_lookup(owner)  # not every way below makes one
+        if not (torch.is_grad_enabled() and traceable(self.weight).requires_grad):
             return rows
         if table.frozen:
             return rows.clone()  # the module's own step may come before backward has read them
@@ -426,9 +426,9 @@ class TableBatchedEmbedding(FlatTables):
         return found
 
     def _view_with_gradient(self, index: int) -> Tensor:
-        """Its gradient is a dense one, of the whole weight."""
+        """Returns a view of a table, whose gradient is a dense one for the whole weight."""
         table = self._layout.tables[index]
-        rows = self._layout.weights.view(legible(self.weight), index)
+        rows = self._layout.weights.view(traceable(self.weight), index)
         if table.padding_id is None and not table.frozen_rows:
             return rows
         ids = torch.arange(table.rows, device=rows.device)[:, None]
@@ -438,8 +438,15 @@ class TableBatchedEmbedding(FlatTables):
         return torch.where(is_trained, rows, rows.detach())
 
 
+def draw_rows(rows: Tensor, table: TableSpec) -> None:
+    """Gives some or all of a table's rows their first values."""
+    bound = 1 / math.sqrt(max(table.rows, 1))
+    for chunk in _files.chunks(rows):
+        chunk.uniform_(-bound, bound)
+
+
 def _with_feature_named(message: str, names: Sequence[str], features: Sequence[Feature]) -> str:
-    """The kernels number the features, and count positions in the packed ids."""
+    """Rewrites a kernel's error to name the feature, and to count positions within it."""
 
     def named(found: re.Match[str]) -> str:
         position, index = int(found[1]), int(found[2])

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _files
 from .._distributed import is_dtensor
 from .._errors import ArgumentError
 from .._interrupts import Uninterrupted
 from .._layout import Layout, no_such_table
+from .._on_disk import _files
 from .._plain.table import Table as PlainTable
 from ._single_table import TorchModule
 
@@ -85,7 +85,7 @@ def load_tables(
 
 
 def _tables_of(model: torch.nn.Module) -> dict[str, Tensor]:
-    """Detached views."""
+    """Returns a detached view of each of a model's tables, by its name in a file."""
     tables: dict[str, Tensor] = {}
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""

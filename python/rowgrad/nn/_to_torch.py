@@ -27,7 +27,7 @@ Module = torch.nn.Module
 _SINGLE_FORWARDS = {
     kind.forward for kind in (Embedding, EmbeddingBag, torch.nn.Embedding, torch.nn.EmbeddingBag)
 }
-_DROP_IN_MEMBERS = ("_table_name", "_kept_key", "_route")
+_DROP_IN_ATTRIBUTES = ("_table_name", "_kept_spelling", "_route")
 
 
 def to_torch(model: Module, bits: int | None = None) -> Module:
@@ -68,24 +68,24 @@ class _Copier:
     def copy(self) -> Module:
         unfilled = []
         for path, module in self.model.named_modules():
-            self._stand_in_for_members(module)
+            self._stand_in_for_attributes(module)
             if (found := self._replacement(path, module)) is not None:
-                self.copies[id(module)], members = found
-                unfilled.append((found[0], members))
-        # Only now, since a member or a hook may refer to any of the modules.
-        for new, members in unfilled:
-            vars(new).update(copy.deepcopy(members, self.copies))
+                self.copies[id(module)], attributes = found
+                unfilled.append((found[0], attributes))
+        # Only now, since an attribute or a hook may refer to any of the modules.
+        for new, attributes in unfilled:
+            vars(new).update(copy.deepcopy(attributes, self.copies))
         return copy.deepcopy(self.model, self.copies)
 
-    def _stand_in_for_members(self, module: Module) -> None:
-        for member in vars(module).values():
-            if isinstance(member, torch.optim.Optimizer):
-                self.copies[id(member)] = None
-            elif isinstance(member, Tensor) and not member.is_leaf:  # which deepcopy refuses
-                self.copies[id(member)] = member.detach().clone()
+    def _stand_in_for_attributes(self, module: Module) -> None:
+        for attribute in vars(module).values():
+            if isinstance(attribute, torch.optim.Optimizer):
+                self.copies[id(attribute)] = None
+            elif isinstance(attribute, Tensor) and not attribute.is_leaf:  # which deepcopy refuses
+                self.copies[id(attribute)] = attribute.detach().clone()
 
     def _replacement(self, path: str, module: Module) -> tuple[Module, dict[str, Any]] | None:
-        """A new module, and the members that it is to have copies of."""
+        """A new module, and the attributes that it is to have copies of."""
         new: Module | None = self._batched(path, module)
         if new is None and isinstance(module, TorchModule) and self._quantizes(path, module):
             new = self._single(path, module)
@@ -93,8 +93,10 @@ class _Copier:
             new.train(module.training)
             return new, {name: vars(module)[name] for name in FORWARD_HOOKS}
         if isinstance(module, DropIn) and (kind := class_before(module)) is not None:
-            members = Module.__getstate__(module)  # type: ignore[no-untyped-call]
-            kept = {name: each for name, each in members.items() if name not in _DROP_IN_MEMBERS}
+            attributes = Module.__getstate__(module)  # type: ignore[no-untyped-call]
+            kept = {
+                name: each for name, each in attributes.items() if name not in _DROP_IN_ATTRIBUTES
+            }
             return object.__new__(kind), kept
         return None
 

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .. import _core, _lookup, _ops, _torch_private
+from .. import _core, _torch_private
+from .._autograd import _lookup, _ops
 from .._kernels import DTYPES, Batch
-from .._layout import single_table_key
+from .._layout import single_table_spelling
 from . import _direct
 from ._single_table import coalesce_gradients_of, even_offsets, table_name
 
@@ -29,7 +30,7 @@ class Options(Protocol):
     scale_grad_by_freq: bool
     sparse: bool
     _table_name: str  # for errors
-    _kept_key: tuple[Any, str | None]  # the latest, with what it was made from
+    _kept_spelling: tuple[Any, str | None]  # the latest, with what it was made from
 
 
 class BagOptions(Options, Protocol):
@@ -38,16 +39,18 @@ class BagOptions(Options, Protocol):
 
 
 def look_up_rows(options: Options, weight: Tensor, ids: Tensor) -> Tensor | None:
-    key = key_of(options, weight, "none") if _is_plain(weight) and _holds_indices(ids) else None
-    if key is None:
+    spelling = (
+        spelling_of(options, weight, "none") if _is_plain(weight) and _holds_indices(ids) else None
+    )
+    if spelling is None:
         return None
-    if _direct.finds_new_route(options, key, weight):
+    if _direct.finds_new_route(options, spelling, weight):
         if (found := _direct.look_up(options, weight, ids)) is not None:
             return found
     offsets = even_offsets(1, ids.numel(), ids.device)
     if ids.dim() == 1:
-        return _look_up(options, key, weight, Batch(ids, offsets))
-    rows = _look_up(options, key, weight, Batch(ids.flatten(), offsets))
+        return _look_up(options, spelling, weight, Batch(ids, offsets))
+    rows = _look_up(options, spelling, weight, Batch(ids.flatten(), offsets))
     is_compiling = torch.compiler.is_compiling()
     reshape = _torch_private.unsafe_view if is_compiling else _torch_private.eager_unsafe_view
     output: Tensor = reshape(rows, (*ids.shape, weight.shape[1]))
@@ -58,15 +61,17 @@ def look_up_bags(
     options: BagOptions, weight: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
 ) -> Tensor | None:
     pooling = pooling_of(options, weights)
-    key = key_of(options, weight, pooling) if pooling is not None and _is_plain(weight) else None
-    if key is None:
+    spelling = (
+        spelling_of(options, weight, pooling) if pooling is not None and _is_plain(weight) else None
+    )
+    if spelling is None:
         return None
-    batch = _batch(key, weight.dtype, ids, offsets, weights, options.include_last_offset)
-    return None if batch is None else _look_up(options, key, weight, batch)
+    batch = _batch(spelling, weight.dtype, ids, offsets, weights, options.include_last_offset)
+    return None if batch is None else _look_up(options, spelling, weight, batch)
 
 
 def pooling_of(options: BagOptions, weights: Tensor | None) -> str | None:
-    """None if torch refuses the mode with these options."""
+    """Returns the mode, or None if torch refuses it with these options."""
     mode = options.mode
     takes_max = not (options.sparse or options.scale_grad_by_freq)
     if mode == "sum" or (weights is None and (mode == "mean" or (mode == "max" and takes_max))):
@@ -75,7 +80,7 @@ def pooling_of(options: BagOptions, weights: Tensor | None) -> str | None:
 
 
 def _batch(
-    key: str,
+    spelling: str,
     dtype: torch.dtype,
     ids: Tensor,
     offsets: Tensor | None,
@@ -106,7 +111,7 @@ def _batch(
     if not (_holds_indices(offsets) and offsets.dim() == ids.dim() == 1):
         return None
     end = None if is_closed else ids.numel()
-    return Batch(ids, _ops.closed_offsets(key, offsets, end), weights)
+    return Batch(ids, _ops.closed_offsets(spelling, offsets, end), weights)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -126,8 +131,8 @@ def _holds_indices(tensor: Tensor) -> bool:
     return _is_plain(tensor) and tensor.dtype in _INDEX_DTYPES
 
 
-def key_of(options: Options, weight: Tensor, pooling: str) -> str | None:
-    """The layout's key, or None where the kernels do not serve the table as it is used now."""
+def spelling_of(options: Options, weight: Tensor, pooling: str) -> str | None:
+    """The layout's spelling, or None where the kernels do not serve the table as it is used now."""
     if not (
         weight.dtype in DTYPES and (weight.is_cpu or weight.is_cuda) and weight.is_contiguous()
     ):
@@ -138,33 +143,33 @@ def key_of(options: Options, weight: Tensor, pooling: str) -> str | None:
         return None
     if _ops.is_traced():
         # A size that torch.compile has left symbolic is fixed here.
-        return _spelled_key(options, operator.index(shape[0]), operator.index(shape[1]), pooling)
+        return _new_spelling(options, operator.index(shape[0]), operator.index(shape[1]), pooling)
     # A file may be mapped at any address, and the kernels would need a copy of the table.
     if _torch_private.is_jit_tracing() or (
         type(weight) in _PLAIN and weight.data_ptr() % weight.itemsize
     ):
         return None
     given = (shape, pooling, options.padding_idx, options._table_name)
-    if (kept := options._kept_key)[0] != given:
-        kept = given, _spelled_key(options, shape[0], shape[1], pooling)
-        vars(options)["_kept_key"] = kept
+    if (kept := options._kept_spelling)[0] != given:
+        kept = given, _new_spelling(options, shape[0], shape[1], pooling)
+        vars(options)["_kept_spelling"] = kept
     return kept[1]
 
 
-def _spelled_key(options: Options, rows: int, width: int, pooling: str) -> str | None:
+def _new_spelling(options: Options, rows: int, width: int, pooling: str) -> str | None:
     padding = options.padding_idx
     if not 0 < width <= _MAX_WIDTH or not (padding is None or -rows <= padding < rows):
         return None
     padding = None if padding is None else operator.index(padding) % rows
-    return single_table_key(table_name(options), rows, width, pooling, padding)
+    return single_table_spelling(table_name(options), rows, width, pooling, padding)
 
 
-def _look_up(options: Options, key: str, weight: Tensor, batch: Batch) -> Tensor:
+def _look_up(options: Options, spelling: str, weight: Tensor, batch: Batch) -> Tensor:
     if options.max_norm is not None:
-        _ops.renorm(key, weight, batch, options.max_norm, options.norm_type)
+        _ops.renorm(spelling, weight, batch, options.max_norm, options.norm_type)
     form: _lookup.Form = "by_frequency" if options.scale_grad_by_freq else "dense"
     if options.sparse:
         form = "sparse"
         if not torch.compiler.is_compiling():
             coalesce_gradients_of(weight)
-    return _lookup.lookup(key, weight, batch, weight.dtype, form)
+    return _lookup.lookup(spelling, weight, batch, weight.dtype, form)

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _optimizer_state, _torch_private, _torch_state
-from .._combined import Combined
+from .. import _torch_private
 from .._errors import ArgumentError
 from .._layout import no_such_table
-from .._optimizer import Optimizer
-from .._optimizer_state import MARK, ROWS, require_format, require_same_tables
+from .._optim import _optimizer_checkpoints, _torch_state
+from .._optim._combined import Combined
+from .._optim._optimizer import Optimizer
+from .._optim._optimizer_state import MARK, ROWS, require_same_tables
+from . import _state_dict
 from ._drop_in import DropIn
 from ._enlarging import Enlargement, require_no_fewer, require_plain, with_rows
 from ._single_table import table_name
@@ -72,7 +74,7 @@ def _with_own_metadata(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 def _changes(
     model: torch.nn.Module, saved: dict[str, Any], rows: Mapping[str, int]
 ) -> dict[int, Enlargement]:
-    """By the id of each weight that has gained rows. It adapts the modules' other entries."""
+    """Finds each weight that has gained rows, by its id, and adapts its module's other entries."""
     changes, names = {}, []
     for path, module in model.named_modules(remove_duplicate=False):
         prefix, change = f"{path}." if path else "", None
@@ -110,31 +112,32 @@ def _adapt_tables(
         tables=[t._replace(padding_id=None, frozen_rows=0) for t in layout.tables]
     )
     smaller = with_rows(bare, {t.name: known[t.name] for t in layout.tables if t.name in known})
-    version, *mark = saved.get(prefix + "format", torch.zeros(1)).double().round().long().tolist()
-    require_format(version, f"{layout.label}: the checkpoint")
+    mark = _state_dict.shape_mark_in(saved.get(prefix + "format", torch.zeros(1)), layout)
     if mark != smaller.shape_mark:
         raise ArgumentError(
             f"the checkpoint's tables are not {[table[:3] for table in smaller.tables]}; if only "
             "their rows differ, give those by name in `rows`"
         )
-    if "table_lr" in module._saved_names() and prefix + "table_lr" in saved:
-        module._settings_in({"table_lr": saved[prefix + "table_lr"]})  # which checks them
+    if "table_lr" in _state_dict.extra_names(module) and prefix + "table_lr" in saved:
+        _state_dict.settings_in(
+            module, {"table_lr": saved[prefix + "table_lr"]}
+        )  # which checks them
     state = {key: saved[prefix + key] for key in module._state_names() if prefix + key in saved}
     if state.keys() - {"step"}:
         require_same_tables(metadata.get(MARK), smaller)
-    if smaller.key == bare.key:
+    if smaller.spelling == bare.spelling:
         return None
     change = Enlargement.between(smaller, layout)
     if (own := module.optimizer) is not None:
         state = change.state(own, own.param_groups, own.param_groups[0], state, module.weight)
-    state["format"] = module._extra_entries()["format"]
+    state["format"] = _state_dict.extra_entries(module)["format"]
     saved.update({prefix + key: value for key, value in state.items()})
     metadata[MARK] = layout.state_mark
     return change
 
 
 def _require_fit(entries: dict[str, Any], saved: dict[str, Any], strict: bool) -> None:
-    """Torch would say so only after it had loaded the rest."""
+    """Checks the keys and shapes first, since torch would raise only after loading the rest."""
     if strict and entries.keys() != saved.keys():
         raise ArgumentError(
             f"the checkpoint lacks {sorted(entries.keys() - saved.keys())}, and the model lacks "
@@ -152,14 +155,14 @@ def _enlarged_state_dict(
     optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any], changes: dict[int, Enlargement]
 ) -> dict[str, Any]:
     saved = _with_own_metadata(state_dict)
-    parts = optimizer._dealt() if isinstance(optimizer, Combined) else {}
+    parts = optimizer._synced_parts() if isinstance(optimizer, Combined) else {}
     if isinstance(optimizer, Optimizer) and _torch_state.is_torchs(optimizer, saved):
         saved = _torch_state.converted(optimizer, saved)
-    states, marks = {**saved["state"]}, _optimizer_state.marks_of(saved)
+    states, marks = {**saved["state"]}, _optimizer_checkpoints.marks_of(saved)
     groups = saved["param_groups"]  # the settings that will hold once it is loaded
     keys = [(key, group) for group in groups for key in group["params"]]
-    members = [(each, group) for group in optimizer.param_groups for each in group["params"]]
-    for index, ((key, group), (weight, own)) in enumerate(zip(keys, members, strict=False)):
+    weights = [(each, group) for group in optimizer.param_groups for each in group["params"]]
+    for index, ((key, group), (weight, own)) in enumerate(zip(keys, weights, strict=False)):
         if (change := changes.get(id(weight))) is None or not states.get(key):
             continue
         if change.layouts is not None and states[key].keys() - {"step"}:

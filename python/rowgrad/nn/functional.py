@@ -94,7 +94,7 @@ class _Options:
     """Stands in for a drop-in module, and like one keeps the kernels that it last used."""
 
     _table_name = "weight"
-    _kept_key: tuple[Any, str | None] = (None, None)
+    _kept_spelling: tuple[Any, str | None] = (None, None)
     _route = ()
 
     def __init__(

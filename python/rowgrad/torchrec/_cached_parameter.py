@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 
-from ._tables import Tables
+from ._tables import ShardTables
 
 # A training loop may ask for these in every step. Of the attributes, only a few give values.
 _WITHOUT_VALUES = frozenset(
@@ -17,7 +17,7 @@ _VIEWS = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", 
 
 
 class CachedParameter(TableBatchedEmbeddingSlice):
-    _tables: Tables | None = None
+    _tables: ShardTables | None = None
 
     @classmethod
     def __torch_function__(
@@ -35,7 +35,7 @@ class CachedParameter(TableBatchedEmbeddingSlice):
 
     @property
     def data(self) -> Tensor:
-        """Nothing counts the writes to it, so it stays right for as long as it lives."""
+        """A live view, since nothing would count the writes to a watched one through `.data`."""
         assert self._tables is not None and self._tables._homes is not None
         whole = self._tables._homes.view(None, "weight", None, "live", on_device=True)
         return whole[self._start_offset : self._end_offset].view(self.shape)

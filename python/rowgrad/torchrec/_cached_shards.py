@@ -11,11 +11,11 @@ from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 from torchrec.distributed.types import Shard, ShardedTensor
 
 from .. import _torch_private
-from .._homes import Homes
+from .._cached._homes import Homes
 
 
 def made_live(entry: Any, homes: Homes) -> Any:
-    """Over the same memory. The homes must be open."""
+    """Returns the entry with live views of the same memory. The homes must be open."""
     if isinstance(entry, ShardedTensor):
         shards = [Shard(homes.made_live(s.tensor), s.metadata) for s in entry.local_shards()]
         return _torch_private.with_local_shards(entry, shards)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.embedding_types import ShardedEmbeddingTable
 
-from .. import _ops
+from .._autograd import _ops
 from .._devices import upload
 from .._kernels import Batch, Tables
 from .._layout import FeatureSpec, Layout, TableSpec
@@ -49,8 +49,8 @@ def uneven_cut(shards: Iterable[ShardedEmbeddingTable]) -> str | None:
     for shard in {each.name: each for each in shards}.values():
         parts, rows = shard.global_metadata.shards_metadata, shard.global_metadata.size[0]
         sizes = [part.shard_sizes[0] for part in parts if part.shard_offsets[1] == 0]
-        block = -(-rows // len(sizes))
-        even = [max(0, min(block, rows - index * block)) for index in range(len(sizes))]
+        shard_rows = -(-rows // len(sizes))
+        even = [max(0, min(shard_rows, rows - index * shard_rows)) for index in range(len(sizes))]
         if sizes != even:
             return (
                 f"table '{shard.name}': the plan's shards have {sizes} rows, but TorchRec sends "
@@ -64,7 +64,7 @@ def limits_for(limits: Limits, features: KeyedJaggedTensor) -> list[Limit]:
 
 
 def checked(limits: Sequence[Limit], features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """`limits` has one for each key. The CPU raises for a bad id at once."""
+    """Checks the ids against `limits`, which has one for each feature. The CPU raises at once."""
     ids = (_checked_ids_op if _ops.is_traced() else _checked_ids)(
         [rows for rows, _ in limits],
         [name for _, name in limits],
@@ -76,7 +76,7 @@ def checked(limits: Sequence[Limit], features: KeyedJaggedTensor) -> KeyedJagged
 
 
 def bounded(rows: list[int], features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """With each id that is outside its feature's `rows` replaced by the first such number."""
+    """Replaces each id outside its feature's table by that table's number of `rows`."""
     ids = features.values()
     limits = _for_each_id(rows, ids, features.offsets(), features.stride_per_key())
     return with_ids(features, ids.where((ids >= 0) & (ids < limits), limits))
@@ -89,7 +89,7 @@ def with_ids(features: KeyedJaggedTensor, ids: Tensor) -> KeyedJaggedTensor:
 
 
 def _for_each_id(rows: list[int], ids: Tensor, offsets: Tensor, sizes: list[int]) -> Tensor:
-    """Its feature's entry in `rows`, or -1 after the last bag."""
+    """Returns for each id its feature's element of `rows`, or -1 after the last bag."""
     numbers = array.array("q", [*itertools.accumulate(sizes), *rows, -1])
     on_device = upload(numbers.tobytes(), ids.device).view(torch.int64)
     ends, limits = offsets[on_device[: len(sizes)]].long(), on_device[len(sizes) :]
@@ -101,7 +101,7 @@ def _for_each_id(rows: list[int], ids: Tensor, offsets: Tensor, sizes: list[int]
 
 @functools.lru_cache(maxsize=256)
 def _checker(limits: tuple[Limit, ...]) -> Tables:
-    """As much of the whole tables as it takes to check a batch."""
+    """Describes as much of the whole tables as it takes to check a batch."""
     indices = {limit: index for index, limit in enumerate(dict.fromkeys(limits))}
     tables = [TableSpec(name, 1 if rows < 0 else rows, 1) for rows, name in indices]
     return Tables(Layout(tables, [FeatureSpec(indices[limit], "sum") for limit in limits]))

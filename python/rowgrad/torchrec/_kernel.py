@@ -19,7 +19,7 @@ from ..fbgemm._split_tables import SplitTables
 from . import _ids
 from ._cached_parameter import CachedParameter
 from ._optimizer import FusedOptimizer, optimizers_by_table
-from ._tables import Kind, Tables, is_dense, make_tables, skips_bad_ids
+from ._tables import Kind, ShardTables, is_dense, make_tables, skips_bad_ids
 
 
 def make_kernel(
@@ -61,7 +61,7 @@ class _Kernel(BaseBatchedEmbeddingBag):
         device: torch.device,
         sharding_type: ShardingType | None,
         skips: bool,
-        kind: Kind = Tables,
+        kind: Kind = ShardTables,
     ) -> None:
         super().__init__(config, group, device, sharding_type)
         self._emb_module = make_tables(config, self._pooling, device, skips, kind)
@@ -110,7 +110,7 @@ class _Kernel(BaseBatchedEmbeddingBag):
         raise ArgumentError("raw_id_tracker_config is set, but rowgrad does not support it")
 
     def _slices_of(self, flat: Tensor) -> dict[str, TableBatchedEmbeddingSlice]:
-        """One for each table. Its shards on this rank are adjacent, and equally wide."""
+        """Returns a parameter for each table, whose shards on this rank are adjacent and alike."""
         layout = self._emb_module._layout.at_home
         starts: dict[str, int] = {}
         spans = {}
@@ -122,7 +122,7 @@ class _Kernel(BaseBatchedEmbeddingBag):
 
 
 class _FusedKernel(_Kernel, FusedOptimizerModule):
-    _emb_module: Tables
+    _emb_module: ShardTables
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -15,10 +15,10 @@ _FACTORS = (0xFF51AFD7ED558CCD - (1 << 64), 0xC4CEB9FE1A85EC53 - (1 << 64))
 
 
 def shard_of(keys: Tensor, shards: int) -> Tensor:
-    """Checkpoints depend on it. Each shard has one range of the hash.
+    """Returns each key's shard. Each shard has one range of a hash, and checkpoints depend on it.
 
-    The hash is the high half of MurmurHash3's finalizer. With the map's own, a shard's keys would
-    crowd into one range of its buckets.
+    The hash is the high half of MurmurHash3's finalizer. With the map's own hash, a shard's keys
+    would crowd into one range of its buckets.
     """
     mixed = keys.long()
     for factor in _FACTORS:
@@ -27,7 +27,7 @@ def shard_of(keys: Tensor, shards: int) -> Tensor:
 
 
 def overlapping(shard: int, shards: int, others: int) -> range:
-    """Of a division into `others`, the shards that may have keys of this one."""
+    """Returns the shards that may have this one's keys if the table is divided into `others`."""
     return range(shard * others // shards, -(-(shard + 1) * others // shards))
 
 
@@ -48,13 +48,15 @@ class KeyDist(RwSparseFeaturesDist):
             has_feature_processor=sharding._has_feature_processor,
             need_pos=sharding._need_pos and not is_sequence,
         )
-        runs = itertools.groupby(range(len(tables)), lambda index: tables[index].name in keyed)
-        keyed_runs = [[*features] for is_keyed, features in runs if is_keyed]
-        self._keyed_runs = [(run[0], run[-1] + 1) for run in keyed_runs]
+        neighbours = itertools.groupby(
+            range(len(tables)), lambda index: tables[index].name in keyed
+        )
+        keyed_ranges = [[*features] for is_keyed, features in neighbours if is_keyed]
+        self._keyed_ranges = [(each[0], each[-1] + 1) for each in keyed_ranges]
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         keys, starts = features.values(), features.offset_per_key()
-        spans = [slice(starts[first], starts[end]) for first, end in self._keyed_runs]
+        spans = [slice(starts[first], starts[end]) for first, end in self._keyed_ranges]
         shown = keys.clone()
         for span in spans:
             shown[span] = shard_of(keys[span], self._world_size)

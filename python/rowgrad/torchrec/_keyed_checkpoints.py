@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata
 
-from .._by_key import require_entry
 from .._errors import ArgumentError
 from .._layout import TableSpec
-from .._optimizer_state import State
-from .._slots import Counts
+from .._mapped._by_key import require_entry
+from .._mapped._slots import Counts
+from .._optim._optimizer_state import State
 from ..nn import TableBatchedEmbedding
 from ..nn._flat_tables import FlatTables
 from ..nn._keyed_contents import export_table, import_tables
@@ -31,8 +31,8 @@ _OF_EACH_KEY = ("keys", "weight", "last_used", "lookups")  # and each state
 Entry = dict[str, Any]
 
 
-class Share(NamedTuple):
-    """Which of a table's shards."""
+class ShardId(NamedTuple):
+    """Names one of a table's shards, by its number and by how many there are."""
 
     number: int
     shards: int
@@ -41,38 +41,38 @@ class Share(NamedTuple):
     def name(self) -> str:
         return f"{self.number}of{self.shards}"
 
-    def sources(self, shards: int) -> list["Share"]:
-        """Where its keys are, in a division into so many."""
-        return [Share(number, shards) for number in overlapping(*self, shards)]
+    def sources(self, shards: int) -> list["ShardId"]:
+        """Lists the shards that have this one's keys if the table was saved in `shards` shards."""
+        return [ShardId(number, shards) for number in overlapping(*self, shards)]
 
 
 def bare_entry(shards: int) -> Entry:
-    """That of a rank with no shard."""
+    """Returns the entry of a rank that has no shard of the table."""
     numbers = {"keyed_format": _FORMAT, "shards": shards}
     return {name: torch.tensor(each, device="cpu") for name, each in numbers.items()}
 
 
-def entry_of(module: FlatTables, name: str, share: Share) -> Entry:
+def entry_of(module: FlatTables, name: str, shard: ShardId) -> Entry:
     contents = export_table(module, module._layout.index_of(name))
-    return bare_entry(share.shards) | {
-        share.name: contents | {"step": module._state()["step"].clone()}
+    return bare_entry(shard.shards) | {
+        shard.name: contents | {"step": module._state()["step"].clone()}
     }
 
 
-def load(module: FlatTables, entries: Mapping[str, tuple[Any, Share]]) -> dict[str, list[str]]:
-    """For each table an entry, and the module's share of it. Changes all of them or none.
+def load(module: FlatTables, entries: Mapping[str, tuple[Any, ShardId]]) -> dict[str, list[str]]:
+    """Loads a shard of each table from that table's entry. It changes all of them or none.
 
-    Returns for each table what the entry lacks of the optimizer's state.
+    Returns for each table the optimizer's state that the entry lacks.
     """
     tables, steps, lacking = {}, [], {}
-    for name, (entry, share) in entries.items():
-        index, parts = module._layout.index_of(name), _sources_in(name, entry, share)
+    for name, (entry, shard) in entries.items():
+        index, parts = module._layout.index_of(name), _sources_in(name, entry, shard)
         wanted = module._state_names()
         lacking[name] = [each for each in wanted if any(each not in p for p in parts.values())]
         found = [each for each in wanted if each not in lacking[name]]
         listed = [*_OF_EACH_KEY, *(each for each in found if each != "step")]
-        tables[index] = _joined(name, parts, listed, share)
-        _require_room(module._layout.tables[index], len(tables[index]["keys"]), share)
+        tables[index] = _joined(name, parts, listed, shard)
+        _require_room(module._layout.tables[index], len(tables[index]["keys"]), shard)
         steps += [int(part["step"]) for part in parts.values() if "step" in found]
     import_tables(module, tables)
     if steps:
@@ -80,17 +80,17 @@ def load(module: FlatTables, entries: Mapping[str, tuple[Any, Share]]) -> dict[s
     return lacking
 
 
-def _sources_in(name: str, entry: Any, share: Share) -> dict[Share, State]:
+def _sources_in(name: str, entry: Any, shard: ShardId) -> dict[ShardId, State]:
     if not _is_entry(entry) or int(entry["keyed_format"]) != _FORMAT:
         raise ArgumentError(
             f"table '{name}': the checkpoint's entry is no keyed table's in format {_FORMAT}"
         )
     if (shards := int(entry["shards"])) < 1:
         raise ArgumentError(f"table '{name}': the checkpoint says that it has {shards} shards")
-    sources = share.sources(shards)
+    sources = shard.sources(shards)
     if absent := [each.name for each in sources if each.name not in entry]:
         raise ArgumentError(
-            f"table '{name}': the keys of shard {share.name} were saved in {', '.join(absent)}, "
+            f"table '{name}': the keys of shard {shard.name} were saved in {', '.join(absent)}, "
             "which this state dict lacks; load with rowgrad.torchrec.LoadPlanner, or join the "
             "ranks' entries with |"
         )
@@ -101,26 +101,30 @@ def _is_entry(value: Any) -> bool:
     return isinstance(value, dict) and {"keyed_format", "shards"} <= value.keys()
 
 
-def _joined(name: str, parts: Mapping[Share, State], listed: Sequence[str], share: Share) -> State:
-    """The keys of `share`, with their `listed` values."""
-    pieces = [_piece(name, source, part, listed, share) for source, part in parts.items()]
-    if len(seeds := {int(piece["seed"]) for piece in pieces}) > 1:
+def _joined(
+    name: str, parts: Mapping[ShardId, State], listed: Sequence[str], shard: ShardId
+) -> State:
+    """Gathers the keys of `shard` from the saved shards, with their `listed` values."""
+    taken = [_taken_from(name, source, part, listed, shard) for source, part in parts.items()]
+    if len(seeds := {int(kept["seed"]) for kept in taken}) > 1:
         raise ArgumentError(f"table '{name}': the checkpoint's shards have the seeds {seeds}")
-    contents = {field: torch.cat([piece[field] for piece in pieces]) for field in listed}
-    contents["candidates"] = torch.cat([piece["candidates"] for piece in pieces], dim=1)
-    counts = torch.stack([piece["counts"] for piece in pieces])
+    contents = {field: torch.cat([kept[field] for kept in taken]) for field in listed}
+    contents["candidates"] = torch.cat([kept["candidates"] for kept in taken], dim=1)
+    counts = torch.stack([kept["counts"] for kept in taken])
     total = Counts(*counts.sum(0).tolist())._replace(
         clock=int(counts[:, 0].max()),
         size=len(contents["keys"]),
         candidates=contents["candidates"].shape[1],
     )
     contents["counts"] = torch.tensor(total, device="cpu")
-    contents["most_ids"] = torch.stack([piece["most_ids"] for piece in pieces]).max()
-    return contents | {"seed": pieces[0]["seed"]}
+    contents["most_ids"] = torch.stack([kept["most_ids"] for kept in taken]).max()
+    return contents | {"seed": taken[0]["seed"]}
 
 
-def _piece(name: str, source: Share, part: State, listed: Sequence[str], share: Share) -> State:
-    """What one saved shard gives to `share`."""
+def _taken_from(
+    name: str, source: ShardId, part: State, listed: Sequence[str], shard: ShardId
+) -> State:
+    """What one saved shard gives to `shard`."""
 
     def checked(field: str, *shape: int | None) -> Tensor:
         value = part.get(field)
@@ -135,25 +139,25 @@ def _piece(name: str, source: Share, part: State, listed: Sequence[str], share: 
                 f"table '{name}': the checkpoint's shard {source.name} has the key "
                 f"{int(strays[0])}, which belongs to another"
             )
-        return shard_of(keys, share.shards) == share.number
+        return shard_of(keys, shard.shards) == shard.number
 
     keys, candidates = checked("keys", None), checked("candidates", 3, None)
     is_own = own(keys)
-    piece = {field: checked(field, len(keys))[is_own] for field in listed}
-    piece["candidates"] = candidates[:, own(candidates[0])]
-    piece["counts"] = checked("counts", len(Counts._fields)).clone()
-    if source.number * share.shards // source.shards != share.number:
-        piece["counts"][1:] = 0  # one shard inherits them, so their sum over the ranks holds
-    return piece | {field: checked(field) for field in ("seed", "most_ids")}
+    kept = {field: checked(field, len(keys))[is_own] for field in listed}
+    kept["candidates"] = candidates[:, own(candidates[0])]
+    kept["counts"] = checked("counts", len(Counts._fields)).clone()
+    if source.number * shard.shards // source.shards != shard.number:
+        kept["counts"][1:] = 0  # one shard inherits them, so their sum over the ranks holds
+    return kept | {field: checked(field) for field in ("seed", "most_ids")}
 
 
-def _require_room(table: TableSpec, keys: int, share: Share) -> None:
-    """No hash divides a full table's keys so evenly that each new shard holds its own."""
+def _require_room(table: TableSpec, keys: int, shard: ShardId) -> None:
+    """Refuses too many keys. A hash divides them unevenly, so a full table may not fit again."""
     if keys >= table.rows and not table.grows:
         raise ArgumentError(
-            f"table '{table.name}': the checkpoint has {keys} keys for shard {share.name}, whose "
+            f"table '{table.name}': the checkpoint has {keys} keys for shard {shard.name}, whose "
             f"capacity is {table.rows - 1}; it would hold them if the table's were "
-            f"{keys * share.shards}"
+            f"{keys * shard.shards}"
         )
 
 
@@ -172,7 +176,7 @@ def load_keyed_tables(module: TableBatchedEmbedding, entries: Mapping[str, Any])
     """
     for name in entries:
         module._keyed_table(name)
-    lacking = load(module, {name: (entry, Share(0, 1)) for name, entry in entries.items()})
+    lacking = load(module, {name: (entry, ShardId(0, 1)) for name, entry in entries.items()})
     for name, states in lacking.items():
         if states:
             warnings.warn(f"table '{name}': the checkpoint lacks the state {states}", stacklevel=2)
@@ -214,9 +218,9 @@ class LoadPlanner(DefaultLoadPlanner):
     def _make_room(self, entry: Entry, path: str, shards: int, saved: Mapping[str, Any]) -> None:
         """Replaces the rank's own shard by empty tensors for those that have its keys."""
         matches = [match for match in map(_SHARD.fullmatch, entry) if match]
-        own = {Share(int(match[1]), int(match[2])): entry.pop(match[0]) for match in matches}
-        for share, contents in own.items():
-            for source in share.sources(shards):
+        own = {ShardId(int(match[1]), int(match[2])): entry.pop(match[0]) for match in matches}
+        for shard, contents in own.items():
+            for source in shard.sources(shards):
                 room = entry[source.name] = {}
                 for field, tensor in contents.items():
                     if (found := saved.get(f"{path}.{source.name}.{field}")) is not None:
@@ -227,7 +231,7 @@ class LoadPlanner(DefaultLoadPlanner):
 
 
 def _entries_in(value: Any, *path: str) -> Iterator[tuple[str, Entry]]:
-    """Each with its name in a checkpoint."""
+    """Yields each keyed table's entry in a nested state dict, with its name in a checkpoint."""
     if _is_entry(value):
         yield ".".join(path), value
     elif isinstance(value, Mapping | list):

@@ -21,7 +21,7 @@ LABEL = EmbeddingComputeKernel.CUSTOMIZED_KERNEL
 
 
 def _refuse_rows(weight: Tensor) -> None:
-    """Whatever would take the table for a plain one calls this to fill its rows."""
+    """Is the config's init_fn, and so is called by whatever takes the table for a plain one."""
     if weight.numel() and not weight.is_meta:
         raise ArgumentError(
             "a keyed table has no rows to draw; build its collection on the meta device, and shard "
@@ -47,7 +47,7 @@ class KeyedConfig(BaseEmbeddingConfig):
         self._spec(self.num_embeddings)
 
     def _spec(self, capacity: int) -> TableSpec:
-        """Of a shard with this share of the capacity."""
+        """Describes a shard that has this much of the table's capacity."""
         most, least = self.weight_init_max, self.weight_init_min
         # TorchRec's default would make the rows depend on the capacity.
         bound = KeyedTable._field_defaults["initial_bound"] if most is None else most

@@ -25,10 +25,10 @@ from .._layout import Layout
 from ..fbgemm import _options
 from ._kernel import _Kernel
 from ._keyed_configs import KeyedConfig
-from ._tables import Tables
+from ._tables import ShardTables
 
 
-class KeyedTables(Tables):
+class KeyedTables(ShardTables):
     # With one, each bag's sum is divided by the number of its keys that have a row on any rank.
     mean_group: dist.ProcessGroup | None = None
 
@@ -50,10 +50,10 @@ class KeyedTables(Tables):
         counts, widths = vars(self).pop("_kept_in_bags"), self._layout.feature_widths
         dist.all_reduce(counts, group=self.mean_group)
         counts = counts.clamp_(min=1).split(batch.sizes or len(counts) // len(widths))
-        blocks = [own[:, None].expand(-1, w) for own, w in zip(counts, widths, strict=True)]
+        parts = [own[:, None].expand(-1, w) for own, w in zip(counts, widths, strict=True)]
         if batch.sizes is None:
-            return sums / torch.cat(blocks, dim=1)
-        return sums / torch.cat([block.flatten() for block in blocks])
+            return sums / torch.cat(parts, dim=1)
+        return sums / torch.cat([part.flatten() for part in parts])
 
 
 def empty_parameter(config: KeyedConfig, device: torch.device | None) -> nn.Parameter:
@@ -61,7 +61,7 @@ def empty_parameter(config: KeyedConfig, device: torch.device | None) -> nn.Para
 
 
 class _Optimizer(EmbeddingFusedOptimizer):
-    """It passes settings on, and has no state."""
+    """What TorchRec sees of the tables' optimizer. It passes settings on, and has no state."""
 
     def __init__(self, tables: KeyedTables, parameters: dict[str, nn.Parameter]) -> None:
         self._emb_module = tables

@@ -9,18 +9,18 @@ from torchrec.distributed.embedding_sharding import EmbeddingSharding
 from torchrec.distributed.types import ShardingEnv, ShardingType
 from torchrec.optim.fused import EmptyFusedOptimizer
 
+from .._cached._write_counter import WriteCounter
 from .._errors import ArgumentError
-from .._write_counter import WriteCounter
 from ..nn._keyed import statistics_of
 from . import _keyed_checkpoints
 from ._key_dist import KeyDist
-from ._keyed_checkpoints import Share
+from ._keyed_checkpoints import ShardId
 from ._keyed_configs import KeyedConfig, keyed_among
 from ._keyed_kernel import KeyedKernel, empty_parameter
 
 
 class WithKeyedTables:
-    """Comes before one of TorchRec's sharded modules among the bases."""
+    """A mixin, which comes before one of TorchRec's sharded modules among the bases."""
 
     _stem: str  # the name of the ModuleDict that has a module for each table
     _env: ShardingEnv
@@ -39,20 +39,20 @@ class WithKeyedTables:
 
     @functools.cached_property
     def _entry_writes(self) -> WriteCounter:
-        """Of the entries in state dicts, which are copies."""
+        """Counts writes to the keyed entries of state dicts, which are only copies."""
         return WriteCounter()
 
     def _kernels(self) -> Iterator[Any]:
-        """Without those of a data-parallel lookup that has been wrapped."""
+        """Yields the kernels, except those of a data-parallel lookup that DDP has wrapped."""
         return (each for lookup in self._lookups for each in getattr(lookup, "_emb_modules", ()))
 
     def _keyed_kernels(self) -> Iterator[KeyedKernel]:
         return (kernel for kernel in self._kernels() if isinstance(kernel, KeyedKernel))
 
-    def _share_of(self, name: str) -> Share:
+    def _own_shard_of(self, name: str) -> ShardId:
         if self.module_sharding_plan[name].sharding_type == ShardingType.ROW_WISE.value:
-            return Share(self._env.rank, self._env.world_size)
-        return Share(0, 1)
+            return ShardId(self._env.rank, self._env.world_size)
+        return ShardId(0, 1)
 
     def _create_input_dist(self, *arguments: Any, **options: Any) -> None:
         super()._create_input_dist(*arguments, **options)  # type: ignore[misc]
@@ -63,7 +63,7 @@ class WithKeyedTables:
                     self._input_dists[index] = KeyDist(sharding, self._keyed, is_sequence)
 
     def reset_parameters(self) -> None:
-        """Keyed tables forget their keys."""
+        """Draws the plain tables again, and removes all keys from the keyed ones."""
         for name, config in self._keyed.items():
             if not hasattr(table := getattr(self, self._stem)[name], "weight"):
                 table.weight = empty_parameter(config, self._device)
@@ -73,7 +73,7 @@ class WithKeyedTables:
         super().reset_parameters()  # type: ignore[misc]
 
     def statistics(self, name: str) -> dict[str, int]:
-        """As TableBatchedEmbedding's, for this rank's shard of a keyed table. Empty with none."""
+        """Returns the statistics of this rank's shard of a keyed table, or {} if it has none."""
         if name not in self._keyed:
             raise ArgumentError(f"table '{name}' is not among the keyed ones, {[*self._keyed]}")
         for kernel in self._keyed_kernels():
@@ -84,24 +84,29 @@ class WithKeyedTables:
         return {}
 
     def _entry_key(self, prefix: str, name: str) -> str:
-        """Under this name, torch's tools expect something other than a tensor."""
+        """Returns the entry's name, one under which torch's tools accept more than a tensor."""
         return f"{prefix}{self._stem}.{name}._extra_state"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
         for name in self._keyed:
-            entry = _keyed_checkpoints.bare_entry(self._share_of(name).shards)
+            entry = _keyed_checkpoints.bare_entry(self._own_shard_of(name).shards)
             destination[self._entry_key(prefix, name)] = entry
         for kernel in self._keyed_kernels():
             for name in kernel.config.table_names():
-                entry = _keyed_checkpoints.entry_of(kernel._emb_module, name, self._share_of(name))
+                entry = _keyed_checkpoints.entry_of(
+                    kernel._emb_module, name, self._own_shard_of(name)
+                )
                 destination[self._entry_key(prefix, name)] = entry
         for name in self._keyed:
             entry = destination[self._entry_key(prefix, name)]
             entry["shards"] = self._entry_writes.lend(entry["shards"])
 
     def _require_whole_load(self) -> None:
-        """Plain tables load in place, so a program that is written for them may stop there."""
+        """Raises if a program read a checkpoint into the state dict and did not load that.
+
+        Plain tables load in place, so a program that was written for them may stop there.
+        """
         if self._keyed and self._entry_writes.take_written():
             raise ArgumentError(
                 "a checkpoint has been read into this model's state dict, but its keyed tables "
@@ -123,7 +128,7 @@ class WithKeyedTables:
         missing_keys += [key for name, key in keys.items() if name not in entries]
         for kernel in self._keyed_kernels():
             if names := [name for name in kernel.config.table_names() if name in entries]:
-                own = {name: (entries[name], self._share_of(name)) for name in names}
+                own = {name: (entries[name], self._own_shard_of(name)) for name in names}
                 for name, states in _keyed_checkpoints.load(kernel._emb_module, own).items():
                     missing_keys += [f"{keys[name]}.{state}" for state in states]
         super()._load_from_state_dict(  # type: ignore[misc]

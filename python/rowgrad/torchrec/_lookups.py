@@ -17,7 +17,7 @@ from ._keyed_kernel import KeyedKernel
 
 
 class _Lookup:
-    """Comes before one of TorchRec's among the bases."""
+    """A mixin that chooses our kernels. It comes before one of TorchRec's lookups as a base."""
 
     def __init__(
         self, *arguments: Any, senders_check: bool, keyed: Mapping[str, KeyedConfig], **options: Any
@@ -47,7 +47,7 @@ class PooledLookup(_Lookup, GroupedPooledEmbeddingsLookup):
         self, features_by_group: list[KeyedJaggedTensor], device: torch.device
     ) -> Tensor:
         """Several kernels' outputs for variable batch sizes, by rank and then by kernel."""
-        blocks = []
+        parts = []
         outputs = self._forward(features_by_group)
         for config, features, output in zip(
             self.grouped_configs, features_by_group, outputs, strict=True
@@ -57,5 +57,5 @@ class PooledLookup(_Lookup, GroupedPooledEmbeddingsLookup):
                 sum(size * width for size, width in zip(sizes, widths, strict=True))
                 for sizes in zip(*features.stride_per_key_per_rank(), strict=True)
             ]
-            blocks.append(output.split_with_sizes(lengths))
-        return torch.cat([block for of_rank in zip(*blocks, strict=True) for block in of_rank])
+            parts.append(output.split_with_sizes(lengths))
+        return torch.cat([part for of_rank in zip(*parts, strict=True) for part in of_rank])

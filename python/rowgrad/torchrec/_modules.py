@@ -54,18 +54,18 @@ def _finished(ctx: Any, awaitable: Any) -> Any:
 
 
 def _groups_in(sharding: EmbeddingSharding) -> list[GroupedEmbeddingConfig]:
-    """Those of every rank."""
+    """Lists the groups of tables of every rank."""
     return [config for each in sharding._grouped_embedding_configs_per_rank for config in each]
 
 
 def _shards_in(shardings: Iterable[EmbeddingSharding]) -> list[ShardedEmbeddingTable]:
-    """Without those of keyed tables, which take any id and count for their own means."""
+    """Lists the shards, except keyed ones, which take any id and count for their own means."""
     groups = [c for each in shardings for c in _groups_in(each) if c.compute_kernel is not LABEL]
     return [shard for config in groups for shard in config.embedding_tables]
 
 
 def _make_shards_live(module: "_ShardedModule", destination: Any, prefix: str, _: Any) -> None:
-    """After TorchRec's own hooks, which flush the caches and fill `destination`."""
+    """Makes cached tables' entries live. It runs after TorchRec's hooks have filled them in."""
     for kernel in module._kernels():
         if (homes := kernel.emb_module._homes) is not None:
             for name in {*kernel.config.table_names()}:
@@ -74,7 +74,7 @@ def _make_shards_live(module: "_ShardedModule", destination: Any, prefix: str, _
 
 
 class _ShardedModule(WithKeyedTables):
-    """Comes before one of TorchRec's among the bases."""
+    """What both sharded modules add to TorchRec's, before which it comes among the bases."""
 
     _id_limits: _ids.Limits
     _uneven_cut: str | None

@@ -12,7 +12,7 @@ from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimize
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
 
 from ._cached_shards import made_live
-from ._tables import Tables
+from ._tables import ShardTables
 
 
 class _CachedState(dict[str, Any]):
@@ -21,7 +21,7 @@ class _CachedState(dict[str, Any]):
     TorchRec's wrappers of optimizers save and load it without telling the optimizer.
     """
 
-    def __init__(self, entries: Mapping[str, Any], tables: Tables) -> None:
+    def __init__(self, entries: Mapping[str, Any], tables: ShardTables) -> None:
         super().__init__(entries)
         self._tables = tables
 
@@ -42,12 +42,12 @@ class _CachedState(dict[str, Any]):
 
 
 class FusedOptimizer(EmbeddingFusedOptimizer):
-    """Of the shards at `indices`. If they are one table's, `only` may give its parameter."""
+    """Describes the shards at `indices`. If they are one table's, `only` may give its parameter."""
 
     def __init__(
         self,
         config: GroupedEmbeddingConfig,
-        tables: Tables,
+        tables: ShardTables,
         group: ProcessGroup | None,
         indices: Sequence[int],
         only: tuple[str, Tensor] | tuple[None, None] = (None, None),
@@ -82,7 +82,7 @@ class FusedOptimizer(EmbeddingFusedOptimizer):
 
 def optimizers_by_table(
     config: GroupedEmbeddingConfig,
-    tables: Tables,
+    tables: ShardTables,
     group: ProcessGroup | None,
     parameters: Mapping[str, Tensor],
 ) -> Iterator[tuple[Tensor, FusedOptimizer]]:
@@ -93,7 +93,7 @@ def optimizers_by_table(
         yield parameter, FusedOptimizer(config, tables, group, indices[name], (name, parameter))
 
 
-def _reads_step(tables: Tables) -> bool:
+def _reads_step(tables: ShardTables) -> bool:
     settings = tables.optimizer.param_groups[0]
     is_rounded = tables.weight.dtype is not torch.float32 and settings["stochastic_rounding"]
     return "betas" in settings or is_rounded

@@ -23,7 +23,7 @@ def is_empty(features: KeyedJaggedTensor) -> bool:
 
 
 def padded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """Several of TorchRec's reshapes need a sample. One of empty bags trains nothing."""
+    """Gives an empty batch one sample of empty bags, since TorchRec's reshapes need one."""
     keys = features.keys()
     lengths = features.lengths().new_zeros(len(keys))
     is_variable = features.variable_stride_per_key()
@@ -62,8 +62,11 @@ def _bags_of_samples(features: KeyedJaggedTensor) -> Tensor:
 
 
 def expanded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """With a bag for every sample. On the CPU, TorchRec's backward pass for a sequence that serves
-    several samples takes their indices for a permutation, and loses gradients."""
+    """Gives every sample a bag of its own, where a variable batch lets samples share one.
+
+    On the CPU, TorchRec's backward pass for a shared sequence takes the samples' indices for a
+    permutation, and loses gradients.
+    """
     bags = _bags_of_samples(features).flatten().int()
     lengths, ids, _ = torch.ops.fbgemm.permute_1D_sparse_data(
         bags, features.lengths(), features.values()
@@ -85,9 +88,9 @@ def _counts(features: KeyedJaggedTensor, mean: Mean, inverse: dict[str, Tensor])
 def divisor(
     features: KeyedJaggedTensor, means: Sequence[Mean | None], widths: Tensor, total: int
 ) -> Tensor:
-    """Of each output. `means` has None for those that need no division.
+    """Returns what to divide each output by. `means` has None for those that need no division.
 
-    TorchRec's own also divides the outputs of tables that are sharded in other ways.
+    TorchRec's own divisor also divides the outputs of tables that are sharded in other ways.
     """
     inverse = _inverse_by_key(features)
     found = {mean: _counts(features, mean, inverse) for mean in means if mean is not None}

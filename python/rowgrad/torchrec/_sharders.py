@@ -1,4 +1,4 @@
-"""The sharders.
+"""The sharders, which tell TorchRec's planner what rowgrad offers and build the sharded modules.
 
 The tables keep TorchRec's labels, such as FUSED, so its planner and checkpoints need no change.
 """
@@ -65,7 +65,7 @@ class _Parameters(dict[str, torch.nn.Parameter]):
 
 
 class _Sharder:
-    """Comes before one of TorchRec's among the bases."""
+    """What both sharders add to TorchRec's, before which it comes among the bases."""
 
     _is_asked_for_keyed = False
 

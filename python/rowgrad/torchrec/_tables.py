@@ -16,7 +16,8 @@ from torchrec.distributed.embedding_types import (
 )
 from torchrec.modules.embedding_configs import data_type_to_sparse_type
 
-from .. import _kernels, _lookup
+from .. import _kernels
+from .._autograd import _lookup
 from .._errors import ArgumentError
 from .._layout import Layout
 from ..fbgemm import (
@@ -49,7 +50,9 @@ _DEFAULTS = {
 _DENSE_OPTIONS = ("output_dtype", "bounds_check_mode")
 
 
-class Tables(FusedTables):
+class ShardTables(FusedTables):
+    """The fused tables of one kernel, which are this rank's shards."""
+
     _view_purpose = "watched"  # TorchRec keeps them for ever, and flushes before it saves or loads
 
     def _logical_tables(self) -> Sequence[int]:
@@ -57,7 +60,7 @@ class Tables(FusedTables):
         return range(len(self.embedding_specs))
 
 
-Kind = Callable[[_options.Options, Layout], Tables]
+Kind = Callable[[_options.Options, Layout], ShardTables]
 
 
 class DenseTables(SplitTables):
@@ -68,7 +71,7 @@ class DenseTables(SplitTables):
         self.gradient_norm.requires_grad_(False)  # or DistributedDataParallel would wait for it
 
     def _lookup(self, batch: _kernels.Batch, dtype: torch.dtype | None) -> Tensor:
-        return _lookup.lookup(self._layout.key, self.weight, batch, dtype or self.weight.dtype)
+        return _lookup.lookup(self._layout.spelling, self.weight, batch, dtype or self.weight.dtype)
 
     def _connect(self) -> None:
         """Its weight stays an ordinary parameter."""
@@ -79,9 +82,9 @@ def is_dense(config: GroupedEmbeddingConfig) -> bool:
 
 
 def split_by_memory(configs: Sequence[GroupedEmbeddingConfig]) -> list[GroupedEmbeddingConfig]:
-    """In the same order, but no cached table shares its kernel with one on the device.
+    """Splits the groups, in order, so that no cached table shares a kernel with a plain one.
 
-    That one would take room in host memory too, and would move whenever a cache grows.
+    The plain one would take room in host memory too, and would move whenever a cache grows.
     """
     return [
         dataclasses.replace(config, embedding_tables=[*shards])
@@ -97,9 +100,12 @@ def make_tables(
     pooling: Enum,
     device: torch.device,
     skips: bool = False,
-    kind: Kind = Tables,
+    kind: Kind = ShardTables,
 ) -> SplitTables:
-    """With `skips` they do not fail on a bad id, since something else reports it."""
+    """Builds a group's tables.
+
+    With `skips` they leave bad ids out, as something else reports them.
+    """
     try:
         return _make_tables(config, pooling, device, skips, kind)
     except ArgumentError as error:
@@ -134,8 +140,8 @@ def _make_tables(
     if is_dense(config):
         return DenseTables(options, layout)
     # The planner has counted each table's own. The group's is their mean.
-    shares = [(_DEFAULTS | (s.fused_params or {}))["cache_load_factor"] for s in shards]
-    tables = kind(options, _caches.with_caches(layout, options, shares))
+    load_factors = [(_DEFAULTS | (s.fused_params or {}))["cache_load_factor"] for s in shards]
+    tables = kind(options, _caches.with_caches(layout, options, load_factors))
     read = _optimizer_args.read_by(tables.optimizer)
     _refuse_unread(given, read, type(tables.optimizer).__name__)
     # Each rank seeds torch in its own way, but the shards of a table must round alike.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import rowgrad
 from kit.draw import hashed
-from rowgrad._slots import Counts, maps_of
+from rowgrad._mapped._slots import Counts, maps_of
 
 from .batch import Batch, Integers, offsets_of
 from .cases import Case

@@ -21,7 +21,7 @@ from .memory import ZerosWithoutKernels
 from .torch_trainer import TorchTrainer
 from .trainer import Trainer
 
-_EARLY_PLAN = "rowgrad._early_plan"
+_EARLY_PLAN = "rowgrad._autograd._early_plan"
 
 _region: Callable[[], AbstractContextManager[None]] = torch.cuda.profiler.profile
 
