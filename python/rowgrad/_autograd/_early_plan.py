@@ -55,9 +55,7 @@ def _pace_of(_spelling: str, _address: int) -> _Pace:
 
 @functools.lru_cache(maxsize=64)
 def _beside(home: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Returns the side stream. It has high priority, or its short kernels would queue behind
-    others.
-    """
+    """Returns the side stream, at high priority so that its short kernels need not queue."""
     return torch.cuda.Stream(home.device, priority=-1)  # type: ignore[no-untyped-call]
 
 

@@ -36,7 +36,7 @@ _open: "weakref.WeakValueDictionary[Path, Folder]" = weakref.WeakValueDictionary
 
 
 def describe(layout: Layout) -> list[dict[str, Any]]:
-    """All that decides where a row and its state lie."""
+    """Returns for the manifest all that decides where a row and its state lie."""
     fields = ("name", "rows", "width", "frozen")
     return [{field: getattr(table, field) for field in fields} for table in layout.tables]
 

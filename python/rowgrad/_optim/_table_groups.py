@@ -113,7 +113,7 @@ def saved_rates(groups: Sequence[Group], layout: Layout) -> Tensor:
 def match_rates(
     groups: Sequence[Group], layout: Layout, saved: Tensor
 ) -> list[tuple[Group, float]]:
-    """Each table's group, with its rate in `saved`."""
+    """Pairs each table's group with its rate in `saved`."""
     named, pairs = by_name(groups), zip(layout.tables, saved.tolist(), strict=False)
     found = {table.name: lr for table, lr in pairs if lr != _NO_RATE}
     if found.keys() != named.keys():

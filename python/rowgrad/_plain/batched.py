@@ -81,7 +81,7 @@ class Tables(torch.nn.Module):
     def _parts(
         self, ids: Tensor, offsets: Tensor, weights: Tensor | None, sizes: list[int] | None
     ) -> list[Tensor]:
-        """Each feature's rows."""
+        """Returns each feature's part of the output."""
         label, features = self.label, len(self.poolings)
         ids = checks.as_vector(label, "ids", checks.as_indices(label, "ids", ids))
         offsets = checks.as_vector(label, "offsets", checks.as_indices(label, "offsets", offsets))

@@ -31,7 +31,7 @@ class _EitherCall(Tables):
 
     @torch.jit.export
     def trainable_table(self, name: str) -> Tensor:
-        """For a forward that was written for training. It has no gradient here."""
+        """Returns a table without a gradient, so that a forward written for training runs."""
         return self.table(name)
 
     def _call(self, ids: Any, offsets: Tensor | None, weights: Tensor | None, sizes: Any) -> Any:
@@ -125,7 +125,7 @@ class NamedTables(_EitherCall):
             return outputs
 
     def _look_up_tensors(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
-        """As much of the call by name as TorchScript has types for."""
+        """Serves as much of the call by name as TorchScript has types for."""
         names = self.names
         assert names is not None
         if sorted(given.keys()) != sorted(names):

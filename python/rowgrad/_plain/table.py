@@ -18,7 +18,7 @@ class Table(torch.nn.Module):
         self.skips_bad_ids = skips_bad_ids
 
     def values(self) -> Tensor:
-        """All rows."""
+        """Returns all the rows."""
         raise NotImplementedError
 
     def row_dtype(self) -> torch.dtype:
@@ -29,7 +29,7 @@ class Table(torch.nn.Module):
         raise NotImplementedError
 
     def sum_bags(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-        """In float32. The offsets go from 0 to the number of ids."""
+        """Sums each bag in float32. The offsets go from 0 to the number of ids."""
         raise NotImplementedError
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class Table(torch.nn.Module):
         return self.read(nearest).masked_fill((nearest != ids).unsqueeze(1), 0)
 
     def rows_like(self, ids: Tensor) -> Tensor:
-        """The same for ids of any shape."""
+        """Returns a row for each of the ids, which may have any shape."""
         return self.forward(ids.flatten()).reshape(list(ids.shape) + [self.width])
 
     def pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, pooling: str) -> Tensor:
@@ -64,7 +64,7 @@ class Table(torch.nn.Module):
         return _means(sums, offsets[1:] - offsets[:-1]) if pooling == "mean" else sums
 
     def pool_even(self, ids: Tensor, weights: Tensor | None, pooling: str) -> Tensor:
-        """The same for a matrix of ids, with a bag in each row."""
+        """Pools a matrix of ids that has a bag in each row."""
         bags, length = ids.size(0), ids.size(1)
         if pooling == "max" or not (checks.is_compiling() or checks.is_for_onnx()):
             offsets = torch.arange(bags + 1, device=ids.device) * length
@@ -122,7 +122,7 @@ class FloatTable(Table):
 def in_bags(
     ids: Tensor, offsets: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Without the ids before the first offset and after the last. A slice would need numbers."""
+    """Drops the ids outside the offsets. It gathers, since a slice would need Python numbers."""
     count = offsets[-1] - offsets[0]
     places = torch.arange(count, device=offsets.device) + offsets[:1]  # type: ignore[call-overload]
     weights = None if weights is None else weights.index_select(0, places)

@@ -89,7 +89,7 @@ def _require_apart(layout: Layout, starts: list[int], lengths: list[int], room: 
 def mask_gradient(
     layout: Layout, weights: Tensor, wanted: Tensor, offsets: Tensor, sizes: Sequence[int] | None
 ) -> Tensor:
-    """The same sample weights, with no gradient in the features that are not `wanted`."""
+    """Returns the sample weights, with no gradient in the features that are not `wanted`."""
     features = len(layout.features)
     if wanted.shape != (features,):
         raise ArgumentError(

@@ -64,7 +64,7 @@ def keys_and_rows(module: "FlatTables", index: int) -> tuple[Tensor, Tensor]:
 
 
 def export_table(module: "FlatTables", index: int) -> State:
-    """Returns a copy of a table's contents. Rows and state stay on the device, and the rest not."""
+    """Copies a table's contents: rows and state on the module's device, the rest on the CPU."""
     slots, flats = _slots_of(module), flat_tensors(module)
     with slots.owner.lock:
         slots.require_own_rows()
@@ -99,9 +99,7 @@ def import_tables(
 
 
 class _Import:
-    """One import. Its constructor checks everything and makes every tensor, so `commit` cannot
-    fail.
-    """
+    """One import. Its constructor checks and allocates everything, so `commit` cannot fail."""
 
     def __init__(
         self,

@@ -47,14 +47,14 @@ def unpadded(output: Output) -> Output:
 
 
 def _inverse_by_key(features: KeyedJaggedTensor) -> dict[str, Tensor]:
-    """For each sample, its bag within the feature. Empty unless features have their own sizes."""
+    """Returns each sample's bag within each feature, or {} if the batch sizes do not vary."""
     if not features.variable_stride_per_key():
         return {}
     return dict(zip(*features.inverse_indices(), strict=True))
 
 
 def _bags_of_samples(features: KeyedJaggedTensor) -> Tensor:
-    """By key and sample, the bag's index, where each feature has a batch size of its own."""
+    """Returns the index of each feature's bag for each sample, in a batch of variable sizes."""
     inverse = _inverse_by_key(features)
     firsts = itertools.accumulate(features.stride_per_key(), initial=0)
     pairs = zip(features.keys(), firsts, strict=False)
@@ -75,7 +75,7 @@ def expanded(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
 
 
 def _counts(features: KeyedJaggedTensor, mean: Mean, inverse: dict[str, Tensor]) -> Tensor:
-    """For each sample, the ids that its mean is taken over."""
+    """Returns for each sample the number of ids that its mean is taken over."""
     bags = features[mean.feature]
     counts: Tensor = bags.lengths()
     if mean.skips_from is not None:

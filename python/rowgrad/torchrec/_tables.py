@@ -74,7 +74,7 @@ class DenseTables(SplitTables):
         return _lookup.lookup(self._layout.spelling, self.weight, batch, dtype or self.weight.dtype)
 
     def _connect(self) -> None:
-        """Its weight stays an ordinary parameter."""
+        """Attaches no Owner, so the weight stays an ordinary parameter."""
 
 
 def is_dense(config: GroupedEmbeddingConfig) -> bool:
