@@ -145,7 +145,7 @@ def is_in_custom_forward() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """As under checkpointing or offloading, which free what a forward pass saves."""
+    """Whether saved tensors are being packed, as by checkpointing or offloading."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -341,6 +341,14 @@ def is_under_grad_scaler() -> bool:
     return any(frame.f_globals.get("__name__") == _SCALING for frame in frames)
 
 
+def is_loss_scaled() -> bool:
+    """Whether the caller is the step of a GradScaler that is enabled."""
+    for frame in _frames_from(sys._getframe()):
+        if frame.f_globals.get("__name__") == _SCALING and frame.f_code.co_name == "step":
+            return bool(frame.f_locals["self"].is_enabled())
+    return False
+
+
 def running_checkpoints() -> tuple[Any, list[Any]]:
     """The activation checkpoint that is being recomputed or None, and those that will be.
 
@@ -399,7 +407,7 @@ def _running_replicate() -> Any:
 
 
 def parameters_in_ddp_forward() -> Sequence[Tensor]:
-    """Those whose gradients the running DistributedDataParallel, if any, expects to average."""
+    """Lists the parameters whose gradients a running DistributedDataParallel will average."""
     running = DistributedDataParallel._active_ddp_module
     if running is None and _HIDES_REPLICATE:
         running = _running_replicate()

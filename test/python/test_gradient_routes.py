@@ -158,3 +158,13 @@ def test_modules_may_share_a_weight():
         assert clip_grad_norm_(parameters, 5) == 5 * len(users)
         optimizer.step()
     assert row(first) == [-6, -8]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_scaled_step_of_the_modules_own_optimizer_is_warned_of(enabled, recwarn):
+    tables, bias = zeros(optimizer=optim.SGD), torch.nn.Parameter(torch.zeros(()))
+    outside = torch.optim.SGD([*tables.parameters(), bias])
+    scaler = torch.amp.GradScaler(bias.device.type, enabled=enabled)
+    scaler.scale(loss_of(tables) + bias).backward()
+    scaler.step(outside)
+    assert any("GradScaler had scaled" in str(each.message) for each in recwarn) == enabled

@@ -5,6 +5,7 @@ only calls one of our optimizers leaves the step fused. It knows nothing of froz
 weight decay would shrink, so they are put back.
 """
 
+import warnings
 import weakref
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.optim.optimizer import (
 from .._distributed import is_dtensor
 from .._errors import ArgumentError
 from .._gradient._owner import Owner, owner_of
-from .._torch_private import outside_graphs
+from .._torch_private import is_loss_scaled, outside_graphs
 from ._table_groups import holding
 
 # For each optimizer that is in its step, views of frozen rows with their values.
@@ -57,6 +58,8 @@ def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
         owner = owner_of(weight)
         assert owner is not None
         if owner.own_optimizer() is not None:
+            if weight.requires_grad and is_loss_scaled():
+                _warn_of_scaled_step(owner)
             continue
         if owner.slots is not None:
             _require_no_state(optimizer, weight, owner)
@@ -73,6 +76,17 @@ def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
         for index in frozen:
             view = owner.layout.weights.view(weight.detach(), index)[: tables[index].untrained_rows]
             kept.append((view, view.clone()))
+
+
+def _warn_of_scaled_step(owner: Owner) -> None:
+    """Only warns, since Adagrad and Adam take nearly the same step at any constant scale."""
+    warnings.warn(
+        f"{owner.layout.label}: the module's own optimizer has stepped during backward, with the "
+        "gradient that GradScaler had scaled; build the module without an optimizer, and give its "
+        "parameters to one from rowgrad.optim",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def refuse_other_steps(label: str) -> ArgumentError:
