@@ -96,4 +96,5 @@ check_on_old_system
 
 # The tests that lean most on torch's internals, under the oldest Python and torch.
 oldest/bin/python "${pytest[@]}" -k 'not inductor' \
-  "$root"/test/python/test_{any_tensor,gradient_handling,ownership,random_programs,torch_private}.py
+  "$root"/test/python/test_{any_tensor,gradient_handling,gradient_routes}.py \
+  "$root"/test/python/test_{ownership,random_programs,torch_private}.py
