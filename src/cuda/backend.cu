@@ -1,26 +1,16 @@
+// Puts the CUDA back end together from the shared kernels and CUDA's calls.
 #include "cuda/calls.hpp"
 #include "cuda/cuda.hpp"
 #include "gpu/backend.hpp"
 
 namespace rowgrad::detail::cuda {
-namespace {
 
-struct Parts {
-  Calls calls;
-  Runtime runtime{calls};
-  GpuBackend backend{runtime};
-};
-
-// Never destroyed, so that a Buffer with static storage can outlive it.
-const Parts& parts() {
-  static const Parts* const parts = new Parts;
-  return *parts;
+// It is never destroyed, so that a Buffer with static storage can outlive it.
+const Backend& backend() {
+  static const auto* const only = new GpuBackend(*new Runtime(*new Calls));
+  return *only;
 }
 
-}  // namespace
-
-const Backend& backend() { return parts().backend; }
-
-const char* probe() { return parts().runtime.probe(); }
+const char* probe() { return static_cast<const Runtime&>(backend().memory()).probe(); }
 
 }  // namespace rowgrad::detail::cuda

@@ -6,12 +6,9 @@
 namespace rowgrad::detail::cuda {
 namespace {
 
-// CUB reports the thread's last error, which may be an old one of the caller's.
-void clear_old_errors() { static_cast<void>(cudaGetLastError()); }
-
-// CUB takes 8 bits a pass, in tiles of some 8,000 keys. A ninth bit saves a pass over 25 to 27
-// bits, and smaller tiles spread a small batch over the device. The way to ask for either changes
-// between its releases, so the others keep their own choice.
+// CUB takes 8 bits a pass, in tiles of some 8,000 sort keys. A ninth bit saves a whole pass when
+// the sort keys have 25 to 27 bits, and smaller tiles spread a small batch over the device. The way
+// to ask for either changes between CUB's releases, so we ask only in 3.0.
 #if CUB_VERSION / 100 == 3000
 #define ROWGRAD_TUNES_SORT
 
@@ -54,7 +51,7 @@ cudaError_t dispatch(const gpu::SortJob<SortKey>& job, cub::DoubleBuffer<SortKey
 
 template <class SortKey>
 Reply sort_pairs(gpu::SortJob<SortKey>& job, void* scratch, size_t& bytes, void* stream) {
-  clear_old_errors();
+  clear_last_error();
   cub::DoubleBuffer<SortKey> keys(job.sort_keys[0], job.sort_keys[1]);
   cub::DoubleBuffer<uint32_t> payloads(job.payloads[0], job.payloads[1]);
   const cudaError_t error = dispatch(job, keys, payloads, scratch, bytes, as_stream(stream));

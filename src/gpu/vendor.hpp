@@ -25,14 +25,14 @@ struct VendorFacts {
   const char* no_device;
 };
 
-// All but the first six act on the current device.
+// The first six calls need no device to be current. The others act on the current one.
 class Vendor {
  public:
   virtual ~Vendor() = default;
 
   virtual VendorFacts facts() const = 0;
-  // What else in the process makes the runtime unsafe to use, or "". It starts no driver.
-  virtual std::string clash() const { return ""; }
+  // Says what else in the process makes the runtime unsafe to use, or "". It starts no driver.
+  virtual std::string clash() const = 0;
   virtual bool runs(std::string_view target, std::string_view architecture) const = 0;
   virtual Reply count_devices(int& count) const = 0;
   virtual Reply describe(int number, Device& device) const = 0;

@@ -106,16 +106,12 @@ void* VendorRuntime::allocate(Queue queue, int64_t bytes) const {
   stream.check(vendor_.allocate(data, bytes), "allocate ", bytes, " bytes");
   try {
     stream.zero(data, bytes);
-    stream.check(vendor_.wait(queue.stream), "wait for the stream");
+    stream.wait();
   } catch (...) {
     vendor_.release(data);
     throw;
   }
   return data;
-}
-
-void VendorRuntime::release(Queue queue, void* data, int64_t bytes) const noexcept {
-  release_with(&Vendor::release, queue, data, bytes);
 }
 
 // A destructor cannot throw, so a failure is printed.
@@ -135,42 +131,31 @@ void VendorRuntime::release_with(Release call, Queue queue, void* data,
 void VendorRuntime::write(Queue queue, void* target, const void* host, int64_t bytes) const {
   const VendorStream stream(*this, queue);
   stream.check(vendor_.upload(target, host, bytes, queue.stream), "write ", bytes, " bytes");
-  stream.check(vendor_.wait(queue.stream), "wait for the stream");
+  stream.wait();
 }
 
 void VendorRuntime::read(Queue queue, const void* source, void* host, int64_t bytes) const {
   const VendorStream stream(*this, queue);
   stream.check(vendor_.download(host, source, bytes, queue.stream), "read ", bytes, " bytes");
-  stream.check(vendor_.wait(queue.stream), "wait for the stream");
-}
-
-void VendorRuntime::wait(Queue queue) const {
-  VendorStream(*this, queue).check(vendor_.wait(queue.stream), "wait for the stream");
-}
-
-void* VendorRuntime::allocate_pinned(Queue queue, int64_t bytes) const {
-  const VendorStream stream(*this, queue);
-  void* data = nullptr;
-  stream.check(vendor_.allocate_pinned(data, bytes), "pin ", bytes, " bytes of host memory");
-  return data;
+  stream.wait();
 }
 
 void* VendorRuntime::Pinned::allocate(Queue queue, int64_t bytes) const {
-  return std::memset(runtime_.allocate_pinned(queue, bytes), 0, bytes);
-}
-
-void VendorRuntime::Pinned::release(Queue queue, void* data, int64_t bytes) const noexcept {
-  runtime_.release_with(&Vendor::release_pinned, queue, data, bytes);
+  void* data = nullptr;
+  const VendorStream stream(runtime_, queue);
+  stream.check(runtime_.vendor_.allocate_pinned(data, bytes), "pin ", bytes,
+               " bytes of host memory");
+  return std::memset(data, 0, bytes);
 }
 
 void VendorRuntime::Pinned::write(Queue queue, void* target, const void* host,
                                   int64_t bytes) const {
-  runtime_.wait(queue);
+  VendorStream(runtime_, queue).wait();
   std::memcpy(target, host, bytes);
 }
 
 void VendorRuntime::Pinned::read(Queue queue, const void* source, void* host, int64_t bytes) const {
-  runtime_.wait(queue);
+  VendorStream(runtime_, queue).wait();
   std::memcpy(host, source, bytes);
 }
 
@@ -188,6 +173,8 @@ VendorStream::~VendorStream() {
   if (callers_device_ != queue_.device) vendor_.set_device(callers_device_);
 }
 
+void VendorStream::wait() const { check(vendor_.wait(queue_.stream), "wait for the stream"); }
+
 void VendorStream::zero(void* data, int64_t bytes) const {
   if (bytes > 0) check(vendor_.zero(data, bytes, queue_.stream), "zero ", bytes, " bytes");
 }
@@ -200,9 +187,9 @@ void VendorStream::launch(const char* name, const void* entry, int64_t blocks, i
         "launch ", name);
 }
 
-// Asks first, because some of the vendors' routines overrun a small scratch without a word.
+// It asks for the size first, because some of the vendors' sorts silently overrun a small scratch.
 template <class SortKey>
-void VendorStream::sort_pairs(SortJob<SortKey>& job, Span<std::byte> scratch) const {
+void VendorStream::sort(SortJob<SortKey>& job, Span<std::byte> scratch) const {
   size_t bytes = 0;
   check(vendor_.sort(job, nullptr, bytes, queue_.stream), "sort");
   if (scratch.data == nullptr || static_cast<int64_t>(bytes) > scratch.size) {
@@ -214,12 +201,7 @@ void VendorStream::sort_pairs(SortJob<SortKey>& job, Span<std::byte> scratch) co
   check(vendor_.sort(job, scratch.data, bytes, queue_.stream), "sort");
 }
 
-void VendorStream::sort(SortJob<uint32_t>& job, Span<std::byte> scratch) const {
-  sort_pairs(job, scratch);
-}
-
-void VendorStream::sort(SortJob<uint64_t>& job, Span<std::byte> scratch) const {
-  sort_pairs(job, scratch);
-}
+template void VendorStream::sort(SortJob<uint32_t>&, Span<std::byte>) const;
+template void VendorStream::sort(SortJob<uint64_t>&, Span<std::byte>) const;
 
 }  // namespace rowgrad::detail::gpu

@@ -1,4 +1,5 @@
-// The Runtime and Stream of platform.hpp, for any vendor.
+// The Runtime and Stream of platform.hpp, for any vendor. They find the devices, make the right one
+// current, and turn the vendor's error codes into messages that say what to do.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +22,9 @@ class VendorRuntime final : public Memory {
 
   const char* name() const override { return vendor_.facts().name; }
   void* allocate(Queue queue, int64_t bytes) const override;
-  void release(Queue queue, void* data, int64_t bytes) const noexcept override;
+  void release(Queue queue, void* data, int64_t bytes) const noexcept override {
+    release_with(&Vendor::release, queue, data, bytes);
+  }
   void write(Queue queue, void* target, const void* host, int64_t bytes) const override;
   void read(Queue queue, const void* source, void* host, int64_t bytes) const override;
 
@@ -40,7 +43,9 @@ class VendorRuntime final : public Memory {
 
     const char* name() const override { return "pinned"; }
     void* allocate(Queue queue, int64_t bytes) const override;
-    void release(Queue queue, void* data, int64_t bytes) const noexcept override;
+    void release(Queue queue, void* data, int64_t bytes) const noexcept override {
+      runtime_.release_with(&Vendor::release_pinned, queue, data, bytes);
+    }
     void write(Queue queue, void* target, const void* host, int64_t bytes) const override;
     void read(Queue queue, const void* source, void* host, int64_t bytes) const override;
 
@@ -50,18 +55,16 @@ class VendorRuntime final : public Memory {
 
   struct FoundDevice {
     Device device;
-    std::string problem;
+    std::string problem;  // why it cannot be used, or ""
   };
   struct Survey {
     std::vector<FoundDevice> devices;
-    std::string problem;
+    std::string problem;  // why none can be used, or ""
   };
 
   using Release = Reply (Vendor::*)(void*) const;
 
-  void* allocate_pinned(Queue queue, int64_t bytes) const;
   void release_with(Release call, Queue queue, void* data, int64_t bytes) const noexcept;
-  void wait(Queue queue) const;
   const Survey& survey() const;
   Survey take_survey() const;
   FoundDevice examine(int number) const;
@@ -74,6 +77,7 @@ class VendorRuntime final : public Memory {
   mutable Survey survey_;
 };
 
+// Makes the queue's device current while it lives, and then restores the caller's.
 class VendorStream {
  public:
   VendorStream(const VendorRuntime& runtime, Queue queue);
@@ -83,8 +87,8 @@ class VendorStream {
 
   const Device& device() const { return device_; }
   void zero(void* data, int64_t bytes) const;
-  void sort(SortJob<uint32_t>& job, Span<std::byte> scratch) const;
-  void sort(SortJob<uint64_t>& job, Span<std::byte> scratch) const;
+  template <class SortKey>
+  void sort(SortJob<SortKey>& job, Span<std::byte> scratch) const;
   void mark_unwritten(Span<std::byte>) const {}
 
   // `entry` is the __global__ function that takes a Kernel.
@@ -100,8 +104,7 @@ class VendorStream {
 
   void launch(const char* name, const void* entry, int64_t blocks, int threads,
               const void* kernel) const;
-  template <class SortKey>
-  void sort_pairs(SortJob<SortKey>& job, Span<std::byte> scratch) const;
+  void wait() const;
   template <class... Parts>
   void check(Reply reply, const Parts&... what) const;
 

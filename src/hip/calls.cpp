@@ -1,3 +1,4 @@
+// The calls in which HIP differs from CUDA. The others are in gpu/calls-inl.h.
 #include "hip/calls.hpp"
 
 #include <hip/hip_version.h>
@@ -9,19 +10,17 @@
 #include "hip/tuning.hpp"
 
 namespace rowgrad::detail::hip {
-namespace {
 
 using gpu::Outcome;
-
-// The second is WSL's.
-bool has_driver() { return access("/dev/kfd", F_OK) == 0 || access("/dev/dxg", F_OK) == 0; }
 
 Outcome outcome_of(hipError_t error) {
   switch (error) {
     case hipErrorInsufficientDriver:
       return Outcome::no_driver;
-    case hipErrorNoDevice:  // also what HIP says without a driver
-      return has_driver() ? Outcome::no_device : Outcome::no_driver;
+    case hipErrorNoDevice:
+      // HIP also says this when there is no driver, whose file is /dev/kfd, or /dev/dxg under WSL.
+      return access("/dev/kfd", F_OK) == 0 || access("/dev/dxg", F_OK) == 0 ? Outcome::no_device
+                                                                            : Outcome::no_driver;
     case hipErrorNoBinaryForGpu:
     case hipErrorInvalidDeviceFunction:
     case hipErrorInvalidImage:
@@ -33,24 +32,6 @@ Outcome outcome_of(hipError_t error) {
     default:
       return Outcome::other;
   }
-}
-
-// A destructor may run while any thread captures a graph, which only the relaxed mode survives.
-Reply free_with(hipError_t (*free)(void*), void* data) {
-  hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
-  const hipError_t relaxed = hipThreadExchangeStreamCaptureMode(&mode);
-  const hipError_t freed = free(data);
-  if (relaxed == hipSuccess) static_cast<void>(hipThreadExchangeStreamCaptureMode(&mode));
-  return reply_to(freed);
-}
-
-}  // namespace
-
-Reply reply_to(hipError_t error) {
-  if (error == hipSuccess) return {};
-  // Cleared, or the caller's next check of the last error would find ours.
-  static_cast<void>(hipGetLastError());
-  return {outcome_of(error), hipGetErrorName(error)};
 }
 
 gpu::VendorFacts Calls::facts() const {
@@ -66,8 +47,6 @@ bool Calls::runs(std::string_view target, std::string_view architecture) const {
   return target == architecture;
 }
 
-Reply Calls::count_devices(int& count) const { return reply_to(hipGetDeviceCount(&count)); }
-
 Reply Calls::describe(int number, gpu::Device& device) const {
   hipDeviceProp_t properties{};
   const Reply reply = reply_to(hipGetDeviceProperties(&properties, number));
@@ -81,38 +60,10 @@ Reply Calls::describe(int number, gpu::Device& device) const {
   return reply;
 }
 
-Reply Calls::set_device(int number) const { return reply_to(hipSetDevice(number)); }
-
-Reply Calls::get_device(int& number) const { return reply_to(hipGetDevice(&number)); }
-
-Reply Calls::allocate(void*& data, size_t bytes) const { return reply_to(hipMalloc(&data, bytes)); }
-
-Reply Calls::release(void* data) const { return free_with(hipFree, data); }
-
 Reply Calls::allocate_pinned(void*& data, size_t bytes) const {
   return reply_to(hipHostMalloc(&data, bytes, hipHostMallocPortable | hipHostMallocMapped));
 }
 
 Reply Calls::release_pinned(void* data) const { return free_with(hipHostFree, data); }
-
-Reply Calls::wait(void* stream) const { return reply_to(hipStreamSynchronize(as_stream(stream))); }
-
-Reply Calls::zero(void* data, size_t bytes, void* stream) const {
-  return reply_to(hipMemsetAsync(data, 0, bytes, as_stream(stream)));
-}
-
-Reply Calls::upload(void* target, const void* host, size_t bytes, void* stream) const {
-  return reply_to(hipMemcpyAsync(target, host, bytes, hipMemcpyHostToDevice, as_stream(stream)));
-}
-
-Reply Calls::download(void* host, const void* source, size_t bytes, void* stream) const {
-  return reply_to(hipMemcpyAsync(host, source, bytes, hipMemcpyDeviceToHost, as_stream(stream)));
-}
-
-Reply Calls::launch(const void* entry, unsigned blocks, unsigned threads, void** arguments,
-                    void* stream) const {
-  return reply_to(
-      hipLaunchKernel(entry, dim3(blocks), dim3(threads), arguments, 0, as_stream(stream)));
-}
 
 }  // namespace rowgrad::detail::hip

@@ -6,8 +6,9 @@
 #include "hip/calls.hpp"
 
 // In rocPRIM's onesweep sort, a block waits for those with lower numbers. Where other work shares
-// an MI300, they may never get to run. From 4.2, in ROCm 7.2, blocks take their numbers as they
-// start. 2.10 has no such sort.
+// an MI300, those may never get to run, and the GPU hangs. So we bring our own sort for the
+// releases that have this fault. From 4.2, in ROCm 7.2, blocks take their numbers as they start,
+// and 2.10 has no onesweep sort.
 #if ROCPRIM_VERSION >= 201100 && ROCPRIM_VERSION < 400200
 #define ROWGRAD_OWN_SORT
 #include "hip/digit_sort.hpp"
@@ -22,7 +23,7 @@ namespace {
 
 #ifdef ROWGRAD_OWN_SORT
 
-// Queues nothing after a failure.
+// The part of a Stream that DigitSort needs. After a failure it queues nothing more.
 struct SortQueue {
   void* stream;
   Reply reply{};
@@ -50,12 +51,9 @@ Reply sort_pairs(gpu::SortJob<SortKey>& job, void* scratch, size_t& bytes, void*
 
 #else
 
-// rocPRIM checks its launches by the thread's last error, which from HIP 7 may be an old one.
-void clear_old_errors() { static_cast<void>(hipGetLastError()); }
-
 template <class SortKey>
 Reply sort_pairs(gpu::SortJob<SortKey>& job, void* scratch, size_t& bytes, void* stream) {
-  clear_old_errors();
+  clear_last_error();
   rocprim::double_buffer<SortKey> keys(job.sort_keys[0], job.sort_keys[1]);
   rocprim::double_buffer<uint32_t> payloads(job.payloads[0], job.payloads[1]);
   const hipError_t error =
