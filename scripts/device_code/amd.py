@@ -52,8 +52,8 @@ def has_64_lanes(target: str) -> bool:
     return target.startswith("gfx9")
 
 
-def wave_slots(target: str) -> int:
-    """Of a SIMD."""
+def most_waves(target: str) -> int:
+    """The most waves that a SIMD can hold."""
     if has_64_lanes(target):
         return 10 if target in ("gfx900", "gfx906", "gfx908") else 8
     return 16
@@ -87,7 +87,7 @@ def read(library: Library, source: Path, target: str) -> Module:
                 stack_bytes=number(r"; ScratchSize: (\d+)", code),
                 shared_bytes=number(r"; LDSByteSize: (\d+)", code),
                 code_bytes=number(r"; codeLenInByte = (\d+)", code),
-                occupancy=number(r"; Occupancy: (\d+)", code) / wave_slots(target),
+                occupancy=number(r"; Occupancy: (\d+)", code) / most_waves(target),
                 wide_loads=wide_loads_in_loops(code) if re.search(WIDE_ROW_LOAD, ir) else 0,
                 evidence=evidence,
             )

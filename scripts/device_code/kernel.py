@@ -60,7 +60,7 @@ class Kernel:
     stack_bytes: int
     shared_bytes: int
     code_bytes: int
-    occupancy: float  # the share of a multiprocessor's wave slots that it can fill
+    occupancy: float  # the waves that fit a multiprocessor, over the most that it can hold
     wide_loads: int  # in loops; 0 if none of them is of a row
     evidence: dict[Fault, str]
     name: str = ""

@@ -27,13 +27,13 @@ OTHER_LIMITS = (48, 100)
 
 
 def occupancy(target: str, threads: int, registers: int, shared_bytes: int) -> float:
-    slots, shared_kib = LIMITS.get(target, OTHER_LIMITS)
+    most_waves, shared_kib = LIMITS.get(target, OTHER_LIMITS)
     # Each of four partitions has 512 registers a lane, and hands them out in eights.
     by_registers = 4 * (512 // (-(-registers // 8) * 8))
     waves = threads // 32
     by_shared = shared_kib * 1024 // (shared_bytes + 1024)
-    blocks = min(min(slots, by_registers) // waves, by_shared, 32)
-    return blocks * waves / slots
+    blocks = min(min(most_waves, by_registers) // waves, by_shared, 32)
+    return blocks * waves / most_waves
 
 
 def wide_loads_in_loops(instructions: list[str]) -> int:

@@ -45,49 +45,20 @@ ROWGRAD_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(whole_wave, vot
 ROWGRAD_DEVICE bool any(bool vote) { return __any_sync(whole_wave, vote) != 0; }
 
 // The shuffle tells ptxas that branches on the result keep the wave together, which spares every
-// later shuffle a test for that.
+// later shuffle a test for that. Without it, updating a row takes 19% more instructions on sm_90.
 ROWGRAD_DEVICE int uniform(int value) { return __shfl_sync(whole_wave, value, 0); }
 
-ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
-
-ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t value) { return atomicAdd(sum, value); }
-
-ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t value) {
-  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
-}
-
-ROWGRAD_DEVICE uint32_t atomic_exchange(uint32_t* place, uint32_t value) {
-  return atomicExch(place, value);
-}
-
-ROWGRAD_DEVICE uint32_t atomic_fill(uint32_t* place, uint32_t value) {
-  return atomicCAS(place, 0u, value);
-}
-
-ROWGRAD_DEVICE void atomic_max(uint64_t* place, uint64_t value) {
-  atomicMax(reinterpret_cast<unsigned long long*>(place), static_cast<unsigned long long>(value));
-}
-
-template <class T>
-ROWGRAD_DEVICE T read(const T* place) {
-  return *place;
-}
-
-template <class T>
-ROWGRAD_DEVICE void write(T* place, const T& value) {
-  *place = value;
-}
-
-// A reference, so that a field is read where it is used. There are no scalar registers to keep it
-// in, and a table's layout and rule would take some thirty of each lane's.
+// This returns a reference, so that each field is loaded where it is used. NVIDIA has no scalar
+// registers to keep a copy in, and a table's layout and rule would take some thirty of each lane's.
 template <class T>
 ROWGRAD_DEVICE const T& read_constant(const T* place) {
-  __builtin_assume(__isGlobal(place));
+  __builtin_assume(__isGlobal(place));  // saves 0.6% of the update's instructions on sm_90
   return *place;
 }
 
-// In PTX, so that each is one predicated instruction: the compiler may split a plain access, or
-// put a branch around it that keeps the next load from starting. `.cs` means "evict first".
+// Loads and stores are written in PTX, so that each is one predicated instruction. The compiler may
+// split a plain access, or put a branch around it that keeps the next load from starting. `.cs`
+// asks the cache to evict the data first.
 #define ROWGRAD_IF(flag, instruction) \
   "{ .reg .pred on; setp.ne.u32 on, " flag ", 0; @on " instruction "; }"
 #define ROWGRAD_ACCESS(flag, verb, rest, ...)                                      \
@@ -174,6 +145,7 @@ ROWGRAD_DEVICE uint32_t floats_to_halves(float low, float high) {
   return pair;
 }
 
+// nvcc needs no help with this or the next.
 template <class Yes, class No>
 ROWGRAD_DEVICE void either(bool condition, const Yes& yes, const No& no) {
   condition ? yes() : no();
@@ -184,28 +156,24 @@ ROWGRAD_DEVICE T* in_global(T* pointer) {
   return pointer;
 }
 
-ROWGRAD_DEVICE uintptr_t opaque_address(uintptr_t address) {
-  asm("" : "+l"(address));
-  return address;
-}
-
 ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-ROWGRAD_DEVICE void expect(bool, const char*) {}
 ROWGRAD_DEVICE int count_bits(LaneMask bits) { return __popc(bits); }
 ROWGRAD_DEVICE int lowest_bit(LaneMask bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
+// This is one instruction, where `31 - __clz(bits)` is more.
 ROWGRAD_DEVICE int highest_bit(LaneMask bits) {
   int place;
   asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
   return place;
 }
 
-// Without __grid_constant__, indexing an array in the arguments would copy them to the stack.
-// Without the least number of blocks, ptxas spills a few registers where that fits one more.
+// Every kernel is launched through this function. Without __grid_constant__, indexing an array in
+// the arguments would copy them to the stack. Without the second launch bound, ptxas spills a few
+// registers wherever that fits one more block.
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::threads, gpu::least_blocks<Kernel>)
     entry(const __grid_constant__ Kernel kernel) {
@@ -213,16 +181,6 @@ __global__ void __launch_bounds__(Kernel::threads, gpu::least_blocks<Kernel>)
   kernel(shared);
 }
 
-using Runtime = gpu::VendorRuntime;
-
-class Stream : public gpu::VendorStream {
- public:
-  using VendorStream::VendorStream;
-
-  template <class Kernel>
-  void launch(int64_t blocks, const Kernel& kernel) const {
-    launch_entry<Kernel>(entry<Kernel>, blocks, kernel);
-  }
-};
+#include "gpu/primitives-inl.h"
 
 }  // namespace rowgrad::detail::cuda

@@ -6,8 +6,8 @@
 
 namespace rowgrad::detail::cuda {
 
-// A row's cache is what one multiprocessor can reach of the L2 at full speed, less room for the
-// rest.
+// No cap on registers here makes a kernel spill. The cache's size is what one
+// multiprocessor can reach of the L2 at full speed, less room for other data.
 inline constexpr gpu::TuningRow tuning_table[] = {
     {"sm_80", {4, 5, 4, 2, true, 32, 384, 256, 3, 8, 16}},
     {"sm_90", {4, 7, 4, 3, true, 32, 384, 256, 3, 8, 20}},

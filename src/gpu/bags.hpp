@@ -1,5 +1,5 @@
-// For the kernels that read the tables straight from a batch: which wave takes which bags, and the
-// lookups of their ids.
+// For the kernels that read the tables straight from a batch, without a plan: how ids become
+// lookups, and which wave takes which bags.
 #pragma once
 
 #include "gpu/faults.hpp"
@@ -7,6 +7,7 @@
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
+// The arguments that these kernels share.
 struct LookupCall {
   LayoutView layout;
   BatchView batch;
@@ -21,11 +22,11 @@ struct LookupCall {
         policy(call.context.bad_ids),
         faulted(call.faulted) {}
 
-  // A batch without bags has one offset, which no chunk reads.
+  // A batch without bags has no chunks, so its one offset is checked here.
   ROWGRAD_DEVICE void check_empty_batch() const {
     if (batch.bag_count > 0) return;
     Findings findings;
-    findings.look_at(batch);
+    findings.check_if_empty(batch);
     report(findings, nullptr);
   }
 
@@ -35,7 +36,7 @@ struct LookupCall {
   }
 };
 
-// One table's rows, as the lookups of a batch's ids.
+// Turns a batch's ids into lookups of one table's rows.
 template <bool Lean>
 class BatchLookups {
  public:
@@ -73,23 +74,28 @@ class BatchLookups {
   const int64_t padding_id_;  // see gives_row
 };
 
-// One wave's bags of one feature, in one tile of columns.
+// One wave's work: consecutive bags of one feature, in one tile of columns.
 struct BagChunk {
   int32_t feature;
   Pooling pooling;
   int32_t table;
-  uint32_t first_bag;  // of the feature
-  Range samples;       // at most one a lane
+  uint32_t first_bag;  // the feature's first bag in the batch
+  Range samples;       // counted from there; at most one for each lane
   int first_column;
 };
 
-// Each tile of a feature gets a chunk for every 2^shift of its bags. The chunks go through one tile
-// before the next, so a cache holds more of the frequent rows. A feature has room for a few more
-// than it needs, which lets a wave find its own from the layout alone.
+// Cuts a batch into chunks of 2^shift bags, and numbers them. With three chunks to a tile:
+//
+//   wave      0  1  2    3  4  5    6  7  8
+//   feature   0  0  0    0  0  0    1  1  1
+//   tile      0  0  0    1  1  1    0  0  0
+//   bags      a  b  c    a  b  c    a  b  c
+//
+// All bags go through one tile before the next, so the cache holds more of the frequent rows. A
+// feature gets a few more numbers than it needs, which lets a wave find its chunk from the layout
+// alone, with no launch to count them first.
 class BagChunks {
  public:
-  static constexpr int threads = 128;
-
   BagChunks(const gpu::Device& device, const Layout& layout, const BatchView& batch,
             int64_t output_size) {
     const int64_t tiles =
@@ -97,21 +103,20 @@ class BagChunks {
             ? batch.batch_size * layout.tiles
             : lesser(output_size / tile_columns + batch.bag_count,
                      batch.bag_count * divide_up<int64_t>(layout.max_width, tile_columns));
+    // A chunk has at least a bag for each group. It has `usual` bags, unless that makes too few
+    // chunks to keep the device busy.
     const int64_t side_by_side =
         int64_t{4} * device.wave_size /
         greater<int64_t>(lesser<int64_t>(layout.max_width, tile_columns), 16);
     const int64_t usual = side_by_side * device.tuning.wave_lookups /
                           greater(batch.id_count / greater(batch.bag_count, 1), 1);
-    // Many rounds of waves, or the last would leave the device half empty for long.
-    const int64_t busy = tiles / (int64_t{8} * device.processors * device.tuning.busy_waves);
+    const int64_t busy = tiles / (gpu::forward_rounds * device.busy_waves());
     shift_ =
         bits_for(lesser<int64_t>(greater(lesser(usual, busy), side_by_side), device.wave_size));
     count_ = (tiles >> shift_) + layout.tiles;
   }
 
-  int64_t blocks(const gpu::Device& device) const {
-    return grid_for(count_, threads / device.wave_size);
-  }
+  int64_t count() const { return count_; }
 
   template <class Visit>
   ROWGRAD_DEVICE void visit_own(const LookupCall& call, const Visit& visit) const {
@@ -123,8 +128,8 @@ class BagChunks {
         return (batch.feature_bags[feature].tiles_before >> shift_) + tiles;
       return (tiles * batch.batch_size >> shift_) + tiles;
     };
-    ROWGRAD_NO_UNROLL
-    for (int64_t own = wave_in_grid(threads); own < count_; own += waves_in_grid(threads)) {
+    for (int64_t own = wave_in_grid(gpu::block_threads); own < count_;
+         own += waves_in_grid(gpu::block_threads)) {
       const uint32_t feature = search({0, static_cast<uint32_t>(layout.feature_count - 1)},
                                       [&](uint32_t index) { return first_of(index + 1) > own; });
       const FeatureLayout found = read_constant(layout.features + feature);

@@ -1,4 +1,12 @@
-// Takes a chunk's rows through an optimizer.
+// The sink that takes each row through an optimizer. rows.hpp shows which lane holds what.
+//
+// An optimizer has work for each element, and work for each row, such as row-wise Adagrad's square
+// root and division. A row's leader does the latter, so one instruction serves all the turn's rows:
+//
+//   every lane    asks for its quads of the weights and state, and sums those of the gradient
+//   every lane    measures its elements, and the group adds the results across each row
+//   each leader   gets its row's sum, and works out the row's rate
+//   every lane    takes the rates from the leaders, applies the step, rounds and stores
 #pragma once
 
 #include "core/addresser.hpp"
@@ -6,7 +14,7 @@
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// The third state has one value a row, which needs no alignment.
+// The third state is left out. It has one value for each row, which needs no alignment.
 inline bool are_aligned(const Buffers& buffers) {
   return Forms::suits(buffers.weights) && Forms::suits(buffers.state[0]) &&
          Forms::suits(buffers.state[1]);
@@ -23,22 +31,22 @@ void with_method(const Layout& layout, const Step& step, const Visit& visit) {
   is_plain ? visit(Tag<PlainRowwiseAdagrad>{}) : Optimizers::at(layout.optimizer, visit);
 }
 
-// Each row's optimizer object lives in its leader, so one root and one division serve all the rows
-// of a step. Rows that fit one tile are read once and stay in registers. Wider ones take a pass
-// over their tiles for each phase, and past the Shelf sum the gradient again.
-template <class Method, class Chunk>
+// Rows that fit one tile are read once and stay in registers. Wider ones take a pass over their
+// tiles for each phase of the optimizer, and sum the gradient again for the tiles that were not
+// saved.
+template <class Method, bool Lean>
 class ChunkUpdate {
  public:
   ROWGRAD_DEVICE ChunkUpdate(const Buffers& buffers, const TableLayout& table, const Rule& rule,
-                             Chunk& chunk)
+                             RowChunk<Lean>& chunk)
       : buffers_(buffers),
         table_(table),
         rule_(rule),
         chunk_(chunk),
-        weights_(buffers.weights, table.weights, table.width, table.dtype, Chunk::is_lean) {}
+        weights_(buffers.weights, table.weights, table.width, table.dtype, Lean) {}
 
   template <class Shared>
-  ROWGRAD_DEVICE void run(Shared& shelf) {
+  ROWGRAD_DEVICE void run(Shared& saved) {
     if constexpr (row_state_index<Method> >= 0) {
       own_.row_state = as_float(load_if<4>(chunk_.has_row(), row_state()).words[0]);
     }
@@ -47,9 +55,8 @@ class ChunkUpdate {
       const int64_t key = Addresser(table_, buffers_).key(chunk_.has_row() ? chunk_.id() : 0);
       noise_key_ = row_noise_key(rule_, table_, key) + chunk_.own_column();
     }
-    ROWGRAD_NO_UNROLL
     do {
-      take_turn(shelf);
+      take_turn(saved);
     } while (chunk_.next_turn());
     if constexpr (row_state_index<Method> >= 0) {
       store_if<4>(chunk_.is_first_leader(), row_state(), {{as_bits(own_.row_state)}});
@@ -60,10 +67,11 @@ class ChunkUpdate {
   static constexpr bool has_state1 = Method::shape1 == StateShape::element;
   static constexpr bool has_state2 = Method::shape2 == StateShape::element;
   using Tile = Quad[lane_quads];
-  using Starts = Start<Chunk::is_lean>[lane_quads];
+  using Starts = Start<Lean>[lane_quads];
 
+  // Passes 0 and 1 measure, and pass 2 applies the step. Narrow rows do all three in the last.
   template <class Shared>
-  ROWGRAD_DEVICE void take_turn(Shared& shelf) {
+  ROWGRAD_DEVICE void take_turn(Shared& saved) {
     const bool wide = chunk_.tiles() > 1;
     bool is_first_pass = true;
     ROWGRAD_NO_UNROLL
@@ -73,12 +81,12 @@ class ChunkUpdate {
       chunk_.for_each_tile([&](int tile) {
         Starts starts[3];
         Bits weights[lane_quads];
-        // Asked for first, so that they arrive while the gradient is summed.
+        // The rows are asked for first, so that they arrive while the gradient is summed.
         const bool needed = pass > 0 || !Method::opens_with_gradient_alone(rule_);
         fetch(weights_, needed, starts[0], weights);
         if constexpr (has_state1) load_state(0, needed, starts[1], state1_);
         if constexpr (has_state2) load_state(1, needed, starts[2], state2_);
-        sum_gradient(shelf, tile, is_first_pass, pass == 2);
+        sum_gradient(saved, tile, is_first_pass, pass == 2);
         widen(weights_.format.dtype, weights, weight_);
         if (pass == 0 || !wide) measure<0>(tile, earlier);
         if (pass == 1 || !wide) measure<1>(tile, earlier);
@@ -99,13 +107,14 @@ class ChunkUpdate {
 
   ROWGRAD_DEVICE void sum_gradient(gpu::Nothing&, int, bool, bool) { chunk_.gradient(gradient_); }
 
-  ROWGRAD_DEVICE void sum_gradient(Shelf& shelf, int tile, bool is_first_pass, bool is_last_pass) {
-    if (!is_first_pass && tile < Shelf::tiles) {
-      return unrolled<lane_quads>([&](int q) { gradient_[q] = read(shelf.at(tile, q)); });
+  ROWGRAD_DEVICE void sum_gradient(SavedTiles& saved, int tile, bool is_first_pass,
+                                   bool is_last_pass) {
+    if (!is_first_pass && tile < SavedTiles::tiles) {
+      return unrolled<lane_quads>([&](int q) { gradient_[q] = read(saved.at(tile, q)); });
     }
     chunk_.gradient(gradient_);
-    if (is_last_pass || tile >= Shelf::tiles) return;
-    unrolled<lane_quads>([&](int q) { write(shelf.at(tile, q), gradient_[q]); });
+    if (is_last_pass || tile >= SavedTiles::tiles) return;
+    unrolled<lane_quads>([&](int q) { write(saved.at(tile, q), gradient_[q]); });
   }
 
   template <int Index>
@@ -123,13 +132,12 @@ class ChunkUpdate {
 
   ROWGRAD_DEVICE Matrix state(int state_index) const {
     return {buffers_.state[state_index], table_.state[state_index], chunk_.wave_layout.width,
-            DType::fp32, Chunk::is_lean};
+            DType::fp32, Lean};
   }
 
   ROWGRAD_DEVICE void fetch(const Matrix& matrix, bool needed, Starts& starts,
                             Bits (&bits)[lane_quads]) const {
-    chunk_.from_leaders(needed ? chunk_.start_in(matrix, chunk_.id()) : Start<Chunk::is_lean>(),
-                        starts);
+    chunk_.find_rows(matrix, chunk_.id(), starts, needed);
     chunk_.request_rows(matrix, starts, bits);
   }
 
@@ -146,7 +154,8 @@ class ChunkUpdate {
     chunk_.store_rows(matrix, starts, bits);
   }
 
-  // Calls visit(method, element, q, e) for each of this lane's elements.
+  // Calls visit(method, element, q, e) for each of this lane's elements. With `HasSums`, `method`
+  // is the leader's copy of the optimizer, which knows the row's sums.
   template <bool HasSums, class Visit>
   ROWGRAD_DEVICE void for_each_element(const Visit& visit) const {
     unrolled<lane_quads>([&](int q) {
@@ -174,7 +183,9 @@ class ChunkUpdate {
               values[1][q].of[e] = own.second;
             });
       };
-      // Two copies, so that the settings are tested once and not for each element.
+      // The two branches are alike on purpose. Each is compiled knowing the condition, so the
+      // settings are tested once and not for each element. With one copy, row-wise Adagrad with
+      // decay takes 13% more instructions on sm_90.
       const bool is_gradient = Index == 0 && Method::opens_with_gradient_alone(rule_);
       // NOLINTNEXTLINE(bugprone-branch-clone)
       if (is_gradient) {
@@ -202,12 +213,12 @@ class ChunkUpdate {
 
   ROWGRAD_DEVICE void round(Bits (&bits)[lane_quads]) const {
     if (!is_stochastic()) return narrow(weights_.format.dtype, weight_, bits);
-    uint32_t keys[lane_quads];
+    uint32_t noise_keys[lane_quads];
     unrolled<lane_quads>(
-        [&](int q) { keys[q] = chunk_.from_leader(noise_key_, q) + chunk_.column(); });
+        [&](int q) { noise_keys[q] = chunk_.from_leader(noise_key_, q) + chunk_.column(); });
     const auto round_to = [&](auto type) {
       pack_halves(bits, [&](int q, int e) {
-        return round_stochastic(type, weight_[q].of[e], noise(keys[q] + e));
+        return round_stochastic(type, weight_[q].of[e], noise(noise_keys[q] + e));
       });
     };
     weights_.format.dtype == DType::fp16 ? round_to(Tag<Half>{}) : round_to(Tag<BFloat16>{});
@@ -216,10 +227,10 @@ class ChunkUpdate {
   const Buffers& buffers_;
   const TableLayout& table_;
   const Rule rule_;
-  Chunk& chunk_;
+  RowChunk<Lean>& chunk_;
   const Matrix weights_;
 
-  // Of the leader's row.
+  // The optimizer and the noise key of the row that this lane leads.
   Method own_;
   uint32_t noise_key_ = 0;
 
@@ -240,11 +251,11 @@ struct Update {
 
   Buffers buffers;
 
-  template <class Chunk, class Shared>
-  ROWGRAD_DEVICE void take(const Reducer& reducer, const TableLayout& table, Chunk& chunk,
-                           Shared& shelf) const {
+  template <bool Lean, class Shared>
+  ROWGRAD_DEVICE void take(const Reducer& reducer, const TableLayout& table, RowChunk<Lean>& chunk,
+                           Shared& saved) const {
     const Rule rule = optimizes ? reducer.workspace.rules.constant(table.index) : plain_rule();
-    ChunkUpdate<Method, Chunk>(buffers, table, rule, chunk).run(shelf);
+    ChunkUpdate<Method, Lean>(buffers, table, rule, chunk).run(saved);
   }
 };
 

@@ -14,6 +14,9 @@ struct Device {
   int wave_size;
   int processors;
   Tuning tuning;
+
+  // The number of waves that keep the whole device busy.
+  int64_t busy_waves() const { return int64_t{processors} * tuning.busy_waves; }
 };
 
 // HIP refuses a launch of 2^32 threads. Kernels with more work than this loop over it.
@@ -29,8 +32,8 @@ struct Words {
 // Whether what an access touches will soon be wanted again.
 enum class Reuse : uint8_t { likely, unlikely };
 
-// A stable sort by the low `bits` bits of the keys, which are uint32_t or uint64_t. It starts from
-// the first arrays, and may overwrite all four.
+// A stable sort by the low `bits` bits of the sort keys, which are uint32_t or uint64_t. It starts
+// from the first pair of arrays, and may overwrite all four.
 template <class SortKey>
 struct SortJob {
   SortKey* sort_keys[2];
@@ -40,6 +43,7 @@ struct SortJob {
   int result = 0;  // set at once, to the pair in which the sort will end
 };
 
+// The blocks of a kernel that must fit a multiprocessor. It is 1 unless the kernel says otherwise.
 template <class Kernel, class = void>
 inline constexpr int least_blocks = 1;
 template <class Kernel>

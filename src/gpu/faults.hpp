@@ -5,7 +5,7 @@
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// The first to claim the Status fills it in.
+// Returns true to the first thread that asks, which then fills the Status in.
 ROWGRAD_DEVICE bool claim(Status* status) { return atomic_exchange(&status->claimed, 1u) == 0; }
 
 // The first index in [begin, end) at which `is_bad` holds, or -1. The whole wave searches.
@@ -18,8 +18,9 @@ ROWGRAD_DEVICE int32_t find_first(int64_t begin, int64_t end, const Predicate& i
   return -1;
 }
 
-// Threads meet faults in any order, but the first by position must win. So one wave that met any
-// searches the batches again from the start: slow, but a good step pays nothing for it.
+// Threads meet faults in any order, but the report must name the first by position, as the
+// reference does. So one of the waves that met any searches the batches again from the start. That
+// is slow, but a step without faults pays nothing for it.
 ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView* batches,
                                        int32_t count) {
   if (lane() == 0 && layout.alarm != nullptr) *layout.alarm = 1;
@@ -49,25 +50,25 @@ ROWGRAD_DEVICE void report_first_fault(const LayoutView& layout, const BatchView
   }
 }
 
-// An offset, kept inside the ids even if it is bad.
+// Returns where a bag starts, clamped to the ids so that a bad offset leads to no bad access.
 ROWGRAD_DEVICE uint32_t position_of(const BatchView& batch, int64_t bag) {
   return static_cast<uint32_t>(
       greater<int64_t>(0, lesser<int64_t>(offset_at(batch, bag), batch.id_count)));
 }
 
-// Asks for the first cache lines of these ids, one a lane, so that no later turn waits for memory.
+// Each lane asks for one 128-byte line of these ids, so that later turns find them in the cache.
 ROWGRAD_DEVICE void prefetch_ids(const BatchView& batch, Range positions) {
   const int shift = batch.ids_are_int64 ? 3 : 2;
   const uint32_t own = positions.begin + (lane() * 128 >> shift);
   if (own < positions.end) prefetch(static_cast<const char*>(batch.ids) + (uint64_t{own} << shift));
 }
 
-// What one thread has met.
+// The bad data that one thread has met.
 struct Findings {
   uint32_t bad_ids = 0;
   bool bad_offsets = false;
 
-  // Empty if its offsets are bad.
+  // Reads and checks a bag's offsets. A bag with bad offsets is empty.
   ROWGRAD_DEVICE Range bag(const BatchView& batch, int64_t index) {
     const int64_t begin = offset_at(batch, index);
     const int64_t end = offset_at(batch, index + 1);
@@ -78,12 +79,13 @@ struct Findings {
     return {0, 0};
   }
 
-  ROWGRAD_DEVICE void look_at(Range bag, Pooling pooling) {
+  // A feature that is a sequence has a bag for each id.
+  ROWGRAD_DEVICE void check_length(Range bag, Pooling pooling) {
     if (pooling == Pooling::sequence && bag.size() > 1) bad_offsets = true;
   }
 
-  // No bag reads the one offset of an empty batch.
-  ROWGRAD_DEVICE void look_at(const BatchView& batch) {
+  // An empty batch still has one offset, which no bag reads.
+  ROWGRAD_DEVICE void check_if_empty(const BatchView& batch) {
     if (batch.bag_count == 0 && is_bad_offset(batch, 0)) bad_offsets = true;
   }
 

@@ -1,4 +1,4 @@
-// The lookup, with pooling and without. lookups.hpp explains leaders.
+// The forward pass, with pooling and without. Read lookups.hpp first, for leaders and groups.
 #include "gpu/backend.hpp"
 #include "gpu/bags.hpp"
 
@@ -13,8 +13,8 @@ struct OutputView {
   bool fits_cache;  // then it is left there, for whatever reads it next
 };
 
-// Lane k is the leader of row `rows.begin + k`. The groups copy four rows each at a time, and
-// write zeros where there is no lookup or its row has ended.
+// Copies the row of lane k's lookup to row `rows.begin + k` of the output. Each group copies four
+// rows in a turn, and writes zeros where a lookup is absent or its row is narrower than the output.
 template <bool Lean>
 ROWGRAD_DEVICE void copy_rows(const Source& source, const Groups& groups,
                               const Lookup<Lean>& lookup, const Matrix& output, Range rows,
@@ -22,7 +22,6 @@ ROWGRAD_DEVICE void copy_rows(const Source& source, const Groups& groups,
   const Room room = Room::of(source.width - column);
   const auto count = static_cast<int>(rows.size());
   const uint64_t pitch = uint64_t{output.stride} * element_bytes(output.format.dtype);
-  ROWGRAD_NO_UNROLL
   for (int done = 0; done < count; done += 4 * groups.count()) {
     const int first = done + 4 * groups.index();
     Place places[4];
@@ -37,12 +36,21 @@ ROWGRAD_DEVICE void copy_rows(const Source& source, const Groups& groups,
   }
 }
 
-// A wave owns consecutive bags of one feature, in one tile of columns. Its lanes read a bag's
-// offsets each. Then each group of lanes sums a bag at a time, unless none has more than one id.
+// Pools each bag's rows. A wave owns a chunk of bags (see BagChunks), and each group of its lanes
+// sums one bag at a time in registers. So an output has one writer, and needs no atomics. For rows
+// of 64 elements on 32 lanes:
+//
+//             lanes 0-15    lanes 16-31
+//   prepare   lane k reads and checks the offsets of bag k
+//   turn 0    bag 0         bag 1           each through for_each_lookup
+//   turn 1    bag 2         bag 3
+//
+// If no bag of the chunk has more than one id, as in a sequence, that would keep only one load in
+// flight. The wave then copies rows instead, four to a group.
 template <bool Lean>
 struct PoolBags {
   static constexpr const char* name = "pool_bags";
-  static constexpr int threads = BagChunks::threads;
+  static constexpr int threads = gpu::block_threads;
   [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   static constexpr int depth = compiled_tuning.rows_in_flight;
   using Shared = gpu::Nothing;
@@ -79,7 +87,7 @@ struct PoolBags {
     Findings of_offsets;
     const Range own =
         sample < samples.end ? of_offsets.bag(batch, chunk.first_bag + sample) : Range{};
-    of_offsets.look_at(own, chunk.pooling);
+    of_offsets.check_length(own, chunk.pooling);
     call.report(of_offsets, nullptr);
     uint32_t bad_ids = 0;
     if (!is_max && !any(own.size() > 1)) {
@@ -111,6 +119,7 @@ struct PoolBags {
     if (chunk.first_column == 0) call.report({bad_ids}, &call.layout.status->skipped_by_forward);
   }
 
+  // Sums a bag in the order of core/summation.hpp. Most bags are a single run.
   static ROWGRAD_DEVICE Quad pool_sum(const BatchLookups<Lean>& lookups, const Groups& groups,
                                       Range bag, int column, Pooling pooling, uint32_t& bad_ids) {
     int32_t count = 0;
@@ -137,7 +146,9 @@ struct PoolBags {
       for_each_run([&](const Quad& run) { unrolled<4>([&](int e) { runs[e].add(run.of[e]); }); });
       unrolled<4>([&](int e) { sum.of[e] = runs[e].total(); });
     } else {
-      // All the levels fit the same registers if the elements go one at a time.
+      // A bag this long needs every level of the tree. Those fit the lean form's registers only if
+      // the quad's four elements take a pass each. The results rotate into `sum`, since an index
+      // that varies would put it on the stack.
       const uint32_t counted = bad_ids;
       ROWGRAD_NO_UNROLL
       for (int e = 0; e < 4; ++e) {
@@ -154,6 +165,7 @@ struct PoolBags {
     return count > 0 ? sum : Quad::all(0);
   }
 
+  // Also records, for each element, the position of the lookup that won.
   static ROWGRAD_DEVICE Quad pool_max(const BatchLookups<Lean>& lookups, const Groups& groups,
                                       Range bag, int column, Bits& winners, uint32_t& bad_ids) {
     constexpr uint32_t none = ~0u;
@@ -173,11 +185,19 @@ struct PoolBags {
   }
 };
 
-// Without pooling. A wave owns `chunk_size` consecutive ids, and validates some of the offsets.
+// Copies one row for each id, where no feature pools. Bags do not matter here, so a wave owns a
+// chunk of consecutive ids, which may cross features. For rows of 64 elements on 32 lanes:
+//
+//             lanes 0-15    lanes 16-31
+//   prepare   lane k reads and checks id k
+//   turn 0    ids 0-3       ids 4-7         four loads in flight, then four stores
+//   turn 1    ids 8-11      ids 12-15
+//
+// The offsets must still be valid, so the grid's threads check one each.
 template <bool Lean>
 struct GatherRows {
   static constexpr const char* name = "gather_rows";
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
   [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   using Shared = gpu::Nothing;
 
@@ -190,7 +210,7 @@ struct GatherRows {
   ROWGRAD_DEVICE void operator()(Shared&) const {
     const BatchView& batch = call.batch;
     Findings findings;
-    findings.look_at(batch);
+    findings.check_if_empty(batch);
     for (int64_t bag = int64_t{block_index()} * threads + thread_index(); bag < batch.bag_count;
          bag += int64_t{block_count()} * threads) {
       findings.bag(batch, bag);
@@ -239,15 +259,15 @@ void gather(Stream& stream, const LookupCall& call, const OutputView& output, Fo
             bool clears) {
   const gpu::Device& device = stream.device();
   const int64_t ids = call.batch.id_count;
-  const int64_t turn = int64_t{4} * device.wave_size;
-  const int64_t waves = GatherRows<Lean>::threads / device.wave_size;
-  const int64_t usual = turn * device.tuning.wave_lookups / 4 / greater<int64_t>(output.width, 16);
-  const int64_t busy = ids / (int64_t{device.processors} * device.tuning.busy_waves);
+  const int64_t waves = gpu::block_threads / device.wave_size;
+  // A chunk is smaller for wide rows and for small batches, but the grid has a limit.
+  const int64_t usual =
+      int64_t{device.wave_size} * device.tuning.wave_lookups / greater<int64_t>(output.width, 16);
+  const int64_t wanted = greater<int64_t>(lesser(usual, ids / device.busy_waves()), 4);
   const int64_t chunk_size = int64_t{1}
-                             << bits_for(greater(greater<int64_t>(lesser(usual, busy), 4),
-                                                 divide_up(ids, waves * gpu::max_blocks)));
+                             << bits_for(greater(wanted, divide_up(ids, waves * gpu::max_blocks)));
   const int64_t blocks = greater(grid_for(ids, chunk_size * waves),
-                                 grid_for(call.batch.bag_count, 16 * GatherRows<Lean>::threads));
+                                 grid_for(call.batch.bag_count, int64_t{16} * gpu::block_threads));
   stream.launch(blocks,
                 GatherRows<Lean>{call, output, forms, static_cast<uint32_t>(chunk_size), clears});
 }
@@ -273,7 +293,7 @@ void GpuBackend::forward(const Call& call, const void* weights, const BatchView&
         if (layout.unpooled)
           return gather<lean>(stream, lookup_call, view, forms, call.clears_unused_rows);
         const BagChunks chunks(stream.device(), layout, batch, output.size);
-        stream.launch(chunks.blocks(stream.device()),
+        stream.launch(grid_of_waves(stream.device(), chunks.count()),
                       PoolBags<lean>{lookup_call, view, forms, chunks});
       });
 }

@@ -1,4 +1,5 @@
-// The sinks that leave the tables alone: the sparse gradient and the norm.
+// The sinks that leave the tables alone: the sparse gradient and the norm. Both run in ReduceRows,
+// and rows.hpp shows which lane holds what.
 #include <utility>
 
 #include "gpu/backend.hpp"
@@ -8,6 +9,11 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
+// Writes each distinct row's id and gradient at the row's rank, so that the output has no gaps:
+//
+//   rank      0       1       2
+//   ids       3       7       9        each written by the row's leader
+//   values    . . .   . . .   . . .    each quad by the lane that summed it
 struct WriteRows {
   static constexpr const char* name = "write_rows";
   [[maybe_unused]] static constexpr int least_blocks = compiled_tuning.row_blocks;
@@ -25,7 +31,6 @@ struct WriteRows {
     if (values == nullptr) return;
     const SparseRows rows(table, value_starts, stride, max_width);
     const Matrix to(values, rows.rows, table.width, dtype);
-    ROWGRAD_NO_UNROLL
     do {
       chunk.for_each_tile([&](int) {
         Quad sums[lane_quads];
@@ -33,14 +38,14 @@ struct WriteRows {
         Bits bits[lane_quads];
         narrow(dtype, sums, bits);
         Start<false> starts[lane_quads];
-        chunk.from_leaders(chunk.template start_in<false>(to, chunk.rank()), starts);
+        chunk.find_rows(to, chunk.rank(), starts);
         chunk.store_rows(to, starts, bits);
       });
       if (rows.width > table.width) pad(chunk, to, rows.width);
     } while (chunk.next_turn());
   }
 
-  // Writes zeros from the end of the step's rows up to `width`.
+  // Writes zeros from the end of the turn's rows up to `width`.
   template <class Chunk>
   static ROWGRAD_DEVICE void pad(const Chunk& chunk, const Matrix& to, int32_t width) {
     const Groups& groups = chunk.wave_layout.groups;
@@ -56,6 +61,8 @@ struct WriteRows {
   }
 };
 
+// Each lane squares its quads of the gradient, and the group adds them across the row. The leader
+// keeps the sum until the chunk ends, and then the whole wave writes its rows' sums side by side.
 struct SquareRows {
   static constexpr const char* name = "square_rows";
   [[maybe_unused]] static constexpr int least_blocks = compiled_tuning.row_blocks;
@@ -65,7 +72,6 @@ struct SquareRows {
   template <class Chunk, class Shared>
   ROWGRAD_DEVICE void take(const Reducer&, const TableLayout&, Chunk& chunk, Shared&) const {
     float own = 0;
-    ROWGRAD_NO_UNROLL
     do {
       TileSum earlier;
       chunk.for_each_tile([&](int) {
@@ -81,10 +87,15 @@ struct SquareRows {
   }
 };
 
-// One level of the sum over the rows' squares. A thread owns a run.
+// One level of the sum over the rows' squares. A thread adds one run of them in order, so the norm
+// has the reference's bits. The launch is repeated until one value is left:
+//
+//   values    0-63       64-127     128-191
+//   first     thread 0   thread 1   thread 2
+//   second    thread 0 adds those three
 struct AddRuns {
   static constexpr const char* name = "add_runs";
-  static constexpr int threads = 64;
+  static constexpr int threads = 64;  // there are few runs, and small blocks spread them further
   using Shared = gpu::Nothing;
 
   Reducer reducer;
@@ -101,8 +112,8 @@ struct AddRuns {
     const int64_t left = divide_up(rows, rows_per_value) - run * run_length;
     if (left <= 0 && run > 0) return;
     float sum = identity();
-    add_in_order<8>(sum, static_cast<int>(lesser<int64_t>(left, run_length)),
-                    [&](int k) { return values.get(run * run_length + k); });
+    add_in_order<gpu::squares_in_flight>(sum, static_cast<int>(lesser<int64_t>(left, run_length)),
+                                         [&](int k) { return values.get(run * run_length + k); });
     is_last ? write_norm(norm, sum) : sums.set(run, sum);
   }
 };
@@ -123,7 +134,7 @@ void GpuBackend::gradient_norm(const Call& call, const Reduction& reduction,
                                const Norm& result) const {
   Stream stream = open(call);
   const Reducer reducer = prepare(stream, call, reduction, {});
-  // The plan is done with these two arrays.
+  // The sum goes back and forth between two arrays that the plan no longer needs.
   const Workspace& workspace = reducer.workspace;
   AddRuns level{
       reducer,         {reinterpret_cast<float*>(workspace.bag_at.data), workspace.bag_at.size},

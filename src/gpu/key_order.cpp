@@ -1,5 +1,13 @@
-// Two stable sorts: by key, and then by table. The host knows only a bound on the number of rows,
-// so ranks past the last one go to a table past the last.
+// Orders the rows' squares by table and then by key, with two stable sorts. Each small kernel
+// prepares one sort, and a thread owns one of the distinct rows, since all do the same small job:
+//
+//   thread        0       1       2
+//   its row       A:90    A:40    B:50      as table:key, in the order of their slots
+//   KeyRanks      90, 0   40, 1   50, 2     sort key and rank; sorted, the ranks are 1, 2, 0
+//   TableRanks    A, s1   B, s2   A, s0     table and square; sorted, the squares are s1, s0, s2
+//
+// The host knows only a bound on the number of rows, so ranks past the last row go to a table past
+// the last table, and end up behind all others.
 #include "gpu/key_order.hpp"
 
 #include "core/map.hpp"
@@ -7,9 +15,9 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A thread owns a rank among the distinct rows.
+// What the two kernels share.
 struct Ranks {
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
 
   LayoutView layout;
   Workspace workspace;
@@ -34,7 +42,7 @@ struct Ranks {
 
 struct KeyRanks {
   static constexpr const char* name = "key_ranks";
-  static constexpr int threads = Ranks::threads;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   Ranks ranks;
@@ -56,10 +64,10 @@ struct KeyRanks {
   }
 };
 
-// Each payload turns from a rank into its square.
+// It replaces each payload, a rank, with that row's square.
 struct TableRanks {
   static constexpr const char* name = "table_ranks";
-  static constexpr int threads = Ranks::threads;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   Ranks ranks;
@@ -85,7 +93,7 @@ Array<float> order_by_key(Stream& stream, const Call& call, const PlanData& plan
   if (count == 0) return squares;
   const Workspace workspace(call.layout, plan);
   const Ranks ranks{call.layout.view, workspace, plan.serial, static_cast<uint32_t>(count)};
-  const int64_t blocks = grid_for(count, Ranks::threads);
+  const int64_t blocks = grid_for(count, gpu::block_threads);
   Arena arena(plan.workspace.data + workspace.bytes);
 
   gpu::SortJob<uint64_t> by_key{{arena.take<uint64_t>(count), arena.take<uint64_t>(count)},

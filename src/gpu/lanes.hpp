@@ -1,4 +1,4 @@
-// What the lanes of a wave do together.
+// What the lanes of a wave do together: pass values, search, and split into groups that hold a row.
 #pragma once
 
 #include <cstdint>
@@ -28,11 +28,18 @@ ROWGRAD_DEVICE uint32_t waves_in_grid(int threads) {
   return block_count() * (threads / wave_size());
 }
 
+// The number of blocks for so much work. A launch needs at least one.
 inline int64_t grid_for(int64_t work, int64_t per_block, int64_t most = gpu::max_blocks) {
   return greater<int64_t>(1, lesser(divide_up(work, per_block), most));
 }
 
-// Calls visit(0) to visit(Count - 1), as straight code.
+// The number of blocks that hold so many waves.
+inline int64_t grid_of_waves(const gpu::Device& device, int64_t waves) {
+  return grid_for(waves, gpu::block_threads / device.wave_size);
+}
+
+// Calls visit(0) to visit(Count - 1) as straight code. An array stays in registers only if every
+// index into it is a constant, so all loops over such arrays go through here.
 template <int Count, class Visit>
 ROWGRAD_DEVICE void unrolled(const Visit& visit) {
   ROWGRAD_UNROLL
@@ -50,12 +57,14 @@ ROWGRAD_DEVICE T map_words(const T& value, const Change& change) {
   return bit_cast<T>(words);
 }
 
+// Returns the value that lane `source` passed in. The whole wave must call this.
 template <class T>
 ROWGRAD_DEVICE T from_lane(const T& value, int source) {
   return map_words(value, [source](uint32_t word) { return shuffle(word, source); });
 }
 
-// An array in global memory.
+// An array in global memory, whose accesses the simulator checks. `constant` is for an index that
+// all lanes agree on, in an array that this launch does not write.
 template <class T>
 struct Array {
   T* data;
@@ -70,7 +79,7 @@ struct Array {
   ROWGRAD_DEVICE void set(int64_t index, const T& value) const { write(at(index), value); }
 };
 
-// Of positions in the ids, sorted lookups, samples, rows or tasks.
+// A half-open range of positions in the ids, sorted lookups, samples, rows or turns.
 struct Range {
   uint32_t begin;
   uint32_t end;
@@ -78,8 +87,8 @@ struct Range {
   ROWGRAD_DEVICE uint32_t size() const { return end - begin; }
 };
 
-// As first_where, but each lane tries an index, so a million take four loads in turn and not
-// twenty.
+// Returns the first index at which `past` holds, or else the end. Each lane tries one index, so a
+// million indices take four loads one after another, where a binary search takes twenty.
 template <class Predicate>
 ROWGRAD_DEVICE uint32_t search(Range range, const Predicate& past) {
   while (range.begin < range.end) {
@@ -92,15 +101,23 @@ ROWGRAD_DEVICE uint32_t search(Range range, const Predicate& past) {
   return range.end;
 }
 
-// A wave in equal groups of lanes. A lane holds a quad, four adjacent elements, of its group's row.
-// A group is the least power of two that holds the row and has `least_size` lanes, or else the
-// whole wave.
+// Splits a wave into equal groups of lanes, each of which holds one row. A lane holds a quad, which
+// is four adjacent elements. For rows of 64 elements on 32 lanes:
+//
+//   lane            0     1     ...  15      16    17    ...  31
+//   index()         0     0          0       1     1          1
+//   lane_in_group() 0     1          15      0     1          15
+//   columns         0-3   4-7        60-63   0-3   4-7        60-63
+//
+// A group's size is the least power of two that holds the row and is at least `least_size`. A row
+// that is too wide for the whole wave is taken a tile at a time.
 class Groups {
  public:
   ROWGRAD_DEVICE Groups(int32_t width, int least_size)
       : shift_(highest_bit(lesser((width - 1) | (4 * least_size - 1), 4 * wave_size() - 1)) - 1) {}
 
-  // The same, for a whole wave. The compiler then keeps it, and does not work it out in every loop.
+  // Returns the same groups, for the whole wave. nvcc then keeps the size in a register, and does
+  // not work it out in every loop, which saves 3% of the forward pass's instructions on sm_90.
   ROWGRAD_DEVICE Groups pinned() const {
     Groups same = *this;
     same.shift_ = uniform(shift_);
@@ -110,26 +127,27 @@ class Groups {
   ROWGRAD_DEVICE int size() const { return 1 << shift_; }
   ROWGRAD_DEVICE int count() const { return wave_size() >> shift_; }
   ROWGRAD_DEVICE int columns() const { return 4 * size(); }
-  // The stretches of `columns()` in a row.
+  // The number of tiles, each `columns()` wide, that cover a row.
   ROWGRAD_DEVICE uint32_t tiles(int32_t width) const { return ((width - 1) >> (shift_ + 2)) + 1; }
-  // The turns that the groups need for so many rows.
+  // The number of turns that so many rows take, at one row for each group.
   ROWGRAD_DEVICE uint32_t turns(uint32_t rows) const {
     return (rows + count() - 1) >> ((wave_size() == 32 ? 5 : 6) - shift_);
   }
 
-  // Of this lane.
+  // The group that this lane is in, and its place there.
   ROWGRAD_DEVICE int index() const { return lane() >> shift_; }
   ROWGRAD_DEVICE int lane_in_group() const { return lane() & (size() - 1); }
   ROWGRAD_DEVICE int first_lane() const { return lane() - lane_in_group(); }
 
+  // Counts the lanes of this lane's group that vote true.
   ROWGRAD_DEVICE int count_votes(bool vote) const {
     const LaneMask own = ~LaneMask{0} >> (8 * sizeof(LaneMask) - size()) << first_lane();
     return count_bits(ballot(vote) & own);
   }
 
-  // Sums four values over the group, in pairs of neighbours, then pairs of pairs. Lane k gets the
-  // sum of value k % 4: the first two rounds each halve what a lane holds, so it takes 6 shuffles
-  // where four separate sums take 20.
+  // Sums each of four values over the group, in pairs of neighbours and then pairs of pairs. Lane k
+  // gets the sum of value k % 4. In each of the first two rounds a lane gives away half of what it
+  // holds, so this takes 6 shuffles where four separate sums would take 20.
   ROWGRAD_DEVICE float add_across(const float (&values)[4]) const {
     const auto exchange = [](float even, float odd, int distance) {
       const bool is_odd = (lane() & distance) != 0;

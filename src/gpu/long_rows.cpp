@@ -1,5 +1,12 @@
-// The two launches before a reduction's last. They leave the sums of the long rows' runs in the
-// workspace, and add up those of the warm and hot rows.
+// The first two launches of a reduction, which deal with the rows that have many lookups. If one
+// group summed such a row alone, the device would wait for it. So its runs are summed side by side,
+// and the run sums are added afterwards, always in the same order.
+//
+//   lookups of a row    its runs are summed by    and the run sums are added by
+//   under 32            ReduceRows                (there is only one)
+//   32 to 512: long     SumRuns                   ReduceRows
+//   to 16,384: warm     SumRuns                   waves of FinishRuns
+//   more: hot           SumRuns                   blocks of FinishRuns
 #include "gpu/reduce.hpp"
 #include "gpu/scan.hpp"
 #include "gpu/wave_layout.hpp"
@@ -7,11 +14,17 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A group of lanes owns a run, in one tile of columns, and sums it in registers.
+// A group of lanes owns one run in one tile of columns, sums it in registers, and leaves the sum in
+// the workspace. Runs are about equal in cost, so skewed ids cannot unbalance the waves. For rows
+// of 64 elements on 32 lanes:
+//
+//             lanes 0-15      lanes 16-31
+//   turn 0    row 7, run 0    row 7, run 1      each through for_each_lookup
+//   turn 1    row 7, run 2    row 9, run 0
 template <bool Lean>
 struct SumRuns {
   static constexpr const char* name = "sum_runs";
-  static constexpr int threads = Schedule::threads;
+  static constexpr int threads = gpu::block_threads;
   [[maybe_unused]] static constexpr int least_blocks = Lean ? compiled_tuning.sum_blocks : 1;
   using Shared = gpu::Nothing;
 
@@ -22,12 +35,11 @@ struct SumRuns {
     const Workspace& workspace = reducer.workspace;
     if (!reducer.is_current()) return;
     Schedule::take(workspace.run_schedule, [&](uint32_t table, Range chunk) {
-      const TableLayout& laid = read_constant(reducer.layout.tables + table);
-      if (reducer.forms.is_lean(laid) != Lean) return;
-      const Gradients<Lean> gradients(reducer, laid);
+      const TableLayout& table_layout = read_constant(reducer.layout.tables + table);
+      if (reducer.forms.is_lean(table_layout) != Lean) return;
+      const Gradients<Lean> gradients(reducer, table_layout);
       const Groups groups = run_turns.groups(gradients.source.width).pinned();
-      const Range runs{workspace.table_starts.constant(table).runs,
-                       workspace.table_starts.constant(table + 1).runs};
+      const Range runs = workspace.runs_of_table(table);
       const uint32_t turns = groups.turns(runs.size());
       uint32_t tile = chunk.begin / turns;
       uint32_t turn = chunk.begin - tile * turns;
@@ -46,7 +58,7 @@ struct SumRuns {
                         return gradients.lookup_at(lookup, is_inside);
                       });
         if (index < runs.end && column < gradients.source.width) {
-          workspace.partials.set(workspace.partial(row.begin, run.number, column), sum);
+          workspace.run_sums.set(workspace.run_sum_index(row.begin, run.number, column), sum);
         }
         if (++turn == turns) turn = 0, ++tile;
       }
@@ -54,10 +66,19 @@ struct SumRuns {
   }
 };
 
-// The first block readies the tables for the next launch, and counts the step. The others add the
-// sums of runs. A wave owns some columns of a warm row. A block owns some columns of a hot row: a
-// thread adds run_length of the sums for one quad, and then a thread for each quad adds those
-// results in order.
+// Adds the run sums of each warm and hot row, and leaves the total in place of the first of them.
+//
+//   block 0        makes each table's rule, publishes the next launch's schedule, counts the step
+//   other blocks   take the hot rows, 16 columns at a time
+//   their waves    then take the warm rows, with a quad in each lane
+//
+// A hot row has too many run sums for one lane, so the threads of a block share them:
+//
+//                     quad 0    quad 1    quad 2    quad 3
+//   run sums 0-63     thread 0  thread 1  thread 2  thread 3
+//   run sums 64-127   thread 4  thread 5  thread 6  thread 7    and so on to thread 255
+//
+// Threads 0 to 3 then add their columns of those results in order, through shared memory.
 struct FinishRuns {
   static constexpr const char* name = "finish_runs";
   static constexpr int threads = 256;
@@ -69,9 +90,9 @@ struct FinishRuns {
 
   Reducer reducer;
   Preparation preparation;
-  Schedule schedule;    // of the next launch
-  uint32_t sides;       // the blocks that share a hot row
-  uint32_t warm_sides;  // and the waves that share a warm one
+  Schedule schedule;        // of the next launch
+  uint32_t blocks_per_row;  // that share a hot row's columns
+  uint32_t waves_per_row;   // that share a warm row's columns
 
   ROWGRAD_DEVICE void operator()(Shared& shared) const {
     const Workspace& workspace = reducer.workspace;
@@ -80,22 +101,22 @@ struct FinishRuns {
     } else if (block_index() == 0) {
       ready_tables(shared.turns);
     } else if (read_constant(&workspace.header->failed) == 0) {
-      const uint32_t hot_parts = read_constant(&workspace.header->hot_rows) * sides;
+      const uint32_t hot_parts = read_constant(&workspace.header->hot_rows) * blocks_per_row;
       for (uint32_t part = block_index() - 1; part < hot_parts; part += block_count() - 1) {
-        const uint32_t row = workspace.hot_rows.constant(part / sides);
+        const uint32_t row = workspace.hot_rows.constant(part / blocks_per_row);
         const int32_t width = width_of(row);
-        for (uint32_t column = part % sides * 4 * quads; column < static_cast<uint32_t>(width);
-             column += sides * 4 * quads) {
+        for (uint32_t column = part % blocks_per_row * 4 * quads;
+             column < static_cast<uint32_t>(width); column += blocks_per_row * 4 * quads) {
           add_hot(workspace.lookups_of(row), static_cast<int>(column), width, shared.sums);
         }
       }
-      // From the other end of the grid, which has less to do.
+      // Warm rows start from the other end of the grid, whose blocks had fewer hot rows.
       const uint32_t waves = waves_in_grid(threads) - threads / wave_size();
-      const uint32_t warm_parts = read_constant(&workspace.header->warm_rows) * warm_sides;
+      const uint32_t warm_parts = read_constant(&workspace.header->warm_rows) * waves_per_row;
       for (uint32_t part = waves_in_grid(threads) - 1 - wave_in_grid(threads); part < warm_parts;
            part += waves) {
-        const uint32_t row = workspace.warm_rows.constant(part / warm_sides);
-        add_warm(workspace.lookups_of(row), part % warm_sides, width_of(row));
+        const uint32_t row = workspace.warm_rows.constant(part / waves_per_row);
+        add_warm(workspace.lookups_of(row), part % waves_per_row, width_of(row));
       }
     }
   }
@@ -107,13 +128,13 @@ struct FinishRuns {
     return reducer.layout.tables[table].width;
   }
 
-  // Up to run_length of them, from number `first` on.
+  // Adds up to run_length of a row's run sums, from number `first` on.
   ROWGRAD_DEVICE Quad add_runs(Range row, int first, int column) const {
     const Workspace& workspace = reducer.workspace;
     const auto runs = static_cast<int>(divide_up<uint32_t>(row.size(), run_length));
     Quad sum = Quad::all(identity());
-    add_in_order<16>(sum, lesser(runs - first, int{run_length}), [&](int k) {
-      return workspace.partials.get(workspace.partial(row.begin, first + k, column));
+    add_in_order<gpu::run_sums_in_flight>(sum, lesser(runs - first, int{run_length}), [&](int k) {
+      return workspace.run_sums.get(workspace.run_sum_index(row.begin, first + k, column));
     });
     return sum;
   }
@@ -121,14 +142,14 @@ struct FinishRuns {
   ROWGRAD_DEVICE void add_warm(Range row, uint32_t side, int32_t width) const {
     if (row.size() > hot_length) return;
     const Workspace& workspace = reducer.workspace;
-    const auto stride = static_cast<int>(4 * wave_size() * warm_sides);
+    const auto stride = static_cast<int>(4 * wave_size() * waves_per_row);
     for (auto column = static_cast<int>(4 * (side * wave_size() + lane())); column < width;
          column += stride) {
       Quad sum = Quad::all(identity());
       for (uint32_t done = 0; done < row.size(); done += run_of_runs_length) {
         sum += add_runs(row, static_cast<int>(done / run_length), column);
       }
-      workspace.partials.set(workspace.partial(row.begin, 0, column), sum);
+      workspace.run_sums.set(workspace.run_sum_index(row.begin, 0, column), sum);
     }
   }
 
@@ -154,7 +175,7 @@ struct FinishRuns {
     if (!leads) return;
     Quad total;
     unrolled<4>([&](int e) { total.of[e] = totals[e].total(); });
-    workspace.partials.set(workspace.partial(row.begin, 0, column), total);
+    workspace.run_sums.set(workspace.run_sum_index(row.begin, 0, column), total);
   }
 
   ROWGRAD_DEVICE void ready_tables(Scan<uint32_t, threads>& scan) const {
@@ -167,16 +188,16 @@ struct FinishRuns {
       if (preparation.table_starts != nullptr)
         preparation.table_starts[table] = starts.get(table).rows;
       if (!preparation.optimizes || table == tables) continue;
-      const TableLayout& laid = reducer.layout.tables[table];
+      const TableLayout& table_layout = reducer.layout.tables[table];
       Optimizer settings = preparation.settings;
-      if (step.optimizer == nullptr) settings = laid.optimizer;
-      workspace.rules.set(table, make_rule(settings, laid, step));
+      if (step.optimizer == nullptr) settings = table_layout.optimizer;
+      workspace.rules.set(table, make_rule(settings, table_layout, step));
     }
     schedule.publish(scan, workspace.row_schedule, [&](int32_t table) {
       const uint32_t rows = starts.get(table + 1).rows - starts.get(table).rows;
       return applies ? WaveLayout(reducer.layout.tables[table].width).turns(rows) : 0;
     });
-    // After the scan's barrier, since the rules read it.
+    // The count advances only after the barrier in `publish`, since making the rules reads it.
     if (thread_index() == 0 && applies && step.count.address != nullptr) ++*step.count.address;
   }
 };
@@ -205,7 +226,7 @@ Reducer make_reducer(const Layout& layout, const Reduction& reduction) {
     if (address_of(number) != 0) reducer.origin = lesser(reducer.origin, address_of(number));
   }
   reducer.origin -= reducer.origin % 16;
-  bool is_aligned = reducer.workspace.partials.size < UINT32_MAX;
+  bool is_aligned = reducer.workspace.run_sums.size < UINT32_MAX;
   uint32_t bags = 0;
   for (int32_t number = 0; number < reducer.batches; ++number) {
     const BatchView& batch = plan.batches[number];
@@ -228,6 +249,7 @@ Reducer make_reducer(const Layout& layout, const Reduction& reduction) {
 }
 
 Schedule schedule_of_rows(const gpu::Device& device, const Layout& layout, const PlanData& plan) {
+  // The widest table has the fewest rows in a turn, which bounds the number of turns.
   const int group_shift =
       bits_for(greater<int64_t>(divide_up<int64_t>(layout.max_trained_width, 4), lane_quads));
   const int64_t least_rows =
@@ -240,22 +262,24 @@ void finish_runs(Stream& stream, const Call& call, const PlanData& plan, const R
   const Workspace& workspace = reducer.workspace;
   const gpu::Device& device = stream.device();
   stream.mark_unwritten(bytes_of(workspace.row_schedule));
-  const int64_t sides = grid_for(call.layout.max_trained_width, int64_t{4} * FinishRuns::quads, 16);
-  const int64_t warm_sides =
+  const int64_t blocks_per_row =
+      grid_for(call.layout.max_trained_width, int64_t{4} * FinishRuns::quads, 16);
+  const int64_t waves_per_row =
       grid_for(call.layout.max_trained_width, int64_t{4} * device.wave_size, 8);
-  const int64_t blocks =
-      workspace.hot_rows.size * sides + divide_up<int64_t>(workspace.warm_rows.size * warm_sides,
-                                                           FinishRuns::threads / device.wave_size);
-  stream.launch(1 + lesser(blocks, int64_t{8} * device.processors),
-                FinishRuns{reducer, preparation, schedule_of_rows(device, call.layout, plan),
-                           static_cast<uint32_t>(sides), static_cast<uint32_t>(warm_sides)});
+  const int64_t blocks = workspace.hot_rows.size * blocks_per_row +
+                         divide_up<int64_t>(workspace.warm_rows.size * waves_per_row,
+                                            FinishRuns::threads / device.wave_size);
+  stream.launch(
+      1 + lesser(blocks, int64_t{8} * device.processors),
+      FinishRuns{reducer, preparation, schedule_of_rows(device, call.layout, plan),
+                 static_cast<uint32_t>(blocks_per_row), static_cast<uint32_t>(waves_per_row)});
 }
 
 Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
                 const Preparation& preparation) {
   const Reducer reducer = make_reducer(call.layout, reduction);
   const Capacity& size = reduction.plan.size;
-  stream.mark_unwritten(bytes_of(reducer.workspace.partials));
+  stream.mark_unwritten(bytes_of(reducer.workspace.run_sums));
   if (size.ids >= long_length) {
     const RunTurns run_turns(stream.device(), call.layout, size);
     for_each_form(

@@ -1,38 +1,48 @@
-// The loop at the heart of every sum: of a bag's rows, or of a row's gradients.
+// The loop at the heart of every sum: of a bag's rows going forward, and of a row's gradients going
+// backward.
 //
-// One lane, the lookup's leader, reads a lookup, checks it and works out where its row lies. So
-// that work costs one instruction for a whole wave of lookups. The group then takes the lookups
-// from their leaders in order, several at a time, and each lane loads its own quad of each.
+// Before a row can be loaded, its lookup must be read and checked, and its address worked out. If
+// every lane of a group did that, they would all repeat the same work. So each lane does it for a
+// different lookup, whose leader it is, and one instruction serves a whole wave of lookups. The
+// group then takes the addresses from the leaders in order, by shuffles:
+//
+//              lane 0      lane 1      lane 2      ...
+//   prepare    lookup 0    lookup 1    lookup 2          one load of ids, one check
+//   turn 0     quad 0      quad 1      quad 2            of lookups 0 to 3, four loads in flight
+//   turn 1     quad 0      quad 1      quad 2            of lookups 4 to 7
+//
+// Each lane adds its own quads in the order of the lookups, which gives the reference's bits.
 #pragma once
 
 #include "gpu/quads.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
+// What a leader works out: where the lookup's row or gradient starts, and what multiplies it.
 template <bool Lean>
 struct Lookup {
-  Start<Lean> start{};  // nowhere, if it takes no part
+  Start<Lean> start{};  // absent if the lookup takes no part, as with padding or a bad id
   float scale = 1;
 };
 
-// Where lookups lie, and what is done to them as they are loaded.
+// The rows that lookups point into, and what is done to their values as they are loaded.
 struct Source {
   uintptr_t origin;
   Format format;  // whole if the origin and the width allow it
   int32_t width;
   bool scales;  // if not, every lookup's scale is 1
   Unscale unscale;
+  // The vote tells the compiler that all lanes agree. Room::of says what that saves.
   bool changes_values = any(scales || !unscale.changes_nothing());
 
-  // The whole wave calls this with its lookups.
+  // The whole wave calls this. One misaligned row makes all lanes load single elements.
   template <bool Lean>
   ROWGRAD_DEVICE Format format_of(const Lookup<Lean>& own) const {
     return {format.dtype, Lean || (format.is_whole && !any(own.start.is_odd()))};
   }
 
   ROWGRAD_DEVICE uintptr_t origin_at(int column) const {
-    return opaque_address(origin +
-                          uint64_t{element_bytes(format.dtype)} * static_cast<uint32_t>(column));
+    return address_of_column(origin, format.dtype, column);
   }
 };
 
@@ -44,7 +54,7 @@ ROWGRAD_DEVICE void unscale(const Unscale& by, Quad (&values)[S]) {
       [&](int q) { unrolled<4>([&](int e) { values[q].of[e] = unscaled(values[q].of[e], by); }); });
 }
 
-// What is done to lookups that have been loaded. The whole wave calls scale_of(quad).
+// Applies the loss scale and the lookups' own scales. The whole wave calls scale_of(quad).
 template <int S, class ScaleOf>
 ROWGRAD_DEVICE void adjust(const Source& source, Quad (&values)[S], const ScaleOf& scale_of) {
   if (!source.changes_values) return;
@@ -52,8 +62,8 @@ ROWGRAD_DEVICE void adjust(const Source& source, Quad (&values)[S], const ScaleO
   if (source.scales) unrolled<S>([&](int q) { values[q] *= scale_of(q); });
 }
 
-// Each lane brings the lookup that it is leader of, and loads those of the lanes from `leader` on,
-// each from the lane's own origin. Says where each came from.
+// Loads this lane's quad for each of the lookups that lanes `leader` to `leader + S - 1` have
+// prepared. Every lane passes its own lookup in. `places` tells afterwards which were present.
 template <bool Lean, int S>
 ROWGRAD_DEVICE void load_lookups(const Source& source, const Lookup<Lean>& own, int leader,
                                  uintptr_t origin, const Room& room, Place (&places)[S],
@@ -65,19 +75,19 @@ ROWGRAD_DEVICE void load_lookups(const Source& source, const Lookup<Lean>& own, 
   adjust(source, values, [&](int q) { return from_lane(own.scale, leader + q); });
 }
 
-// Each group walks a range of lookups, which may be empty, for the quad at `column`. The whole wave
-// calls lookup_at(position, is_inside), and each lane visit(position, quad) for the lookups that
-// take part, in order. A group has at least `Depth` lanes.
+// Each group walks its own range of lookups, which may be empty, and each lane loads the quad at
+// its `column`. The whole wave calls lookup_at(position, is_inside) to prepare lookups. Each lane
+// then calls visit(position, quad), in order, for those that take part. A group must have at least
+// `Depth` lanes.
 template <int Depth, class LookupAt, class Visit>
 ROWGRAD_DEVICE void for_each_lookup(const Source& source, const Groups& groups, Range range,
                                     int column, const LookupAt& lookup_at, const Visit& visit) {
   constexpr bool lean = std::is_same_v<decltype(lookup_at(0u, false)), Lookup<true>>;
-  // Lanes past the end of a lean row repeat its last quad.
+  // Lanes past the end of a lean row load its last quad again, so that they need no test.
   const uintptr_t origin = source.origin_at(lean ? lesser(column, source.width - 4) : column);
   const Room room = lean ? Room::whole() : Room::of(source.width - column);
   uint32_t first = range.begin;
   int left = static_cast<int>(range.size());
-  ROWGRAD_NO_UNROLL
   do {
     const bool is_inside = groups.lane_in_group() < left;
     const auto own = lookup_at(first + groups.lane_in_group(), is_inside);
@@ -85,11 +95,10 @@ ROWGRAD_DEVICE void for_each_lookup(const Source& source, const Groups& groups, 
     int leader = groups.first_lane();
     const auto position = [&](int k) { return first + (leader - groups.first_lane()) + k; };
 
-    // While every group has lookups left that need no arithmetic, no load needs a test.
+    // The fast path, for as long as every group has `Depth` more lookups, all present and unscaled.
     const auto walk_plainly = [&](auto constant) {
       constexpr DType dtype = decltype(constant)::value;
       constexpr int bytes = dtype == DType::fp32 ? 16 : 8;
-      ROWGRAD_NO_UNROLL
       for (; !any(leader + Depth > end); leader += Depth) {
         Bits bits[Depth];
         unrolled<Depth>([&](int k) {
@@ -107,7 +116,7 @@ ROWGRAD_DEVICE void for_each_lookup(const Source& source, const Groups& groups, 
       }
     }
 
-    ROWGRAD_NO_UNROLL
+    // The general path takes whatever is left.
     for (; any(leader < end); leader += 4) {
       Place places[4];
       Quad values[4];
@@ -121,7 +130,7 @@ ROWGRAD_DEVICE void for_each_lookup(const Source& source, const Groups& groups, 
   } while (any(left > 0));
 }
 
-// For a range of at most one run.
+// Sums a range of at most one run. The order of a longer sum is a tree: see core/summation.hpp.
 template <int Depth, class LookupAt>
 ROWGRAD_DEVICE Quad sum_lookups(const Source& source, const Groups& groups, Range range, int column,
                                 const LookupAt& lookup_at) {

@@ -1,4 +1,12 @@
-// The map's three stages, a launch for each, and the flush of a cache.
+// The map's three stages, with a launch for each, and the flush of a cache. The stages themselves
+// are in core/map_*-inl.h, which the CPU shares, and docs/map.md explains them.
+//
+//                 wave 0        wave 1        wave 2
+//   FindKeys      positions     positions     positions     a lane looks up one key at a time
+//   ChooseSlots   block 0 has table 0, block 1 table 1      picks slots for the keys that missed
+//   CommitKeys    positions     positions     positions     enters them, and fills their rows
+//
+// Nothing is final before the last launch, so a call that fails can leave every map as it was.
 #include "core/map.hpp"
 
 #include "gpu/backend.hpp"
@@ -11,6 +19,7 @@ constexpr int team_size = 512;
 ROWGRAD_DEVICE int team_rank() { return thread_index(); }
 ROWGRAD_DEVICE void sync_team() { sync_block(); }
 
+// The wave copies `place` to `keep`, and then `fetch` to `place`. Either of those may be null.
 template <int Bytes>
 ROWGRAD_DEVICE void swap_words(std::byte* place, std::byte* keep, const std::byte* fetch,
                                int64_t bytes) {
@@ -42,14 +51,14 @@ ROWGRAD_DEVICE void swap_in(std::byte* place, std::byte* keep, const std::byte* 
 #include "core/map_rows-inl.h"
 // clang-format on
 
-// The batch's positions, cut into a chunk_size for each wave.
+// The batch's positions, cut into a chunk for each wave.
 struct PositionChunks {
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
 
   MapJob job;
   uint32_t chunk_size;
 
-  // Calls visit(feature, begin, end) as for_each_feature_in does, for this wave's chunk_size.
+  // Calls visit(feature, begin, end) for each feature that has positions in this wave's chunk.
   template <class Visit>
   ROWGRAD_DEVICE void for_each_feature(const Visit& visit) const {
     const uint64_t first = uint64_t{wave_in_grid(threads)} * chunk_size;
@@ -64,11 +73,17 @@ struct PositionChunks {
   }
 };
 
-// A wave owns a chunk_size of positions, a lane one at a time, and validates an equal part of the
-// offsets. Bad data is only noted: `forward` and `plan` meet it again, and report it.
+// A wave owns a chunk of positions, so neighbouring lanes read neighbouring ids:
+//
+//             lane 0        lane 1        ...
+//   turn 0    position 0    position 1          each finds its key's slot, or lists it as missed
+//   turn 1    position 32   position 33
+//
+// The threads also validate the offsets. Bad data is only noted here, since `forward` and `plan`
+// meet it again and report it.
 struct FindKeys {
   static constexpr const char* name = "find_keys";
-  static constexpr int threads = PositionChunks::threads;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   PositionChunks chunks;
@@ -117,7 +132,8 @@ struct FindKeys {
   }
 };
 
-// A block owns a table.
+// A block owns a table, since its threads must agree on which keys are new and which slots to
+// evict. They do that through shared memory and barriers, which no larger unit has.
 struct ChooseSlots {
   static constexpr const char* name = "choose_slots";
   static constexpr int threads = team_size;
@@ -137,11 +153,17 @@ struct ChooseSlots {
   }
 };
 
-// A wave owns a chunk_size of positions again. A lane commits the arrival that its position leads,
-// and the whole wave then fills each of their rows in turn. The last waves also close the tables.
+// A wave owns the same chunk of positions as in FindKeys. Entering a key is one lane's job, but
+// filling a row is quicker for a whole wave:
+//
+//             lane 0     lane 1     lane 2     lane 3
+//   commit    (a hit)    new key    (a hit)    new key
+//   fill      all lanes fill the row of lane 1's key, and then that of lane 3's
+//
+// The last waves of the grid also finish one table each.
 struct CommitKeys {
   static constexpr const char* name = "commit_keys";
-  static constexpr int threads = PositionChunks::threads;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   PositionChunks chunks;
@@ -230,10 +252,14 @@ struct CommitKeys {
   }
 };
 
-// A wave owns a slot of one table at a time.
+// Writes a cache's changed rows back to their home. A wave owns one slot at a time, and its lanes
+// copy the row side by side:
+//
+//   slot   1   2   3   4   5   6
+//   wave   0   1   2   0   1   2     with three waves in the grid
 struct FlushRows {
   static constexpr const char* name = "flush_rows";
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   MappedTables tables;
@@ -250,10 +276,6 @@ struct FlushRows {
   }
 };
 
-int64_t busy_waves(const gpu::Device& device) {
-  return int64_t{device.processors} * device.tuning.busy_waves;
-}
-
 }  // namespace
 
 void GpuBackend::map_keys(const Call& call, const MapRequest& request) const {
@@ -261,18 +283,17 @@ void GpuBackend::map_keys(const Call& call, const MapRequest& request) const {
   const gpu::Device& device = stream.device();
   const MapJob job(call, request);
   const int64_t ids = request.batch.id_count;
-  // Short chunks spread a small batch over the device, and long ones share the cost of starting.
-  const int64_t turns = lesser<int64_t>(ids / (busy_waves(device) * device.wave_size) + 1, 16);
+  // Small chunks spread a small batch over the device, and large ones share the cost of starting.
+  const int64_t turns = lesser<int64_t>(ids / (device.busy_waves() * device.wave_size) + 1, 16);
   const PositionChunks chunks{job, static_cast<uint32_t>(turns * device.wave_size)};
   const int64_t waves = divide_up<int64_t>(ids, chunks.chunk_size);
-  const int64_t in_block = PositionChunks::threads / device.wave_size;
 
   stream.mark_unwritten({request.workspace, job.workspace.bytes});
   stream.zero(job.workspace.header, job.workspace.zeroed_bytes);
-  stream.launch(grid_for(waves, in_block), FindKeys{chunks, call.layout.has_sequences});
+  stream.launch(grid_of_waves(device, waves), FindKeys{chunks, call.layout.has_sequences});
   if (!job.changes_map) return;
   stream.launch(job.layout.table_count, ChooseSlots{job});
-  stream.launch(grid_for(waves + job.layout.table_count, in_block), CommitKeys{chunks});
+  stream.launch(grid_of_waves(device, waves + job.layout.table_count), CommitKeys{chunks});
 }
 
 void GpuBackend::flush(const Call& call, const Storage& storage, const Storage& home) const {
@@ -280,8 +301,8 @@ void GpuBackend::flush(const Call& call, const Storage& storage, const Storage& 
   for (int32_t table = 0; table < call.layout.view.table_count; ++table) {
     const MappingLayout& mapping = call.layout.mappings[table];
     if (!mapping.is_cached) continue;
-    const int64_t waves = lesser<int64_t>(mapping.maps[0].capacity, busy_waves(stream.device()));
-    stream.launch(grid_for(waves, FlushRows::threads / stream.device().wave_size),
+    const int64_t waves = lesser<int64_t>(mapping.maps[0].capacity, stream.device().busy_waves());
+    stream.launch(grid_of_waves(stream.device(), waves),
                   FlushRows{{call.layout, storage, home}, table});
   }
 }

@@ -1,6 +1,17 @@
-// The second half of a plan: from sorted lookups to the lists of distinct rows and of runs. The
-// lookups are cut into chunks, which are counted; a running sum then says where each writes its
-// part.
+// The second half of a plan: from sorted lookups to the lists of distinct rows and of runs.
+//
+// A wave owns a chunk of the sorted lookups, and each lane compares one sort key with the one
+// before. A wave cannot know where its part of a list starts until those before it have counted
+// theirs, so there are three launches:
+//
+//                  wave 0         wave 1         wave 2
+//   sort keys      3  3  7  9     9  9  12 15    15 20 20 21
+//   starts a row   x     x  x           x  x        x     x
+//   CountRows      3              2              2
+//   AddCounts      0              3              5              one block
+//   ListRows       0     2  3           6  7        9     11    is row_starts
+//
+// The runs of long rows are counted and listed in the same way, at the same time.
 #include "gpu/backend.hpp"
 #include "gpu/key_order.hpp"
 #include "gpu/scan.hpp"
@@ -9,23 +20,23 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// The lookups that take no part come last, and are listed as one more row, which nothing reads.
+// The walk that CountRows and ListRows share. Lookups that take no part have the greatest sort key,
+// so they come last, where nothing reads them.
 struct SortedChunks {
-  static constexpr int depth = 4;  // loads of a lane in flight
+  static constexpr int depth = gpu::sort_keys_in_flight;
 
   LayoutView layout;
   Workspace workspace;
   uint32_t lookups;
-  uint32_t chunk_size;  // a multiple of depth waves
+  uint32_t chunk_size;  // a multiple of depth * wave_size()
 
   ROWGRAD_INLINE uint32_t count() const { return divide_up(lookups, chunk_size); }
   ROWGRAD_DEVICE Range chunk(uint32_t index) const {
     return {index * chunk_size, lesser(index * chunk_size + chunk_size, lookups)};
   }
 
-  // The whole wave walks a part of a chunk, counting on from `at`. One lane calls on_row(row,
-  // start) for each row that starts there, and on_run(index, Run) for each run that is listed
-  // there.
+  // The whole wave walks a range within a chunk, and counts on from `at`. One lane calls
+  // on_row(row, start) for each row that starts there, and on_run(index, Run) for each run.
   template <class SortKey, class OnRow, class OnRun>
   ROWGRAD_DEVICE Counts walk(Range range, Counts at, const OnRow& on_row,
                              const OnRun& on_run) const {
@@ -46,7 +57,8 @@ struct SortedChunks {
         const uint32_t own = begin + lane();
         const uint32_t row = at.rows + count_bits(starts & so_far) - 1;
         if (starts_row[k]) on_row(row, own);
-        // A row's first run is listed at the lookup which shows that the row is long.
+        // `earlier` counts the row's lookups before this one. A row's first run is listed at the
+        // lookup which shows that the row is long, and each later run at its own first lookup.
         const uint32_t earlier =
             own - ((starts & so_far) != 0 ? begin + highest_bit(starts & so_far) : row_start);
         const bool lists_run =
@@ -63,6 +75,7 @@ struct SortedChunks {
     return at;
   }
 
+  // Most rows are short, so this searches the nearest lookups first.
   template <class SortKey>
   static ROWGRAD_DEVICE uint32_t start_of_row(const Array<SortKey>& sort_keys, uint32_t lookup) {
     const SortKey sort_key = sort_keys.get(lookup);
@@ -72,12 +85,15 @@ struct SortedChunks {
   }
 };
 
-// A wave owns a chunk. After those, one for each table finds where the table starts, and counts
-// that chunk up to there.
+// Counts what starts in each chunk. The first waves have another job: each finds where one table
+// starts, and counts that chunk up to there, which gives the table's first row and run.
+//
+//   wave   0 ... tables             tables + 1 ...
+//   owns   the start of a table     a chunk
 template <class SortKey>
 struct CountRows {
   static constexpr const char* name = "count_rows";
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   SortedChunks chunks;
@@ -110,7 +126,8 @@ struct CountRows {
   }
 };
 
-// One block turns the counts into starts.
+// One block turns the counts into starts by a running sum, with a thread for each chunk and then
+// for each table. It also publishes the schedule of SumRuns. A plan that met a fault is left empty.
 struct AddCounts {
   static constexpr const char* name = "add_counts";
   static constexpr int threads = 512;
@@ -147,11 +164,12 @@ struct AddCounts {
   }
 };
 
-// A wave owns a chunk. It lists the rows and runs, and gives each lookup its factor.
+// A wave walks its chunk again, and now writes the rows and runs that it counted. It also lists the
+// warm and hot rows, in any order, and gives each lookup its factor.
 template <class SortKey>
 struct ListRows {
   static constexpr const char* name = "list_rows";
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   SortedChunks chunks;
@@ -182,7 +200,7 @@ struct ListRows {
     }
   }
 
-  // Where the sort carried positions, it also puts the bag in their place.
+  // Where the sort carried positions, this also puts the bag in their place.
   ROWGRAD_DEVICE void set_factor(uint32_t lookup) const {
     const Workspace& workspace = chunks.workspace;
     uint32_t position = workspace.bags.get(lookup);
@@ -205,18 +223,16 @@ template <class SortKey>
 void list_rows(Stream& stream, const Layout& layout, const Batches& batches, const PlanData& plan) {
   const gpu::Device& device = stream.device();
   // More chunks would only lengthen the running sum.
-  const int64_t most_chunks =
-      lesser(int64_t{device.processors} * device.tuning.busy_waves, Workspace::most_chunks);
+  const int64_t most_chunks = lesser(device.busy_waves(), Workspace::most_chunks);
   const int64_t chunk_size = round_up<int64_t>(plan.size.ids / most_chunks + 1,
                                                int64_t{2} * SortedChunks::depth * device.wave_size);
   const SortedChunks chunks{layout.view, Workspace(layout, plan),
                             static_cast<uint32_t>(plan.size.ids),
                             static_cast<uint32_t>(chunk_size)};
-  const int64_t waves = CountRows<SortKey>::threads / device.wave_size;
-  stream.launch(grid_for(int64_t{chunks.count()} + layout.view.table_count + 1, waves),
+  stream.launch(grid_of_waves(device, int64_t{chunks.count()} + layout.view.table_count + 1),
                 CountRows<SortKey>{chunks, static_cast<SortKey>(layout.trained_rows)});
   stream.launch(1, AddCounts{chunks, RunTurns(device, layout, plan.size), plan.serial});
-  stream.launch(grid_for(chunks.count(), waves),
+  stream.launch(grid_of_waves(device, chunks.count()),
                 ListRows<SortKey>{chunks, batches, scales(layout, plan)});
 }
 

@@ -7,7 +7,8 @@
 //   ROWGRAD_GPU        the name of the namespace
 //   ROWGRAD_DEVICE     marks an always inlined device function
 //   ROWGRAD_UNROLL     goes before a loop of constant length
-//   ROWGRAD_NO_UNROLL  goes before a loop that must stay one, to spare registers
+//   ROWGRAD_NO_UNROLL  goes before a loop that must stay one. Copies of its body would cost
+//                      registers and code, and add no loads in flight
 //
 // On the device. Grids and blocks have one dimension.
 //
@@ -41,12 +42,11 @@
 //   int count_bits(LaneMask), lowest_bit(LaneMask), highest_bit(LaneMask)    the last two not of 0
 //   void expect(bool, const char* what)   checked only in the simulator
 //
-// So may these, which only steer the compiler:
+// So may these, which only steer the compiler. Each platform says what it gains by them:
 //
-//   uint32_t opaque(uint32_t)             the same value, which it cannot see through
-//   uintptr_t opaque_address(uintptr_t)          the same address, whose sum it may not rearrange
+//   uint32_t opaque(uint32_t)             the same value, which the compiler cannot see through
 //   T* in_global(T*)                      the same pointer, known not to be to shared memory
-//   void either(bool, yes, no)            calls one; all lanes agree, and results start defined
+//   void either(bool, yes, no)            an if-else on which all lanes agree
 //
 // On the host. Every call throws Error if the vendor's does not succeed.
 //
@@ -57,12 +57,11 @@
 //     void launch(int64_t blocks, const Kernel&);    from 1 to max_blocks
 //     void zero(void*, int64_t bytes);
 //     void sort(gpu::SortJob<SortKey>&, Span<std::byte> scratch);
-//     void mark_unwritten(Span<std::byte>);       tells the simulator that this scratch is
-//     unwritten
+//     void mark_unwritten(Span<std::byte>);          the simulator then refuses to read it
 //   };
 //
-// None of these allocates, copies to the host or waits. A Kernel is a struct
-// of at most 4,096 bytes that holds its arguments, with:
+// None of these allocates, copies to the host or waits. A Kernel is a struct of at most 4,096 bytes
+// that holds its arguments, with:
 //
 //   static constexpr const char* name;
 //   static constexpr int threads;         in a block: a multiple of 64

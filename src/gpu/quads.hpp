@@ -1,5 +1,8 @@
-// Loads and stores of four adjacent elements a lane, of any dtype. Each call takes several places,
-// so that their loads are in flight together, and the choice of format is made once for all.
+// Loads and stores of quads, which are four adjacent elements of a row, in any dtype.
+//
+// A load has two halves. `request` starts it and leaves raw Bits, and `widen` waits for them and
+// makes floats. Each call takes several quads, so that their loads are in flight together and the
+// format is tested once for all of them.
 #pragma once
 
 #include "gpu/lanes.hpp"
@@ -26,7 +29,7 @@ struct alignas(16) Quad {
   ROWGRAD_DEVICE float add_pairs() const { return (of[0] + of[1]) + (of[2] + of[3]); }
 };
 
-// A quad as it lies in memory. One of 16-bit elements takes the first two words.
+// A quad as it lies in memory. With 16-bit elements it takes only the first two words.
 using Bits = gpu::Words<16>;
 
 template <int Bytes>
@@ -36,7 +39,7 @@ ROWGRAD_DEVICE Bits pad_bits(const gpu::Words<Bytes>& data) {
   return bits;
 }
 
-// Where a lane's quad lies: so many quads past an address.
+// Where a lane's quad lies: `quads` quads past `origin`. An inactive lane neither loads nor stores.
 struct Place {
   uintptr_t origin;
   uint32_t quads;
@@ -48,7 +51,7 @@ struct Place {
   }
 
   ROWGRAD_DEVICE bool has(int element) const { return is_active && element < count; }
-  // With a constant size, this is one instruction.
+  // The element's size is a constant so that this is one multiply-add.
   template <int ElementBytes>
   ROWGRAD_DEVICE void* address(int element = 0) const {
     return reinterpret_cast<void*>(origin + uint64_t{quads} * (uint64_t{4} * ElementBytes) +
@@ -56,7 +59,12 @@ struct Place {
   }
 };
 
-ROWGRAD_DEVICE uint32_t element_bytes(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
+// Unsigned, so that a product with it needs no sign extension.
+ROWGRAD_DEVICE uint32_t element_bytes(DType dtype) { return dtype_bytes(dtype); }
+
+ROWGRAD_DEVICE uintptr_t address_of_column(uintptr_t origin, DType dtype, int column) {
+  return origin + uint64_t{element_bytes(dtype)} * static_cast<uint32_t>(column);
+}
 
 template <DType Value>
 using Constant = std::integral_constant<DType, Value>;
@@ -73,11 +81,11 @@ struct Format {
   bool is_whole;  // each quad is aligned and lies inside its row, so it moves in one access
 };
 
-// Most kernels come in two forms. The lean one counts on whole quads, and on rows that start within
-// 2^32 quads of their origin, so that an address costs one shuffle and one multiply-add. The other
-// takes the tables that are left.
+// Most kernels are compiled in two forms. The lean form relies on whole quads, and on rows that
+// start within 2^32 quads of their origin, so an address costs one shuffle and one multiply-add.
+// The general form takes the other tables, in a launch of its own.
 struct Forms {
-  bool is_aligned;  // all that the call brings; TableLayout::is_lean has the rest
+  bool is_aligned;  // whether the call's buffers suit it; TableLayout::is_lean covers the table
 
   static bool suits(const void* data, int64_t stride = 0) {
     return reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride % 4 == 0;
@@ -97,16 +105,19 @@ void for_each_form(const Layout& layout, const IsLean& is_lean, const Visit& vis
   if (needed[0]) visit(std::false_type{});
 }
 
-// What is left of a row from a lane's quad on.
+// How much of a row is left from a lane's quad on.
 struct Room {
-  int count;
-  uint32_t limit;  // 0 if nothing is, so that one comparison tests both that and a lean Start
+  int count;       // in elements
+  uint32_t limit;  // 0 if none, else ~0, so `start < limit` tests for both a row and a column
 
   static ROWGRAD_DEVICE Room whole() { return {4, ~0u}; }
+  // `opaque` keeps the compiler from splitting that test in two again. Without it and the votes in
+  // Source and Gradients, updates take up to 5% more instructions on sm_90.
   static ROWGRAD_DEVICE Room of(int left) { return {left, opaque(left > 0 ? ~0u : 0)}; }
 };
 
-// Where a row starts, from some origin; or nowhere.
+// Where a row starts, counted from some origin, or by default no row at all. It is what a leader
+// passes to its group, so the lean form keeps it in one word, as a number of quads.
 template <bool Lean>
 class Start {
  public:
@@ -143,7 +154,7 @@ struct Matrix {
   uint32_t stride;
   Format format;
 
-  // `is_whole` spares the test, if it is known to pass.
+  // Pass `is_whole` to skip the test of alignment where it is known to pass.
   ROWGRAD_DEVICE Matrix(const void* base, const RowLayout& rows, int32_t width, DType dtype,
                         bool is_whole = false)
       : origin(reinterpret_cast<uintptr_t>(base) + rows.offset * element_bytes(dtype)),
@@ -156,7 +167,7 @@ struct Matrix {
   }
 };
 
-// What lies past the end of a row loads as zeros. Nothing waits for the loads until `widen`.
+// Starts the loads. What lies past the end of a row loads as zeros.
 template <Reuse Hint, int S>
 ROWGRAD_DEVICE void request(Format format, const Place (&places)[S], Bits (&bits)[S]) {
   const auto each = [&](const auto& load) {
@@ -210,7 +221,7 @@ ROWGRAD_DEVICE void load(Format format, const Place (&places)[S], Quad (&values)
   widen(format.dtype, bits, values);
 }
 
-// Packs what round(quad, element) gives.
+// Packs the 16 bits that round(quad, element) returns for each element.
 template <int S, class Round>
 ROWGRAD_DEVICE void pack_halves(Bits (&bits)[S], const Round& round) {
   unrolled<S>([&](int q) {
@@ -218,7 +229,7 @@ ROWGRAD_DEVICE void pack_halves(Bits (&bits)[S], const Round& round) {
   });
 }
 
-// To nearest.
+// Rounds to the nearest value of `dtype`.
 template <int S>
 ROWGRAD_DEVICE void narrow(DType dtype, const Quad (&values)[S], Bits (&bits)[S]) {
   if (dtype == DType::fp32) {

@@ -1,4 +1,7 @@
-// What every kernel that sums gradients is given, and how its waves find their work.
+// What every kernel that sums gradients is given, and how it finds a sorted lookup's gradient.
+//
+// A reduction is three launches. SumRuns and FinishRuns (long_rows.cpp) sum the rows that have many
+// lookups. ReduceRows (rows.hpp) then sums the others, and hands every row to a sink.
 #pragma once
 
 #include "gpu/lookups.hpp"
@@ -16,6 +19,7 @@ struct GradientView {
   int32_t batch_size;
 };
 
+// The arguments that the launches of a reduction share.
 struct Reducer {
   LayoutView layout;
   Workspace workspace;
@@ -31,13 +35,13 @@ struct Reducer {
   int32_t batches;
   GradientView gradients[limits::batches];
 
-  // If not, the workspace is someone else's, and nothing may be written.
+  // False if a later plan has taken the workspace. Then nothing may be written.
   ROWGRAD_DEVICE bool is_current() const {
     return read_constant(&workspace.header->serial) == serial;
   }
 };
 
-// The gradient's lookups for one table's sorted lookups.
+// Finds the gradient of each of one table's sorted lookups.
 template <bool Lean>
 class Gradients {
  public:
@@ -59,12 +63,13 @@ class Gradients {
       origin_ = view.start + rows.offset;
       stride_ = static_cast<uint32_t>(rows.stride);
     }
+    // The vote tells the compiler that all lanes agree. Room::of says what that saves.
     is_simple_ = any(stride_ != 0 && !reducer.scales);
   }
 
   ROWGRAD_DEVICE bool may_have_max() const { return !Lean && reducer_.has_max; }
 
-  // Not under max pooling. `column` is added to its start.
+  // Prepares the sorted lookup at `index`, to be read from `column` on. It is not for max pooling.
   ROWGRAD_DEVICE Lookup<Lean> lookup_at(uint32_t index, bool is_inside, int column = 0) const {
     if (!is_inside) return {};
     const Workspace& workspace = reducer_.workspace;
@@ -79,14 +84,15 @@ class Gradients {
     return lookup;
   }
 
-  // From the origin to the gradient of a bag of this table, in the lean form.
+  // The distance from the origin to a bag's gradient, in quads. The tuned HIP kernels use it.
   ROWGRAD_DEVICE uint32_t quads_before(uint32_t bag) const {
     if (stride_ != 0) return static_cast<uint32_t>(origin_ >> 2) + bag * (stride_ / 4);
     const Bag found = find(bag);
     return static_cast<uint32_t>((found.view.start + first_element(found, found.view.stride)) >> 2);
   }
 
-  // Where some feature takes the maximum, each lane goes its own way, a lookup at a time.
+  // The sum for a plan in which some feature takes the maximum. An element then gets a gradient
+  // only from the lookup that won it. Each lane works alone, one lookup at a time.
   ROWGRAD_DEVICE Quad sum_winners(Range lookups, int column) const {
     Quad sum = Quad::all(identity());
     const int count = source.width - column;
@@ -140,11 +146,11 @@ class Gradients {
             number};
   }
 
-  // A feature's rows, numbered as the batch's bags are.
+  // Where a feature's gradients lie, as rows that are numbered like the batch's bags.
   ROWGRAD_DEVICE RowLayout rows_in(const GradientView& view, int32_t feature,
                                    uint32_t stride) const {
     if (reducer_.unpooled) return {0, stride};
-    if (__builtin_expect(view.feature_bags != nullptr, 0)) {
+    if (view.feature_bags != nullptr) {
       const RowLayout rows = rows_of(reducer_.layout, view.feature_bags, feature, stride);
       return {rows.offset - view.feature_bags[feature].first_bag * rows.stride, rows.stride};
     }
@@ -157,16 +163,17 @@ class Gradients {
   }
 
   const Reducer& reducer_;
-  // Where all the lookups are of one feature in one batch, their gradients lie at equal distances.
+  // If all the table's lookups are of one feature in one batch, their gradients lie at equal
+  // distances, and no lookup has to search for its feature. Otherwise stride_ is 0.
   int64_t origin_ = 0;
   uint32_t stride_ = 0;
-  bool is_simple_;  // they do, and have no factors
+  bool is_simple_;  // they lie at equal distances, and have no factors
 };
 
-// Its `forms` cover the gradients.
+// The result's `forms` say whether the gradients suit the lean form.
 Reducer make_reducer(const Layout& layout, const Reduction& reduction);
 
-// Of the last launch, whose tasks are steps: see wave_layout.hpp.
+// The schedule of the last launch, whose turns wave_layout.hpp describes.
 Schedule schedule_of_rows(const gpu::Device& device, const Layout& layout, const PlanData& plan);
 
 // What the last kernel of a reduction needs done beforehand.
@@ -174,15 +181,15 @@ struct Preparation {
   bool optimizes = false;  // make the tables' rules from `step`, and count it
   Step step{};
   int64_t* table_starts = nullptr;  // optional: gets a copy of the plan's
-  // A kernel cannot follow the step's pointer.
+  // A copy, since a kernel cannot follow the step's pointer to host memory.
   Optimizer settings = step.optimizer != nullptr ? *step.optimizer : Optimizer{};
 };
 
-// Sums the runs of the long rows, and cuts each table's rows into steps.
+// Makes the first two launches of a reduction.
 Reducer prepare(Stream& stream, const Call& call, const Reduction& reduction,
                 const Preparation& preparation);
 
-// All of that but the sums of the runs, for a caller that has its own kernel for those.
+// Makes only the second, for a caller that sums the runs with its own kernel.
 void finish_runs(Stream& stream, const Call& call, const PlanData& plan, const Reducer& reducer,
                  const Preparation& preparation);
 

@@ -1,4 +1,15 @@
-// The last kernel of every reduction: it sums each distinct row and hands it to a sink.
+// The last kernel of every reduction: it sums each distinct row's gradient and hands it to a sink.
+//
+// A wave owns a chunk of consecutive rows of one table, so each row has one writer and needs no
+// atomics. Most rows have only a lookup or two, so what counts is the work for each row. Every lane
+// therefore prepares a different row, as its leader. For rows of 128 elements on 32 lanes:
+//
+//             lane 0    lane 1    lane 2    lane 3    lane 4    ...    lane 31
+//   prepare   row 0     row 1     row 2     row 3     row 4            row 31
+//   turn 0    every lane holds its quad of rows 0 to 3, which lanes 0 to 3 lead
+//   turn 1    every lane holds its quad of rows 4 to 7, which lanes 4 to 7 lead
+//
+// wave_layout.hpp has the other widths.
 #pragma once
 
 #include "gpu/reduce.hpp"
@@ -24,53 +35,11 @@ class TileSum {
   float digit_ = 0;
 };
 
-// How the quads of a turn reach their leaders and their rows. The tuned HIP kernel has its own
-// way.
-struct GroupLanes {
-  template <class T>
-  static ROWGRAD_DEVICE T from(const T& value, int leader) {
-    return from_lane(value, leader);
-  }
-
-  static ROWGRAD_DEVICE float add_across(const Groups& groups, const float (&values)[lane_quads]) {
-    return groups.add_across(values);
-  }
-
-  template <Reuse Hint, bool Near>
-  static ROWGRAD_DEVICE void request(const Columns& columns, uintptr_t origin, Format format,
-                                     const Start<Near> (&starts)[lane_quads],
-                                     Bits (&bits)[lane_quads]) {
-    Place places[lane_quads];
-    find(columns, origin, format.dtype, starts, places);
-    ROWGRAD_GPU::request<Hint>(format, places, bits);
-  }
-
-  template <Reuse Hint, bool Near>
-  static ROWGRAD_DEVICE void store(const Columns& columns, uintptr_t origin, Format format,
-                                   const Start<Near> (&starts)[lane_quads],
-                                   const Bits (&bits)[lane_quads]) {
-    Place places[lane_quads];
-    find(columns, origin, format.dtype, starts, places);
-    ROWGRAD_GPU::store<Hint>(format, places, bits);
-  }
-
- private:
-  template <bool Near>
-  static ROWGRAD_DEVICE void find(const Columns& columns, uintptr_t origin, DType dtype,
-                                  const Start<Near> (&starts)[lane_quads],
-                                  Place (&places)[lane_quads]) {
-    const uintptr_t own = opaque_address(origin + uint64_t{element_bytes(dtype)} *
-                                                      static_cast<uint32_t>(columns.first));
-    unrolled<lane_quads>([&](int q) { places[q] = starts[q].place(own, dtype, columns.rooms[q]); });
-  }
-};
-
-// Consecutive distinct rows of one table, which a wave takes in turns: see wave_layout.hpp. The
-// lean form takes only rows that fit one tile.
-template <bool Lean, class Lanes = GroupLanes>
+// A chunk of rows, as one lane sees it. A sink goes through its turns, and in each asks for the
+// gradient. The lean form takes only rows that fit one tile.
+template <bool Lean>
 class RowChunk {
  public:
-  static constexpr bool is_lean = Lean;
   using Tile = Quad[lane_quads];
 
   const WaveLayout& wave_layout;
@@ -95,31 +64,36 @@ class RowChunk {
 
   ROWGRAD_DEVICE int tiles() const { return Lean ? 1 : wave_layout.tiles(); }
 
-  // These are of the row whose leader this lane is.
+  // The next few describe the row that this lane leads.
   ROWGRAD_DEVICE bool has_row() const { return lookups_ > 0; }
-  // A row that takes several quads has several leaders. The first writes what the row has one of.
+  // A row that takes several quads has several leaders. Only the first writes the row's own values.
   ROWGRAD_DEVICE bool is_first_leader() const { return has_row() && own_column() == 0; }
   ROWGRAD_DEVICE int own_column() const { return wave_layout.quad_column(lane()); }
   ROWGRAD_DEVICE bool is_in_turn() const { return lanes_to_go_ < lane_quads; }
   ROWGRAD_DEVICE int64_t id() const { return Lean ? int64_t{static_cast<uint32_t>(id_)} : id_; }
-  // Among the distinct rows of all tables.
+  // The row's place among the distinct rows of all tables.
   ROWGRAD_DEVICE uint32_t rank() const { return rank_; }
-  // Of the quad, if the row is number `row` of the matrix.
-  template <bool Near = Lean>
-  ROWGRAD_DEVICE Start<Near> start_in(const Matrix& matrix, int64_t row) const {
-    return has_row() ? Start<Near>(row * matrix.stride + own_column()) : Start<Near>();
+  // Every leader passes its row's number in the matrix, and every lane gets the starts of the four
+  // quads that it holds in this turn.
+  template <bool IsLean>
+  ROWGRAD_DEVICE void find_rows(const Matrix& matrix, int64_t row,
+                                Start<IsLean> (&starts)[lane_quads], bool is_needed = true) const {
+    const auto own = is_needed && has_row() ? Start<IsLean>(row * matrix.stride + own_column())
+                                            : Start<IsLean>();
+    from_leaders(own, starts);
   }
 
-  // Returns whether there is another.
+  // Moves on, and returns whether the chunk has another turn.
   ROWGRAD_DEVICE bool next_turn() {
     leader_ += lane_quads;
     lanes_to_go_ -= lane_quads;
     return any(is_in_turn() && has_row());
   }
 
+  // Returns the value that the leader of this quad passed in.
   template <class T>
   ROWGRAD_DEVICE T from_leader(const T& value, int quad) const {
-    return Lanes::from(value, leader_ + quad);
+    return from_lane(value, leader_ + quad);
   }
 
   // Calls visit(tile) at each tile of the turn's rows.
@@ -132,29 +106,27 @@ class RowChunk {
     }
   }
 
-  // From the start of a quad to this lane's quad.
+  // From the column at which a leader's quad starts to this lane's part of it.
   ROWGRAD_DEVICE int column() const { return columns_.first; }
 
-  template <bool Near>
-  ROWGRAD_DEVICE void from_leaders(const Start<Near>& own,
-                                   Start<Near> (&starts)[lane_quads]) const {
-    unrolled<lane_quads>([&](int q) { starts[q] = from_leader(own, q); });
-  }
-
-  template <bool Near>
-  ROWGRAD_DEVICE void request_rows(const Matrix& matrix, const Start<Near> (&starts)[lane_quads],
+  // Rows and their state are touched once in a step, so the cache may drop them first.
+  ROWGRAD_DEVICE void request_rows(const Matrix& matrix, const Start<Lean> (&starts)[lane_quads],
                                    Bits (&bits)[lane_quads]) const {
-    Lanes::template request<Reuse::unlikely>(columns_, matrix.origin, matrix.format, starts, bits);
+    Place places[lane_quads];
+    find_places(matrix.origin, matrix.format.dtype, starts, places);
+    request<Reuse::unlikely>(matrix.format, places, bits);
   }
 
-  template <bool Near>
-  ROWGRAD_DEVICE void store_rows(const Matrix& matrix, const Start<Near> (&starts)[lane_quads],
+  template <bool IsLean>
+  ROWGRAD_DEVICE void store_rows(const Matrix& matrix, const Start<IsLean> (&starts)[lane_quads],
                                  const Bits (&bits)[lane_quads]) const {
-    Lanes::template store<Reuse::unlikely>(columns_, matrix.origin, matrix.format, starts, bits);
+    Place places[lane_quads];
+    find_places(matrix.origin, matrix.format.dtype, starts, places);
+    store<Reuse::unlikely>(matrix.format, places, bits);
   }
 
-  // The rows of a turn take their first count together, then their second, and so on. The count of
-  // a long row are the sums of its runs.
+  // Sums the gradients of this turn's rows. The rows load their first lookups together, then their
+  // second, and so on. A long row adds its run sums in place of its lookups.
   ROWGRAD_DEVICE void gradient(Tile& sums) const {
     Start<Lean> starts[lane_quads];
     load_quads(gradients_.source, first_, starts, sums);
@@ -172,25 +144,25 @@ class RowChunk {
       if (((long_rows >> (leader_ + q)) & 1) != 0) sums[q] = Quad::all(identity());
     });
     const uint32_t runs = is_long ? summed_runs(lookups_) : 0;
-    const Source partials{reinterpret_cast<uintptr_t>(workspace_.partials.data),
+    const Source run_sums{reinterpret_cast<uintptr_t>(workspace_.run_sums.data),
                           {DType::fp32, true},
                           wave_layout.width,
                           false,
                           {}};
-    add_rest(partials, {0, runs}, sums, [&](uint32_t run) {
+    add_rest(run_sums, {0, runs}, sums, [&](uint32_t run) {
       return run < runs ? Lookup<Lean>{Start<Lean>(
-                              4 * workspace_.partial(first_lookup_, run, own_column()))}
+                              4 * workspace_.run_sum_index(first_lookup_, run, own_column()))}
                         : Lookup<Lean>{};
     });
   }
 
-  // Gives each leader of the turn the sum of its row's count, over the tiles so far. Past the end
-  // of a lean row the gradient is zero, so its squares need no mask.
+  // Sums `values` across each row, over the tiles so far, and returns the sum to the row's leader.
+  // Past the end of a lean row the gradient is zero, so its squares need no mask.
   ROWGRAD_DEVICE float add_across(Tile& values, bool are_squared_gradient, TileSum& earlier) const {
     if (!Lean || !are_squared_gradient) mask(values);
     float sums[lane_quads];
     unrolled<lane_quads>([&](int q) { sums[q] = values[q].add_pairs(); });
-    float sum = Lanes::add_across(wave_layout.groups, sums);
+    float sum = wave_layout.groups.add_across(sums);
     if (wave_layout.quads_of_row() == 1) return sum;
     sum += shuffle_xor(sum, 1);
     if (wave_layout.quads_of_row() == 2) return sum;
@@ -199,12 +171,28 @@ class RowChunk {
   }
 
  private:
+  template <bool IsLean>
+  ROWGRAD_DEVICE void from_leaders(const Start<IsLean>& own,
+                                   Start<IsLean> (&starts)[lane_quads]) const {
+    unrolled<lane_quads>([&](int q) { starts[q] = from_leader(own, q); });
+  }
+
+  template <bool IsLean>
+  ROWGRAD_DEVICE void find_places(uintptr_t origin, DType dtype,
+                                  const Start<IsLean> (&starts)[lane_quads],
+                                  Place (&places)[lane_quads]) const {
+    const uintptr_t own = address_of_column(origin, dtype, columns_.first);
+    unrolled<lane_quads>(
+        [&](int q) { places[q] = starts[q].place(own, dtype, columns_.rooms[q]); });
+  }
+
   ROWGRAD_DEVICE uint32_t short_lookups() const { return lookups_ < long_length ? lookups_ : 0; }
 
   ROWGRAD_DEVICE Lookup<Lean> lookup(uint32_t number, uint32_t count) const {
     return gradients_.lookup_at(first_lookup_ + number, number < count, own_column());
   }
 
+  // Puts the identity of addition in the elements that lie past the end of their row.
   ROWGRAD_DEVICE void mask(Tile& values) const {
     unrolled<lane_quads>([&](int q) {
       const Room& room = columns_.rooms[q];
@@ -215,19 +203,18 @@ class RowChunk {
   ROWGRAD_DEVICE void load_quads(const Source& source, const Lookup<Lean>& own,
                                  Start<Lean> (&starts)[lane_quads], Tile& values) const {
     from_leaders(own.start, starts);
-    Bits bits[lane_quads];
-    Lanes::template request<Reuse::likely>(columns_, source.origin, source.format_of(own), starts,
-                                           bits);
-    widen(source.format.dtype, bits, values);
+    const Format format = source.format_of(own);
+    Place places[lane_quads];
+    find_places(source.origin, format.dtype, starts, places);
+    load<Reuse::likely>(format, places, values);
     adjust(source, values, [&](int q) { return from_leader(own.scale, q); });
     if (Lean && source.changes_values) mask(values);  // an infinite scale makes NaN of a zero
   }
 
-  // `numbers` are those of the leader's own count.
+  // Each leader passes the numbers of its row's remaining lookups, and prepares one in each round.
   template <class LookupAt>
   ROWGRAD_DEVICE void add_rest(const Source& source, Range numbers, Tile& sums,
                                const LookupAt& lookup_at) const {
-    ROWGRAD_NO_UNROLL
     for (uint32_t number = numbers.begin; any(number < numbers.end); ++number) {
       Start<Lean> starts[lane_quads];
       Tile values;
@@ -245,7 +232,8 @@ class RowChunk {
           from_leader(Range{first_lookup_, first_lookup_ + short_lookups()}, quad);
       const Quad sum =
           gradients_.sum_winners(lookups, columns_.first + wave_layout.quad_column(quad));
-      // By value: clang 19 would pick among addresses, and so put the sums on the stack.
+      // This chooses among values. Given an `if`, clang 19 would choose among addresses, and so put
+      // the sums on the stack.
       unrolled<lane_quads>([&](int q) {
         unrolled<4>([&](int e) { sums[q].of[e] = choose(q == quad, sum.of[e], sums[q].of[e]); });
       });
@@ -255,26 +243,26 @@ class RowChunk {
   const Workspace& workspace_;
   const Gradients<Lean>& gradients_;
 
-  // Of the leader's row.
+  // The row that this lane leads.
   uint32_t rank_;
   int64_t id_ = 0;
   uint32_t first_lookup_ = 0;
   uint32_t lookups_ = 0;
-  Lookup<Lean> first_;  // unless it is long
+  Lookup<Lean> first_;  // prepared ahead, since most rows have no other
 
-  int leader_;            // of the first quad of this lane's group, in this turn
-  uint32_t lanes_to_go_;  // from there to this lane
+  int leader_;            // the lane that leads this group's first quad in this turn
+  uint32_t lanes_to_go_;  // from that lane to this one
   Columns columns_;
 };
 
-// Shared memory in which each thread can leave its first tiles of a wide row's gradient.
-struct Shelf {
+// Shared memory in which each thread keeps the first tiles of a wide row's gradient between passes.
+struct SavedTiles {
   static constexpr int tiles = 2;
 
-  Quad quads[tiles * lane_quads * Schedule::threads];
+  Quad quads[tiles * lane_quads * gpu::block_threads];
 
   ROWGRAD_DEVICE Quad* at(int tile, int quad) {
-    return quads + ((tile * lane_quads + quad) * Schedule::threads + thread_index());
+    return quads + ((tile * lane_quads + quad) * gpu::block_threads + thread_index());
   }
 };
 
@@ -288,36 +276,36 @@ struct RowForms {
   }
 };
 
-// A wave owns consecutive turns. A Sink has a name, the `least_blocks` of its lean kernel, and:
+// The kernel. A Sink has the kernel's `name`, the `least_blocks` of its lean form, and:
 //
-//   void take(const Reducer&, const TableLayout&, Chunk&, Shared&)    for all the turns of a chunk
-template <class Sink, class Chunk>
+//   void take(const Reducer&, const TableLayout&, RowChunk<Lean>&, Shared&)
+template <class Sink, bool Lean>
 struct ReduceRows {
   static constexpr const char* name = Sink::name;
-  static constexpr int threads = Schedule::threads;
-  [[maybe_unused]] static constexpr int least_blocks = Chunk::is_lean ? Sink::least_blocks : 1;
-  using Shared = std::conditional_t<Chunk::is_lean, gpu::Nothing, Shelf>;
+  static constexpr int threads = gpu::block_threads;
+  [[maybe_unused]] static constexpr int least_blocks = Lean ? Sink::least_blocks : 1;
+  using Shared = std::conditional_t<Lean, gpu::Nothing, SavedTiles>;
 
   Reducer reducer;
   RowForms is_lean;
   Sink sink;
 
-  ROWGRAD_DEVICE void operator()(Shared& shelf) const {
+  ROWGRAD_DEVICE void operator()(Shared& saved) const {
     const Workspace& workspace = reducer.workspace;
     if (!reducer.is_current()) return;
     Schedule::take(workspace.row_schedule, [&](uint32_t index, Range turns) {
       const TableLayout& table = read_constant(reducer.layout.tables + index);
-      if (is_lean(table) != Chunk::is_lean) return;
-      const Gradients<Chunk::is_lean> gradients(reducer, table);
+      if (is_lean(table) != Lean) return;
+      const Gradients<Lean> gradients(reducer, table);
       const WaveLayout wave_layout(table.width);
-      const uint32_t first_row = workspace.table_starts.constant(index).rows;
-      Range rest{first_row + turns.begin * wave_layout.rows_in_turn(),
-                 lesser(first_row + turns.end * wave_layout.rows_in_turn(),
-                        workspace.table_starts.constant(index + 1).rows)};
+      const Range rows = workspace.rows_of_table(index);
+      Range rest{rows.begin + turns.begin * wave_layout.rows_in_turn(),
+                 lesser(rows.begin + turns.end * wave_layout.rows_in_turn(), rows.end)};
       while (rest.begin < rest.end) {
         const uint32_t end = lesser(rest.end, rest.begin + wave_layout.rows_in_chunk());
-        Chunk chunk(reducer, gradients, wave_layout, table.first_sort_key, {rest.begin, end});
-        sink.take(reducer, table, chunk, shelf);
+        RowChunk<Lean> chunk(reducer, gradients, wave_layout, table.first_sort_key,
+                             {rest.begin, end});
+        sink.take(reducer, table, chunk, saved);
         rest.begin = end;
       }
     });
@@ -333,8 +321,7 @@ void reduce_rows(Stream& stream, const Call& call, const PlanData& plan, const R
   const RowForms is_lean{{reducer.forms.is_aligned && is_aligned},
                          lane_quads * 4 * device.wave_size};
   for_each_form(call.layout, is_lean, [&](auto form) {
-    stream.launch(blocks,
-                  ReduceRows<Sink, RowChunk<decltype(form)::value>>{reducer, is_lean, sink});
+    stream.launch(blocks, ReduceRows<Sink, decltype(form)::value>{reducer, is_lean, sink});
   });
 }
 

@@ -1,15 +1,25 @@
-// The gradient of the sample weights.
+// The gradient of the sample weights: for each lookup, its row's dot product with its bag's
+// gradient.
 #include "gpu/backend.hpp"
 #include "gpu/bags.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A group of lanes owns a bag. It takes the dot product of the bag's gradient with four lookups at
-// a time, and each sum ends in the lane that is the member's leader.
+// A wave owns a chunk of bags, as in PoolBags, and a group of lanes owns one bag at a time. The
+// group takes four of the bag's lookups in a turn, because four sums across a row share one set of
+// shuffles:
+//
+//              lane 0     lane 1     lane 2     lane 3     lane 4    ...
+//   prepare    lookup 0   lookup 1   lookup 2   lookup 3   lookup 4
+//   multiply   each lane's quad of rows 0 to 3, by its quad of the gradient
+//   add        dot 0      dot 1      dot 2      dot 3
+//
+// Each dot product ends in its lookup's leader, so the results are written side by side. A dot
+// product needs the whole row, so only the chunks of the first tile do any work.
 struct DotLookups {
   static constexpr const char* name = "dot_lookups";
-  static constexpr int threads = BagChunks::threads;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   LookupCall call;
@@ -35,7 +45,7 @@ struct DotLookups {
         const uint32_t sample = first + groups.index();
         const Range bag =
             sample < samples.end ? findings.bag(batch, chunk.first_bag + sample) : Range{};
-        findings.look_at(bag, chunk.pooling);
+        findings.check_length(bag, chunk.pooling);
         const float scale = chunk.pooling == Pooling::mean ? scale_of(lookups, groups, bag) : 1;
         for (uint32_t done = 0; any(done < bag.size()); done += groups.size()) {
           const uint32_t position = bag.begin + done + groups.lane_in_group();
@@ -51,6 +61,7 @@ struct DotLookups {
     call.check_empty_batch();
   }
 
+  // The factor of a mean, which leaves out padding and bad ids.
   static ROWGRAD_DEVICE float scale_of(const BatchLookups<false>& lookups, const Groups& groups,
                                        Range bag) {
     int32_t count = 0;
@@ -62,6 +73,7 @@ struct DotLookups {
     return mean_scale(count);
   }
 
+  // Returns the dot product for this lane's lookup.
   ROWGRAD_DEVICE float dots(const Source& source, const Groups& groups, const Lookup<false>& lookup,
                             const Matrix& rows, uint32_t sample, bool has_bag) const {
     const Unscale by(scaling);
@@ -110,7 +122,7 @@ void GpuBackend::sample_weight_gradient(const Call& call, const void* weights,
   Stream stream = open(call);
   if (batch.id_count > 0) stream.zero(result, batch.id_count * int64_t{sizeof(float)});
   const BagChunks chunks(stream.device(), call.layout, batch, gradient.size);
-  stream.launch(chunks.blocks(stream.device()),
+  stream.launch(grid_of_waves(stream.device(), chunks.count()),
                 DotLookups{LookupCall(call, weights, batch), chunks, gradient.data, gradient.dtype,
                            gradient.row_stride, scaling, result});
 }

@@ -9,8 +9,9 @@ template <class T, int Threads>
 struct Scan {
   T of_waves[Threads / 32];  // in shared memory
 
-  // Sets sums[0] to sums[count] to the sum of the value(k) before each. A value may read its own
-  // place in `sums`. The whole block calls this, and afterwards may read what it wrote.
+  // Sets sums[k] to value(0) + ... + value(k - 1), for k from 0 to `count`. value(k) may read
+  // sums[k]. The whole block calls this, and afterwards may read the result. Each wave sums its own
+  // lanes by shuffles, and then adds the totals of the waves before it.
   template <class Value>
   ROWGRAD_DEVICE void run(const Array<T>& sums, int32_t count, const Value& value) {
     const int wave = wave_in_block();

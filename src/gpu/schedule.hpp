@@ -1,30 +1,39 @@
-// Hands out a launch's turns in order, each wave taking a few in a row. So the device works through
-// one table at a time, and that table's gradient stays in the cache.
+// Hands out the turns of a backward launch. The tables' turns lie end to end, and each wave takes a
+// chunk of consecutive ones:
+//
+//   table    0  0  0  0  0  1  1  2  2
+//   turn     0  1  2  3  4  0  1  0  1
+//   wave     0  0  0  1  1  1  2  2  2      with chunks of 3 turns
+//
+// Waves start in order, so the device works through one table at a time, and that table's gradient
+// stays in the cache.
 #pragma once
 
 #include "gpu/scan.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// Only the device knows how many turns there are. So the host sizes the grid for the most that a
-// plan can hold, and a block of an earlier launch writes the published: where each table's turns
-// start, where they end, and how many a wave takes.
+// Only the device knows how many turns there are, and the host must not wait to find out. So the
+// host sizes the grid for the most that a plan can hold, and a block of an earlier launch publishes
+// the schedule in the workspace. That array has each table's first turn, then the total, and then
+// the size of a chunk.
 class Schedule {
  public:
-  static constexpr int threads = 128;
-
   static constexpr int64_t published_size(int64_t tables) { return tables + 2; }
 
   Schedule(const gpu::Device& device, int64_t most_turns, int usual)
-      : usual_(usual), busy_waves_(rounds * device.processors * device.tuning.busy_waves) {
+      : usual_(usual),
+        busy_waves_(static_cast<uint32_t>(gpu::backward_rounds * device.busy_waves())) {
     const int64_t waves =
         greater(divide_up<int64_t>(most_turns, usual), lesser<int64_t>(most_turns, busy_waves_));
-    blocks_ = static_cast<uint32_t>(grid_for(
-        waves, threads / device.wave_size, int64_t{device.processors} * device.tuning.most_blocks));
+    blocks_ =
+        static_cast<uint32_t>(grid_for(waves, gpu::block_threads / device.wave_size,
+                                       int64_t{device.processors} * device.tuning.most_blocks));
   }
 
   int64_t blocks() const { return blocks_; }
 
+  // One whole block calls this. turns_of(table) counts a table's turns.
   template <int Threads, class TurnsOf>
   ROWGRAD_DEVICE void publish(Scan<uint32_t, Threads>& scan, const Array<uint32_t>& published,
                               const TurnsOf& turns_of) const {
@@ -32,16 +41,17 @@ class Schedule {
     scan.run(published, tables, turns_of);
     if (thread_index() != 0) return;
     const uint32_t total = published.get(tables);
-    const uint32_t least = divide_up<uint32_t>(total, blocks_ * (threads / wave_size()));
+    const uint32_t least = divide_up<uint32_t>(total, blocks_ * (gpu::block_threads / wave_size()));
     published.set(tables + 1, least >= usual_
                                   ? round_up(least, usual_)
                                   : greater(least, lesser(usual_, total / busy_waves_)));
   }
 
-  // Calls visit(table, turns) for each table in which this wave has any, numbered within the table.
+  // Calls visit(table, turns) for each table in this wave's chunk. The turns count from the table's
+  // first.
   template <class Visit>
   static ROWGRAD_DEVICE void take(const Array<uint32_t>& published, const Visit& visit) {
-    take(published, wave_in_grid(threads), visit);
+    take(published, wave_in_grid(gpu::block_threads), visit);
   }
 
   // The same, for a kernel that numbers its waves in another order.
@@ -70,11 +80,8 @@ class Schedule {
   }
 
  private:
-  // Tasks differ in cost, so with fewer rounds of waves the last would leave the device idle.
-  static constexpr int rounds = 4;
-
-  uint32_t usual_;
-  uint32_t busy_waves_;
+  uint32_t usual_;       // turns in a chunk
+  uint32_t busy_waves_;  // chunks shrink rather than be fewer than this
   uint32_t blocks_;
 };
 

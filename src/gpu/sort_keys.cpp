@@ -1,3 +1,4 @@
+// The first half of a plan: gives each lookup its sort key and its bag, and sorts them.
 #include "gpu/sort_keys.hpp"
 
 #include "gpu/faults.hpp"
@@ -5,25 +6,33 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// A wave owns `chunk_size` positions of one batch, whichever bags they are in, and validates an
-// equal part of its offsets. So a long bag spreads over many waves. For a mean that may leave ids
-// out, one lane walks the whole bag to count them.
+// A wave owns a chunk of one batch's positions, whichever bags they are in, so a long bag spreads
+// over many waves. To find each position's bag, every lane holds the end of one bag, and a binary
+// search by shuffles counts the bags that end at or before the position:
+//
+//   lane               0   1   2   3   4   5
+//   holds a bag's end  2   2   5   9  12  13
+//   owns position      0   1   2   3   4   5
+//   finds bag          0   0   2   2   2   3
+//
+// Each wave also validates an equal part of the offsets, and works out those bags' scales. For a
+// mean that may leave ids out, one lane walks the whole bag to count them.
 template <class SortKey>
 struct MakeSortKeys {
   static constexpr const char* name = "make_sort_keys";
-  static constexpr int threads = 128;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   LayoutView layout;
   Batches batches;
   Workspace workspace;
-  SortKey absent;  // the sort_key of a lookup whose row is not trained
+  SortKey absent;  // the sort key of a lookup whose row is not trained
   BadIds policy;
   bool unpooled;
   bool has_sequences;
   uint32_t chunk_size;
 
-  // A batch, and the ids and bags of those before it.
+  // A batch, with the numbers of ids and bags in the batches before it.
   struct Cursor {
     const BatchView& batch;
     uint32_t ids;
@@ -51,14 +60,14 @@ struct MakeSortKeys {
     };
     prefetch_ids(at.batch, own(chunk_size, at.batch.id_count));
     Findings findings;
-    findings.look_at(at.batch);
+    findings.check_if_empty(at.batch);
     const Range own_bags = own(at.batch.bag_count / waves_for(at.batch) + 1, at.batch.bag_count);
     for (uint32_t bag = own_bags.begin + lane(); bag < own_bags.end; bag += wave_size()) {
       const Range range = findings.bag(at.batch, bag);
       if (workspace.bag_scales.size > 0)
         workspace.bag_scales.set(bags + bag, scale_of(at, bag, range));
     }
-    if (has_sequences) look_at_sequences(at.batch, own_bags, findings);
+    if (has_sequences) check_sequences(at.batch, own_bags, findings);
     label_positions(at, own(chunk_size, at.batch.id_count), findings);
     if (findings.report(layout, batches.views, batches.count, policy,
                         &layout.status->skipped_by_plan)) {
@@ -66,9 +75,9 @@ struct MakeSortKeys {
     }
   }
 
-  // A loop of its own, so that tables without sequences pay nothing for each bag.
-  ROWGRAD_DEVICE void look_at_sequences(const BatchView& batch, Range bags,
-                                        Findings& findings) const {
+  // This is a loop of its own, so that layouts without sequences pay nothing for it.
+  ROWGRAD_DEVICE void check_sequences(const BatchView& batch, Range bags,
+                                      Findings& findings) const {
     for (uint32_t bag = bags.begin + lane(); bag < bags.end; bag += wave_size()) {
       findings.bad_offsets |= is_offset_fault(layout, batch, static_cast<int32_t>(bag + 1));
     }
@@ -83,7 +92,7 @@ struct MakeSortKeys {
     return bag_scale(table, Pooling::mean, at.batch, range.begin, range.end);
   }
 
-  // Bad offsets give wrong sort_keys, but every position gets one.
+  // Gives every position a sort key, even if the offsets are bad, since the sort reads them all.
   ROWGRAD_DEVICE void label_positions(const Cursor& at, Range own, Findings& findings) const {
     const BatchView& batch = at.batch;
     Range rest{greater(own.begin, position_of(batch, 0)),
@@ -101,8 +110,8 @@ struct MakeSortKeys {
     }
   }
 
-  // Goes on from the bag that holds `rest.begin`, with the end of one bag in each lane. Returns
-  // where it stopped: at the end of the feature, or at so many empty bags that a search is quicker.
+  // Labels positions from the bag that holds `rest.begin` on, and returns where it stopped. That is
+  // at the end of the feature, or at so many empty bags that a new search is quicker.
   ROWGRAD_DEVICE uint32_t label_bags(const Cursor& at, uint32_t bag, Range rest,
                                      Findings& findings) const {
     const BatchView& batch = at.batch;
@@ -127,7 +136,8 @@ struct MakeSortKeys {
         }
         if (position >= end) continue;
         findings.bad_ids += in_table(table, id) ? 0 : 1;
-        // As is_trained. A 64-bit comparison would take four more registers, and so a block's room.
+        // This is is_trained, in the sort key's own width. Comparing 64 bits takes 52 registers on
+        // sm_90 in place of 48, which costs a multiprocessor one block in ten.
         const bool trains = takes_part(table, id) && !table.frozen &&
                             static_cast<SortKey>(id) >= static_cast<SortKey>(table.frozen_rows);
         put(at, position, trains ? static_cast<SortKey>(table.first_sort_key + id) : absent,
@@ -152,8 +162,8 @@ void sort_by(Stream& stream, const Call& call, const Batches& batches, const Wor
              PlanData& plan) {
   const Layout& layout = call.layout;
   const gpu::Device& device = stream.device();
-  const int64_t busy = greater(plan.size.ids, plan.size.bags) /
-                       (int64_t{device.processors} * device.tuning.busy_waves);
+  // Each lane takes 8 positions, or 16 in a large batch, over which a wave spreads its searches.
+  const int64_t busy = greater(plan.size.ids, plan.size.bags) / device.busy_waves();
   const int64_t chunk_size =
       int64_t{device.wave_size} * (busy > int64_t{8} * device.wave_size ? 16 : 8);
   const MakeSortKeys<SortKey> kernel{layout.view,
@@ -168,7 +178,7 @@ void sort_by(Stream& stream, const Call& call, const Batches& batches, const Wor
   for (int32_t number = 0; number < batches.count; ++number) {
     waves += kernel.waves_for(batches.views[number]);
   }
-  stream.launch(grid_for(waves, MakeSortKeys<SortKey>::threads / device.wave_size), kernel);
+  stream.launch(grid_of_waves(device, waves), kernel);
   if (plan.size.ids == 0) return;
 
   gpu::SortJob<SortKey> job{{reinterpret_cast<SortKey*>(workspace.sort_keys.words.data),

@@ -5,12 +5,12 @@
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// A plan's batches. Their positions and their bags are each numbered over all of them.
+// A plan's batches. Positions and bags are each numbered over all of them, as if they were one.
 struct Batches {
   BatchView views[limits::batches];
   int32_t count;
-  // The sort carries each lookup's bag, which is all that its lookup needs, unless its position
-  // matters too.
+  // The sort usually carries each lookup's bag, which is enough to find its gradient. It carries
+  // the position instead where that matters too: for sample weights, max pooling, and no pooling.
   bool by_position;
 
   Batches(const Layout& layout, const PlanData& plan)
@@ -24,8 +24,9 @@ struct Batches {
   }
 };
 
-// Validates the batches, and fills in the workspace's `keys` and `bags`, and `plan.in_second_pair`.
-// Where the sort carries positions, `bags` holds those, until the rows are listed.
+// Validates the batches, and fills in the workspace's `sort_keys` and `bags`, and
+// `plan.in_second_pair`. Where the sort carries positions, `bags` holds those until ListRows has
+// run.
 void sort_lookups(Stream& stream, const Call& call, const Batches& batches, PlanData& plan);
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

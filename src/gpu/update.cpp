@@ -3,29 +3,23 @@
 #include "gpu/chunk_update.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
-namespace {
-
-template <class Method>
-void update_rows(Stream& stream, const Call& call, const Reduction& reduction,
-                 const Preparation& preparation, const Buffers& buffers) {
-  reduce_rows(stream, call, reduction.plan, prepare(stream, call, reduction, preparation),
-              Update<Method>{buffers}, are_aligned(buffers));
-}
-
-}  // namespace
 
 void GpuBackend::update(const Call& call, const Reduction& reduction, const Storage& storage,
                         const Step& step) const {
   Stream stream = open(call);
+  const Buffers buffers = Buffers::of(storage);
+  const Reducer reducer = prepare(stream, call, reduction, {true, step});
   with_method(call.layout, step, [&](auto tag) {
-    update_rows<typename decltype(tag)::Type>(stream, call, reduction, {true, step},
-                                              Buffers::of(storage));
+    const Update<typename decltype(tag)::Type> sink{buffers};
+    reduce_rows(stream, call, reduction.plan, reducer, sink, are_aligned(buffers));
   });
 }
 
 void GpuBackend::dense_gradient(const Call& call, const Reduction& reduction, void* dense) const {
   Stream stream = open(call);
-  update_rows<Accumulate>(stream, call, reduction, {}, {dense, {}});
+  const Buffers buffers{dense, {}};
+  reduce_rows(stream, call, reduction.plan, prepare(stream, call, reduction, {}),
+              Update<Accumulate>{buffers}, are_aligned(buffers));
 }
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

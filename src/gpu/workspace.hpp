@@ -14,28 +14,30 @@ struct Header {
   uint32_t hot_rows;
 };
 
-// A row with at least so many lookups is long, and its runs are summed beforehand. Then it has at
-// least this many for each of its runs, so the place of a run's sum follows from where the row
-// starts.
+// A row with at least this many lookups is long, and a launch of their own sums its runs. A long
+// row has at least this many lookups for each of its runs. So the place of a run's sum follows from
+// where the row's lookups start, and no list of places is needed: see run_sum_index.
 inline constexpr uint32_t long_length = run_length / 2;
 
-// A row with more than so many is warm, or with more than hot_length hot. The sums of its runs
-// are added beforehand too, so that no row keeps a wave of the last launch for long.
+// A row with more than warm_length lookups is warm, and with more than hot_length it is hot. The
+// run sums of such rows are added beforehand too, so that no row holds up a wave of the last
+// launch.
 inline constexpr uint32_t warm_length = 8 * run_length;
 inline constexpr uint32_t hot_length = 4 * run_of_runs_length;
 
-// The sums that the last launch finds in the workspace for a row with so many lookups.
+// The number of run sums that the last launch must add for a row with so many lookups.
 ROWGRAD_DEVICE uint32_t summed_runs(uint32_t lookups) {
   if (lookups < long_length) return 0;
   return lookups > warm_length ? 1 : divide_up<uint32_t>(lookups, run_length);
 }
 
 struct alignas(8) Run {
-  uint32_t row;  // among the distinct rows
-  uint32_t number;
+  uint32_t row;     // its rank among the distinct rows
+  uint32_t number;  // within that row
 };
 
-// Of the distinct rows and the runs that start in some of the sorted lookups.
+// How many distinct rows, and how many runs of long rows, start in some range of the sorted
+// lookups.
 struct alignas(8) Counts {
   uint32_t rows;
   uint32_t runs;
@@ -46,7 +48,8 @@ struct alignas(8) Counts {
   }
 };
 
-// Sort sort_keys, of 32 bits where the tables' rows allow.
+// A lookup's sort key is its id plus its table's first_sort_key. It has 32 bits unless the trained
+// tables have too many rows for that.
 struct SortKeys {
   Array<uint32_t> words;
   bool wide;
@@ -66,36 +69,38 @@ struct Workspace {
   static constexpr uint32_t max_flag = 1u << 31;
 
   Header* header;
-  // The sorted lookups. Each has its id plus its table's first_sort_key, and its bag, numbered over
-  // all the batches. Without pooling, its position stands for its bag.
+  // The sorted lookups, each with its sort key and its bag. Bags are numbered over all the batches.
+  // Without pooling, a lookup's position stands for its bag.
   SortKeys sort_keys;
   Array<uint32_t> bags;
   // Only if the plan scales: the bits of each lookup's scale, or under max pooling its position.
   Array<uint32_t> factors;
-  Array<uint32_t> row_starts;  // in the lookups; this list and the next have a closing entry
+  // Where each distinct row's lookups start, and each table's rows and runs. Both end with a total.
+  Array<uint32_t> row_starts;
   Array<Counts> table_starts;
   Array<uint32_t> run_schedule;
-  Array<Run> runs;
-  Array<uint32_t> warm_rows;  // the hot ones too
+  Array<Run> runs;            // only those of long rows
+  Array<uint32_t> warm_rows;  // includes the hot ones
   Array<uint32_t> hot_rows;
 
-  // Only while planning, though the norm borrows `bag_at` and `spare`. The sort's second pair of
-  // arrays becomes `factors` and `row_starts`.
+  // These serve only while planning, though the norm later borrows `bag_at` and `spare`. The sort's
+  // second pair of arrays becomes `factors` and `row_starts`.
   Array<uint32_t> bag_at;   // for each position, where the sort carries those
   Array<float> bag_scales;  // 0 under max pooling
   Array<Counts> chunk_starts;
   Array<uint32_t> table_positions;  // of each table's first sorted lookup
   Array<float> spare;               // for the sort
 
-  // Only while reducing.
+  // These serve only while reducing.
   Array<Rule> rules;
   Array<uint32_t> row_schedule;
-  Array<Quad> partials;  // a sum for each run; a warm row's total replaces its first
-  uint32_t partial_quads;
+  Array<Quad> run_sums;  // a sum for each run; a warm row's total replaces its first
+  uint32_t run_sum_quads;
 
   int64_t bytes;
 
-  // The sort leaves its result in either pair of arrays.
+  // The sort leaves its result in either pair of arrays, and `in_second_pair` says which. With a
+  // null base, this only works out `bytes`.
   Workspace(std::byte* base, const Layout& layout, const Capacity& size, bool in_second_pair) {
     Arena arena(base);
     const auto take = [&](auto& array, int64_t count) {
@@ -103,7 +108,7 @@ struct Workspace {
     };
     const int64_t tables = layout.view.table_count;
     header = arena.take<Header>(1);
-    // The greatest sort_key marks the lookups that take no part.
+    // The greatest sort key marks the lookups that take no part.
     sort_keys.wide = layout.trained_rows > UINT32_MAX;
     take(in_second_pair ? factors : sort_keys.words, size.ids * (sort_keys.wide ? 2 : 1));
     take(in_second_pair ? row_starts : bags, size.ids + 1);
@@ -119,14 +124,13 @@ struct Workspace {
     take(bag_scales, layout.has_mean || layout.has_max ? size.bags : 0);
     take(chunk_starts, lesser(size.ids / 32 + 1, most_chunks) + 1);
     take(table_positions, tables + 1);
-    // The vendors' sorts need up to a byte an id, for what their blocks tell one another. This is
-    // two.
+    // The vendors' sorts need up to one byte for each id. We set aside two.
     take(spare, size.ids / 2 + (64 << 10));
 
     take(rules, tables);
     take(row_schedule, Schedule::published_size(tables));
-    partial_quads = static_cast<uint32_t>(divide_up<int64_t>(layout.max_trained_width, 4));
-    take(partials, runs.size * partial_quads);
+    run_sum_quads = static_cast<uint32_t>(divide_up<int64_t>(layout.max_trained_width, 4));
+    take(run_sums, runs.size * run_sum_quads);
     bytes = arena.bytes();
   }
 
@@ -137,9 +141,17 @@ struct Workspace {
     return {row_starts.get(row), row_starts.get(int64_t{row} + 1)};
   }
 
+  ROWGRAD_DEVICE Range rows_of_table(uint32_t table) const {
+    return {table_starts.constant(table).rows, table_starts.constant(table + 1).rows};
+  }
+
+  ROWGRAD_DEVICE Range runs_of_table(uint32_t table) const {
+    return {table_starts.constant(table).runs, table_starts.constant(table + 1).runs};
+  }
+
   // The index of a run's sum at `column`, for the row whose lookups start at `row_start`.
-  ROWGRAD_DEVICE int64_t partial(uint32_t row_start, uint32_t run, uint32_t column) const {
-    return static_cast<int64_t>(uint64_t{row_start / long_length + run} * partial_quads +
+  ROWGRAD_DEVICE int64_t run_sum_index(uint32_t row_start, uint32_t run, uint32_t column) const {
+    return static_cast<int64_t>(uint64_t{row_start / long_length + run} * run_sum_quads +
                                 column / 4);
   }
 };
@@ -158,14 +170,14 @@ inline bool scales(const Layout& layout, const PlanData& plan) {
   return found;
 }
 
-// How a table's runs become turns. A turn is a run for each group of lanes, in one tile of columns,
-// and a table's turns go through one tile before the next.
+// Cuts a table's runs into turns. In a turn each group of lanes sums one run, in one tile of
+// columns. All of a table's runs go through one tile before the next.
 class RunTurns {
  public:
   Schedule schedule;
 
-  // A bag's gradient is read for each of its ids. A tile is narrow enough for that to stay in the
-  // cache, unless even a cache line of each bag is too much.
+  // A bag's gradient is read once for each of its ids. So a tile is made narrow enough for a
+  // table's gradient to stay in the cache, unless even one cache line of each bag is too much.
   RunTurns(const gpu::Device& device, const Layout& layout, const Capacity& size)
       : schedule(device,
                  divide_up<int64_t>(size.ids, run_length) *

@@ -20,14 +20,19 @@ ROWGRAD_DEVICE uint32_t quad_broadcast(uint32_t value) {
 // Lane 0's value, in a scalar register.
 ROWGRAD_DEVICE uint32_t first_lane(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
 
-// A constant that the compiler cannot see through. What is derived from it is then worked out where
-// it is used, and does not wait in one of the few scalar registers.
+// The next three only steer the compiler. Their figures are for TunedRows with row-wise Adagrad and
+// up to 8 tiles, on gfx942 with clang 22.
+
+// Returns a constant that the compiler cannot see through. What is derived from it is then worked
+// out where it is used, and does not wait in one of the few scalar registers. Without this, the
+// kernel has 21% more vector instructions, and 170 registers in place of 139.
 ROWGRAD_DEVICE int fresh(int value) {
   asm volatile("" : "+s"(value));
   return value;
 }
 
-// Registers that hold anything. Left undefined, they would be reserved through every loop around.
+// Returns registers that hold any value. Left undefined, they would be reserved throughout every
+// enclosing loop, and zeroing them adds 8% to the kernel's vector instructions.
 template <class Vector>
 ROWGRAD_DEVICE Vector anything() {
   Vector value;
@@ -35,7 +40,8 @@ ROWGRAD_DEVICE Vector anything() {
   return value;
 }
 
-// An `if` that stays one. The compiler would run its body in any case, and then select each result.
+// An `if` that stays a branch. The compiler would otherwise run its body in any case and then
+// select each result, which executes up to 20% more vector instructions.
 template <class Body>
 ROWGRAD_DEVICE void branch(bool condition, const Body& body) {
   if (!condition) return;

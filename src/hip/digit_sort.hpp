@@ -1,6 +1,16 @@
-// A stable radix sort in which no block waits for another, so it ends in whatever order they run.
-// Each digit takes two launches: the blocks count their chunks of the sort_keys, and then move
-// them.
+// A stable radix sort in which no block waits for another, so it ends in whatever order the blocks
+// run. sort.hip says which releases of ROCm need it.
+//
+// A block owns a chunk of the sort keys. Each digit takes two launches, and the end of the first is
+// the only barrier between blocks:
+//
+//                  block 0       block 1       block 2
+//   digits         1  0  1       0  0  1       1  0  0
+//   CountDigits    1 and 2       2 and 1       2 and 1       zeros and ones
+//   MoveByDigit    5  0  6       1  2  7       8  3  4       where each sort key goes
+//
+// A sort key goes after all those with a lower digit, and after the earlier ones with the same
+// digit.
 #pragma once
 
 #include "gpu/lanes.hpp"
@@ -9,12 +19,13 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 
 inline constexpr int digit_bits = 8, digits = 1 << digit_bits;
-// A block finds its place from the counts of all teams, and of the blocks before it in its own.
+// Counts are also summed for each team of 32 blocks. So a block finds its place from at most 64
+// rows of counts: those of all teams, and those of the blocks before it in its own.
 inline constexpr uint32_t team_size = 32, most_sort_blocks = team_size * team_size;
 
 template <class SortKey>
 struct SortPass {
-  static constexpr int threads = digits;  // each keeps the books of one digit
+  static constexpr int threads = digits;  // one for the counts of each digit
   static constexpr int turn_words = 16 * threads;
   static constexpr int words_each = sizeof(SortKey) / 4;
   static constexpr uint32_t turn_size = turn_words / words_each;
@@ -22,7 +33,7 @@ struct SortPass {
   Array<SortKey> sort_key_arrays[2];  // from, to
   Array<uint32_t> payload_arrays[2];
   Array<uint32_t> block_counts, team_counts;  // a row of `digits` for each
-  uint32_t chunk_size;                        // of a block, in whole tiles
+  uint32_t chunk_size;                        // a multiple of turn_size
   uint32_t shift, mask;
 
   ROWGRAD_DEVICE uint32_t digit_of(SortKey sort_key) const {
@@ -34,12 +45,18 @@ struct SortPass {
   }
 };
 
+// Counts the digits in a block's chunk. The threads load 16 bytes each, side by side, and count in
+// shared memory. Thread d then adds up the counts of digit d:
+//
+//   thread         0          1          ...   8
+//   loads          keys 0-3   keys 4-7         keys 32-35
+//   counts in      copy 0     copy 1           copy 0
 template <class SortKey>
 struct CountDigits : SortPass<SortKey> {
   using SortPass<SortKey>::threads;
 
   static constexpr const char* name = "count_digits";
-  // Neighbours often have the same digit, and would queue for one counter.
+  // Neighbours often have the same digit, and would queue for a single counter.
   static constexpr int copies = 8, in_flight = 4;
   static constexpr uint32_t per_load = 16 / sizeof(SortKey), stride = threads * per_load;
 
@@ -83,6 +100,13 @@ struct CountDigits : SortPass<SortKey> {
   }
 };
 
+// Moves a block's chunk, in turns of 4,096 sort keys, or half as many wide ones. Writing each
+// straight to its target would scatter every store. So a turn is first sorted in shared memory:
+//
+//   load     each wave takes consecutive sort keys, so that equal digits keep their order
+//   rank     ballots tell a lane how many before it in its wave have the same digit
+//   sum      thread d adds up the waves' counts of digit d, which gives each sort key a place
+//   store    thread k takes place k, so neighbouring lanes write neighbouring words
 template <class SortKey>
 struct MoveByDigit : SortPass<SortKey> {
   using SortPass<SortKey>::words_each;
@@ -92,7 +116,7 @@ struct MoveByDigit : SortPass<SortKey> {
   static constexpr int per_thread = SortPass<SortKey>::turn_size / threads;
 
   struct Shared {
-    // In turn: rows of counts, a turn_size's sort_keys in their new order, and its payloads.
+    // This holds rows of counts, then a turn's sort keys in their new order, then its payloads.
     uint32_t words[SortPass<SortKey>::turn_words];
     uint32_t of_digit[digits + 1];
     Scan<uint32_t, threads> scan;
@@ -108,14 +132,14 @@ struct MoveByDigit : SortPass<SortKey> {
   }
 
  private:
-  // The sum of the earlier threads' values.
+  // Returns the sum of the earlier threads' values.
   ROWGRAD_DEVICE static uint32_t sum_before(Shared& shared, uint32_t value) {
-    // A thread is asked only for its own, and the last one's adds to no sum.
+    // The scan asks each thread only for its own value, and the last thread's adds to no sum.
     shared.scan.run({shared.of_digit, digits}, digits - 1, [&](int32_t) { return value; });
     return read(shared.of_digit + thread_index());
   }
 
-  // Where the block's first sort_key of this thread's digit goes.
+  // Returns where the block's first sort key with this thread's digit goes.
   ROWGRAD_DEVICE uint32_t first_target(Shared& shared) const {
     constexpr uint32_t row_threads = digits / 4;
     constexpr uint32_t parts = threads / row_threads;
@@ -150,7 +174,7 @@ struct MoveByDigit : SortPass<SortKey> {
     return sum_before(shared, total) + before;
   }
 
-  // How many sort_keys with this digit the wave has met before this lane's.
+  // Returns how many sort keys with this digit the wave has met before this lane's.
   ROWGRAD_DEVICE static uint32_t rank_in_wave(uint32_t* counts, uint32_t digit) {
     LaneMask same = ballot(true);
     unrolled<digit_bits>([&](int bit) {
@@ -164,8 +188,8 @@ struct MoveByDigit : SortPass<SortKey> {
     return shuffle(met, lowest_bit(same)) + below;
   }
 
-  // Each sort_key's place in the sorted turn_size. Leaves in `of_digit` what turns a place into a
-  // target.
+  // Finds each sort key's place within the turn. It leaves in `of_digit` what must be added to a
+  // place to give the target.
   ROWGRAD_DEVICE void find_places(Shared& shared, const SortKey (&sort_keys)[per_thread],
                                   uint32_t (&places)[per_thread], uint32_t& next) const {
     const int own = thread_index(), waves = threads / wave_size();
@@ -191,8 +215,6 @@ struct MoveByDigit : SortPass<SortKey> {
     sync_block();
   }
 
-  // The turn_size is sorted in shared memory first, so that neighbouring lanes write neighbouring
-  // words.
   ROWGRAD_DEVICE void take_turn(Shared& shared, uint32_t first, uint32_t size,
                                 uint32_t& next) const {
     SortKey sort_keys[per_thread];
@@ -200,7 +222,7 @@ struct MoveByDigit : SortPass<SortKey> {
     unrolled<per_thread>([&](int k) {
       const uint32_t at = (wave_in_block() * per_thread + k) * wave_size() + lane();
       const uint32_t inside = first + lesser(at, size - 1);
-      // What fills up the last turn_size sorts behind all else.
+      // The last turn is filled up with sort keys that come after all others.
       sort_keys[k] = this->sort_key_arrays[0].get(inside) | (at < size ? 0 : ~SortKey{0});
       payloads[k] = this->payload_arrays[0].get(inside);
     });
@@ -229,7 +251,7 @@ struct MoveByDigit : SortPass<SortKey> {
   }
 };
 
-// The sort_keys and the scratch must be aligned to 16 bytes.
+// The sort keys and the scratch must be aligned to 16 bytes.
 template <class SortKey>
 class DigitSort {
  public:
@@ -249,7 +271,7 @@ class DigitSort {
     const int64_t count = job_.count;
     queue.zero(words, 4 * (passes_ * team_words_));
     for (int number = 0, shift = 0; number < passes_; ++number) {
-      // Digits of equal width give the longest runs to write.
+      // With digits of equal width, the most sort keys go to the same place together.
       const int width = divide_up(job_.bits - shift, passes_ - number), from = number % 2;
       const SortPass<SortKey> pass{
           {{job_.sort_keys[from], count}, {job_.sort_keys[1 - from], count}},

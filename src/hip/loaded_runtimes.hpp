@@ -34,11 +34,12 @@ inline std::string soname_of(const dl_phdr_info& library) {
   return reinterpret_cast<const char*>(strings + offset);
 }
 
-// It calls none of them, which would start their drivers.
+// Lists the runtimes without calling any, since a call would start its driver.
 inline std::vector<LoadedRuntime> loaded_runtimes() {
   std::vector<LoadedRuntime> found;
   const auto visit = [](dl_phdr_info* library, size_t, void* list) {
-    // Not the others: the addresses of a prelinked vDSO would mislead soname_of.
+    // Other libraries are skipped by name, since the addresses of a prelinked vDSO would mislead
+    // soname_of.
     if (std::string(library->dlpi_name).find("amdhip64") == std::string::npos) return 0;
     const std::string soname = soname_of(*library);
     if (soname.rfind("libamdhip64", 0) == 0)
@@ -49,7 +50,7 @@ inline std::vector<LoadedRuntime> loaded_runtimes() {
   return found;
 }
 
-// What is wrong and what to do about it, or "". `major` is the version that this build is for.
+// Says what is wrong and what to do about it, or "". `major` is the version that this build is for.
 inline std::string clash_of_runtimes(int major) {
   const std::vector<LoadedRuntime> loaded = loaded_runtimes();
   for (const LoadedRuntime& other : loaded) {

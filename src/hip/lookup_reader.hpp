@@ -1,5 +1,5 @@
-// From a sorted lookup to its lookup of the gradient, in two halves. So a kernel can ask for the
-// next lookup while it loads the lookup of this one.
+// Takes the tuned kernels from a sorted lookup to its gradient. Reading the lookup and loading the
+// gradient are separate calls, so a kernel can ask for the next lookup while it loads this one's.
 #pragma once
 
 #include "gpu/reduce.hpp"
@@ -33,13 +33,13 @@ class LookupReader {
     return lookup;
   }
 
-  // In `gradient`.
+  // Returns the offset of the lookup's row in `gradient`.
   ROWGRAD_DEVICE uint32_t offset_of(const SortedLookup& lookup, bool is_inside) const {
     return is_inside ? gradients_.quads_before(lookup.bag) << gradient.shift()
                      : BufferView::nowhere;
   }
 
-  // Turns what was requested from `gradient` into lookups. The whole wave calls scale_of(quad).
+  // Widens and scales what was requested from `gradient`. The whole wave calls scale_of(quad).
   template <class Quads, int Count, class ScaleOf>
   ROWGRAD_DEVICE void finish(const Quads& used, Packed (&values)[Count],
                              const ScaleOf& scale_of) const {
@@ -57,7 +57,8 @@ class LookupReader {
   }
 
  private:
-  // What is done to the lookups, as bits of one scalar register.
+  // What must be done to the values is kept as the bits of one scalar register, since those are
+  // scarce.
   static constexpr int clamped = 1;
   static constexpr int only_unscaled = 2;
   static constexpr int scaled = 4;

@@ -47,7 +47,8 @@ ROWGRAD_DEVICE uint32_t shuffle(uint32_t value, int lane) {
   return __builtin_amdgcn_ds_bpermute(lane * 4, static_cast<int>(value));
 }
 
-// Moves values within each row of 16 lanes, as an operand of the next instruction.
+// AMD's data-parallel primitives (DPP) move values within each 16 lanes. The move becomes an
+// operand of the next instruction, and so is free.
 template <int Control>
 ROWGRAD_DEVICE int permute_in_row(int bits) {
   return __builtin_amdgcn_update_dpp(0, bits, Control, 0xf, 0xf, true);
@@ -58,7 +59,8 @@ ROWGRAD_DEVICE int swizzle_xor(int bits) {
   return __builtin_amdgcn_ds_swizzle(bits, Mask << 10 | 0x1f);
 }
 
-// A mask known at compile time needs no lane addresses, and most need no trip through the LDS unit.
+// A mask that is known at compile time needs no lane addresses, and most need no trip through the
+// LDS unit. That saves the update 5 registers on gfx942.
 ROWGRAD_DEVICE int exchange_xor(int bits, int mask) {
   if (__builtin_constant_p(mask)) {
     if (mask == 1) return permute_in_row<0xb1>(bits);   // quad_perm:[1,0,3,2]
@@ -76,37 +78,9 @@ ROWGRAD_DEVICE float shuffle_xor(float value, int mask) {
 
 ROWGRAD_DEVICE LaneMask ballot(bool vote) { return static_cast<LaneMask>(__ballot(vote)); }
 ROWGRAD_DEVICE bool any(bool vote) { return ballot(vote) != 0; }
-ROWGRAD_DEVICE void sync_block() { __syncthreads(); }
 
-ROWGRAD_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t value) { return atomicAdd(sum, value); }
-
-ROWGRAD_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t value) {
-  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
-}
-
-ROWGRAD_DEVICE uint32_t atomic_exchange(uint32_t* place, uint32_t value) {
-  return atomicExch(place, value);
-}
-
-ROWGRAD_DEVICE uint32_t atomic_fill(uint32_t* place, uint32_t value) {
-  return atomicCAS(place, 0u, value);
-}
-
-ROWGRAD_DEVICE void atomic_max(uint64_t* place, uint64_t value) {
-  atomicMax(reinterpret_cast<unsigned long long*>(place), static_cast<unsigned long long>(value));
-}
-
-template <class T>
-ROWGRAD_DEVICE T read(const T* place) {
-  return *place;
-}
-
-template <class T>
-ROWGRAD_DEVICE void write(T* place, const T& value) {
-  *place = value;
-}
-
-// The scalar unit loads only whole words, from an address that the compiler knows to be uniform.
+// Loads into scalar registers, which the whole wave shares. The scalar unit loads only whole words,
+// from an address that the compiler knows to be the same in all lanes.
 template <class T>
 ROWGRAD_DEVICE T read_constant(const T* place) {
   if constexpr (alignof(T) < 4) {
@@ -123,7 +97,8 @@ ROWGRAD_DEVICE T read_constant(const T* place) {
   }
 }
 
-// A built-in type, which the compiler moves in one instruction. Rows are also read as floats.
+// A built-in type of that size, which the compiler moves in one instruction. It may alias, since
+// rows are also read as floats.
 template <int Bytes>
 struct Access {
   using Type __attribute__((ext_vector_type(Bytes / 4), may_alias)) = uint32_t;
@@ -133,7 +108,8 @@ struct Access<2> {
   using Type __attribute__((may_alias)) = uint16_t;
 };
 
-// What idle lanes read. With a branch around each load, the compiler waits for one before the next.
+// An idle lane loads these zeros instead of skipping its load. With a branch around each load,
+// clang waits for one before it starts the next.
 alignas(16) static __device__ const uint32_t zeros[4] = {};
 
 template <gpu::Reuse Hint>
@@ -175,7 +151,7 @@ ROWGRAD_DEVICE void store_if(bool active, void* place, const gpu::Words<Bytes>& 
   }
 }
 
-// These chips have no such instruction.
+// These chips have no instruction to prefetch.
 ROWGRAD_DEVICE void prefetch(const void*) {}
 
 ROWGRAD_DEVICE float half_to_float(uint32_t pair, bool is_high) {
@@ -183,14 +159,16 @@ ROWGRAD_DEVICE float half_to_float(uint32_t pair, bool is_high) {
 }
 
 ROWGRAD_DEVICE uint32_t floats_to_halves(float low, float high) {
-  // Even with contraction off, clang would fuse a multiply into the narrowing, and round once.
+  // This barrier protects the bits. Even with contraction off, clang would fuse an earlier multiply
+  // into the narrowing, and so round once where the reference rounds twice.
   asm("" : "+v"(low), "+v"(high));
   return bit_cast<uint16_t>(static_cast<_Float16>(low)) |
          uint32_t{bit_cast<uint16_t>(static_cast<_Float16>(high))} << 16;
 }
 
-// As two branches that clang cannot join. Its form of if-else leaves the results undefined on one
-// path, and then keeps their registers for the whole of every loop around: twice as many in all.
+// This is written as two branches that clang cannot join. Its own form of if-else leaves the
+// results undefined on one path, and then reserves their registers throughout every enclosing loop.
+// Row-wise Adagrad would take 216 registers on gfx942 in place of 145.
 template <class Yes, class No>
 ROWGRAD_DEVICE void either(bool condition, const Yes& yes, const No& no) {
   if (__builtin_constant_p(condition)) return condition ? yes() : no();
@@ -200,44 +178,31 @@ ROWGRAD_DEVICE void either(bool condition, const Yes& yes, const No& no) {
   if (again == 0) no();
 }
 
-// Clang 19 does not see this of pointers among a kernel's arguments. It would use flat accesses,
-// and after one of those a wave can only wait for all of its loads.
+// Clang 19 cannot tell that a pointer among a kernel's arguments is to global memory. It would use
+// flat accesses, and after one of those a wave can only wait for all of its loads at once.
 template <class T>
 ROWGRAD_DEVICE T* in_global(T* pointer) {
   return (T*)reinterpret_cast<__attribute__((address_space(1))) T*>(
       reinterpret_cast<uintptr_t>(pointer));
 }
 
-ROWGRAD_DEVICE uintptr_t opaque_address(uintptr_t address) { return address; }
-
 ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+v"(value));
   return value;
 }
 
-ROWGRAD_DEVICE void expect(bool, const char*) {}
 ROWGRAD_DEVICE int count_bits(LaneMask bits) { return __builtin_popcountll(bits); }
 ROWGRAD_DEVICE int lowest_bit(LaneMask bits) { return __builtin_ctzll(bits); }
 ROWGRAD_DEVICE int highest_bit(LaneMask bits) { return 63 - __builtin_clzll(bits); }
 
-// The kernel is read where the launch put it. As a parameter it would be a copy, which stays on
-// the stack if an array in it is indexed.
+// Every kernel is launched through this function, and reads its arguments where the launch put
+// them. The parameter would be a copy, which goes on the stack if an array in it is indexed.
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::threads, gpu::least_blocks<Kernel>) entry(Kernel) {
   __shared__ typename Kernel::Shared shared;
   (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())(shared);
 }
 
-using Runtime = gpu::VendorRuntime;
-
-class Stream : public gpu::VendorStream {
- public:
-  using VendorStream::VendorStream;
-
-  template <class Kernel>
-  void launch(int64_t blocks, const Kernel& kernel) const {
-    launch_entry<Kernel>(entry<Kernel>, blocks, kernel);
-  }
-};
+#include "gpu/primitives-inl.h"
 
 }  // namespace rowgrad::detail::hip

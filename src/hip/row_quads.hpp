@@ -1,22 +1,23 @@
-// How the tuned kernel spreads rows over a wave. A group of lanes holds a row in tiles of one quad
-// a lane. hip_tuned::Spread chooses the group so that few lanes are idle. So narrow rows, and rows
-// whose width is no power of two, share a wave:
+// How the tuned kernel spreads rows over a wave. A group of lanes holds a row as several tiles,
+// with one quad of each tile in each lane. The shared kernel makes a group as wide as the row,
+// rounded up to a power of two, which at width 160 leaves 24 lanes of 64 idle. hip_tuned::Spread
+// instead chooses a group whose tiles the row fills:
 //
-//   width   lanes   tiles   rows in a turn
-//   16      4       1        64               with one tile, a group holds four rows
-//   128     32      1        8
-//   160     8       5        8
-//   512     16      8        4
-//   528     16      9        4
+//   width   lanes in a group   tiles   rows in a turn
+//   16      4                  1       64               with one tile, a group holds four rows
+//   128     32                 1       8
+//   160     8                  5       8
+//   512     16                 8       4
+//   528     16                 9       4
 #pragma once
 
 #include "hip/buffer_view.hpp"
 
 namespace rowgrad::detail::ROWGRAD_GPU {
 
-// The quads that a lane holds in a turn, which are its quads: either one of each of four rows, or
-// from `Least` to `Most` of one row. Then quad 0 has the last tile, since that alone may be partly
-// outside the row, and the other quads have the tiles from the first on.
+// The quads that a lane holds in a turn: either one of each of four rows, or from `Least` to `Most`
+// of one row. In the second case quad 0 is of the last tile, since only that may lie partly outside
+// the row, and the other quads are of the tiles from the first on.
 template <int Least, int Most>
 class RowQuads {
  public:
@@ -28,7 +29,7 @@ class RowQuads {
 
   const Groups groups;
 
-  // It holds `tiles` tiles of the row, from `first_tile` on.
+  // Holds `tiles` tiles of the row, from `first_tile` on.
   ROWGRAD_DEVICE RowQuads(int32_t width, int lanes, int first_tile, int tiles)
       : groups(4 * lanes, 4),
         whole_(Most == 1 ? 0 : tiles - 1),
@@ -38,16 +39,15 @@ class RowQuads {
 
   static ROWGRAD_DEVICE int rows_in_turn(int lanes) { return rows * Groups(4 * lanes, 4).count(); }
 
-  // In the turn. The lane runs that row's optimizer, and reads its lookups.
+  // The row of the turn whose lookups this lane reads, and whose optimizer it runs.
   ROWGRAD_DEVICE int own_row() const { return rows * groups.index() + lane() % rows; }
   ROWGRAD_DEVICE bool is_first_leader() const { return groups.lane_in_group() < rows; }
 
   template <class Visit>
   ROWGRAD_DEVICE void for_each(const Visit& visit) const {
     unrolled<count>([&](int q) {
-      q < rows* Least ? visit(q)
-                      : branch(
-                            fresh(q) <= whole_, [&] { visit(q); });
+      if (q < Least * rows) return visit(q);
+      branch(fresh(q) <= whole_, [&] { visit(q); });
     });
   }
 
@@ -59,7 +59,7 @@ class RowQuads {
     return 4 * (Most == 1 || quad == 0 ? last_quad_ : first_quad_ + skip(quad, 1));
   }
 
-  // What a lane knows of its own row, for the row in this quad.
+  // Takes what each lane knows of its own row, and returns that for the row of this quad.
   template <class T>
   ROWGRAD_DEVICE T of_quad(const T& own, int quad) const {
     if constexpr (rows == 1) return own;
@@ -69,7 +69,7 @@ class RowQuads {
     });
   }
 
-  // `start` is that of the lane's own row, in the view.
+  // Works out each quad's offset, given where this lane's own row starts in the view.
   ROWGRAD_DEVICE void place(const BufferView& view, uint32_t start, Offsets& offsets) const {
     const uint32_t first = first_quad_ << view.shift();
     const uint32_t last = is_inside_ ? last_quad_ << view.shift() : BufferView::nowhere;
@@ -77,7 +77,7 @@ class RowQuads {
         [&](int q) { offsets[q] = of_quad(start, q) + (Most == 1 || q == 0 ? last : first); });
   }
 
-  // Calls visit(quad) in the lanes whose offset is somewhere.
+  // Calls visit(quad) in the lanes whose row is present.
   template <class Visit>
   ROWGRAD_DEVICE void where_placed(const Offsets& offsets, const Visit& visit) const {
     if constexpr (rows == 1) {
@@ -87,15 +87,15 @@ class RowQuads {
     }
   }
 
-  // From the sum of each quad's quad to that of the lane's own row. Terms are squares, so a missing
-  // one may count as +0.
+  // Takes the sum of each quad, and returns that of this lane's own row. The values are squares, so
+  // a missing one may count as +0.
   ROWGRAD_DEVICE float add_across(const float (&sums)[count]) const {
     const auto inside = [&](float sum) { return is_inside_ ? sum : 0; };
     if constexpr (rows == 4) {
       return groups.add_across(
           {inside(sums[0]), inside(sums[1]), inside(sums[2]), inside(sums[3])});
     } else {
-      // Four tiles share a butterfly, which leaves one's sum in each of four lanes.
+      // Four tiles share one set of shuffles, which leaves each tile's sum in one of four lanes.
       const float last = inside(sums[0]);
       float fours[4] = {};
       unrolled<divide_up(Most, 4)>([&](int four) {
@@ -119,7 +119,7 @@ class RowQuads {
   int whole_;  // the tiles before the last
   int first_quad_;
   int last_quad_;
-  bool is_inside_;  // the last quad
+  bool is_inside_;  // whether the last quad lies within the row
 };
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU

@@ -13,26 +13,26 @@ namespace rowgrad::detail::hip_tuned {
 
 inline constexpr int64_t max_width = 1024;
 
-// A group of lanes holds a row in chunks of four elements a lane: see src/hip/row_slots.hpp.
+// A group of lanes holds a row as tiles, with one quad of each in each lane: see
+// src/hip/row_quads.hpp.
 struct Spread {
   int lanes;
-  int chunks;
+  int tiles;
 
-  // The largest group whose chunks the row fills to 90%, or else the fullest. Two chunks would keep
-  // too few loads in flight, and three or four are doubled if a chunk still fills a cache line.
+  // The largest group whose tiles the row fills to 90%, or else the fullest. Two tiles would keep
+  // too few loads in flight, and three or four are doubled if a tile still fills a cache line.
   static constexpr Spread of(int width) {
     const int quads = width / 4;
     const auto with = [quads](int shift) { return Spread{1 << shift, ((quads - 1) >> shift) + 1}; };
-    int best = with(6).chunks == 2 ? 5 : 6;
+    int best = with(6).tiles == 2 ? 5 : 6;
     for (int shift = best; shift >= 2 && 10 * quads < 9 * with(best).room(); --shift) {
       const Spread spread = with(shift);
-      if (spread.chunks != 2 && spread.chunks < 16 && spread.room() < with(best).room())
-        best = shift;
+      if (spread.tiles != 2 && spread.tiles < 16 && spread.room() < with(best).room()) best = shift;
     }
-    return with(with(best).chunks >= 3 && with(best).chunks <= 4 && best > 3 ? best - 1 : best);
+    return with(with(best).tiles >= 3 && with(best).tiles <= 4 && best > 3 ? best - 1 : best);
   }
 
-  constexpr int room() const { return lanes * chunks; }
+  constexpr int room() const { return lanes * tiles; }
 };
 
 // Why the tuned kernels are not built for this optimizer, or null if they are.
@@ -47,14 +47,14 @@ constexpr const char* refusal(OptimizerKind kind) {
 // Why they do not take a row of this width, or null if they do.
 constexpr const char* refusal(OptimizerKind kind, int64_t width) {
   if (width % 4 != 0 || width > max_width) return "it takes multiples of 4 up to 1,024";
-  const int chunks = Spread::of(static_cast<int>(width)).chunks;
-  if (kind == OptimizerKind::lars && chunks == 3) {
+  const int tiles = Spread::of(static_cast<int>(width)).tiles;
+  if (kind == OptimizerKind::lars && tiles == 3) {
     return "with this optimizer it would have fewer bytes in flight";
   }
   const bool holds_state = kind == OptimizerKind::lars ||
                            kind == OptimizerKind::partial_rowwise_adam ||
                            kind == OptimizerKind::partial_rowwise_lamb;
-  if (holds_state && chunks > 8) return "this optimizer's state would not fit its registers";
+  if (holds_state && tiles > 8) return "this optimizer's state would not fit its registers";
   return nullptr;
 }
 

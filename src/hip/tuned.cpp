@@ -11,7 +11,7 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 namespace {
 
-// The first of the kinds that share it. They must all be served, or all refused.
+// The first OptimizerKind that uses this struct. All such kinds must be served, or all refused.
 template <class Method>
 constexpr OptimizerKind kind_of = std::is_same_v<Method, PlainRowwiseAdagrad>
                                       ? OptimizerKind::rowwise_adagrad
@@ -34,19 +34,19 @@ hip_tuned::CallMemory memory_of(const PlanData& plan, const Reducer& reducer,
   }
   const Workspace& workspace = reducer.workspace;
   memory.workspace_fits = greater(bytes_of(workspace.bags).size,
-                                  bytes_of(workspace.partials).size) <= BufferView::bytes;
+                                  bytes_of(workspace.run_sums).size) <= BufferView::bytes;
   return memory;
 }
 
 void sum_runs(Stream& stream, const Layout& layout, const PlanData& plan, const Reducer& reducer) {
-  stream.mark_unwritten(bytes_of(reducer.workspace.partials));
+  stream.mark_unwritten(bytes_of(reducer.workspace.run_sums));
   if (plan.size.ids < long_length) return;
   const RunTurns run_turns(stream.device(), layout, plan.size);
   const DieOrder order(stream.device());
   stream.launch(order.blocks(run_turns.schedule), TunedRuns{reducer, run_turns, order});
 }
 
-// A launch for each kind of quads that some table needs.
+// Makes a launch for each kind of RowQuads that some table needs.
 template <class Method>
 void update_rows(Stream& stream, const Layout& layout, const PlanData& plan, const Reducer& reducer,
                  const Buffers& buffers) {

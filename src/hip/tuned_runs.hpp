@@ -1,11 +1,12 @@
-// Sums the runs of long rows. Nothing is added across a row here, so the runs' quads are simply
-// laid end to end over the lanes, and none is idle at any width. For rows of 160 elements:
+// The first launch of a tuned update, in place of SumRuns. Nothing is added across a row here, so
+// there is no need for groups. The runs' quads are laid end to end over the lanes, and no lane is
+// idle at any width from 16 up. For rows of 160 elements:
 //
 //   turn 0    lanes 0-39: run 0                         lanes 40-63: run 1
 //   turn 1    lanes 0-15: run 1    lanes 16-55: run 2   lanes 56-63: run 3
 //
-// Apart from that, the lanes are shared evenly among the turn's runs as their leaders. Each
-// leader reads two lookups at a time.
+// Every lane also has a second job, as a leader. For that the lanes are split evenly among the
+// turn's runs, and each prepares two of its run's lookups at a time.
 #pragma once
 
 #include "hip/dies.hpp"
@@ -32,7 +33,6 @@ class RunTile {
 
   // Takes the turns that start in these of the table's runs.
   ROWGRAD_DEVICE void sum(Range numbers) const {
-    ROWGRAD_NO_UNROLL
     for (uint32_t first = round_up(numbers.begin * lanes_, 64u); first < numbers.end * lanes_;
          first += 64) {
       take_turn(runs_.begin + first / lanes_, first % lanes_);
@@ -41,7 +41,7 @@ class RunTile {
 
  private:
   static constexpr uint32_t least_leaders = 4;
-  static constexpr int depth = 2 * least_leaders;  // the loads in flight
+  static constexpr int depth = 2 * least_leaders;  // a lane loads this many lookups at once
 
   struct AllQuads {
     template <class Visit>
@@ -51,37 +51,37 @@ class RunTile {
     ROWGRAD_DEVICE int skip(int, int) const { return 0; }
   };
 
-  // A division that is exact below 128 lanes.
+  // Divides by lanes_ without a division. It is exact below 128.
   ROWGRAD_DEVICE uint32_t runs_in(uint32_t lanes) const { return lanes * reciprocal_ >> 16; }
 
-  // `done` of the first run's lanes were in the turn before.
+  // `done` counts the first run's lanes that were in the turn before.
   ROWGRAD_DEVICE void take_turn(uint32_t first_run, uint32_t done) const {
-    // As a leader.
+    // As a leader, the lane finds a run's lookups and the place for its sum.
     const uint32_t led = first_run + (lane() >> leader_shift_);
     Range lookups{0, 0};
-    uint32_t partial = BufferView::nowhere;
+    uint32_t run_sum = BufferView::nowhere;
     if (led < runs_.end) {
       const Run run = workspace_.runs.get(led);
       const Range row = workspace_.lookups_of(run.row);
       lookups.begin = row.begin + run.number * run_length;
       lookups.end = lesser(lookups.begin + run_length, row.end);
-      partial = 16 * static_cast<uint32_t>(workspace_.partial(row.begin, run.number, 0));
+      run_sum = 16 * static_cast<uint32_t>(workspace_.run_sum_index(row.begin, run.number, 0));
     }
     lookups.begin += 2 * (lane() & ((1 << leader_shift_) - 1));
 
-    // As the holder of a quad.
+    // As the holder of a quad, it sums that quad of what may be another run.
     const uint32_t own_run = runs_in(done + lane());
     const uint32_t quad = done + lane() - own_run * lanes_;
     const auto column = [&](int shift) {
       return quad < quads_ ? (first_quad_ + quad) << shift : BufferView::nowhere;
     };
     const auto leader = static_cast<int>(own_run << leader_shift_);
-    const Packed sum = add_rest(lookups, leader, column(reader_.gradient.shift()));
-    BufferView{reinterpret_cast<uintptr_t>(workspace_.partials.data)}.store<16>(
-        bit_cast<Bits>(sum), from_lane(partial, leader) + column(4));
+    const Packed sum = sum_run(lookups, leader, column(reader_.gradient.shift()));
+    BufferView{reinterpret_cast<uintptr_t>(workspace_.run_sums.data)}.store<16>(
+        bit_cast<Bits>(sum), from_lane(run_sum, leader) + column(4));
   }
 
-  ROWGRAD_DEVICE Packed add_rest(Range lookups, int first_leader, uint32_t column) const {
+  ROWGRAD_DEVICE Packed sum_run(Range lookups, int first_leader, uint32_t column) const {
     const auto request_pair = [&](SortedLookup(&pair)[2]) {
       unrolled<2>([&](int k) {
         pair[k] = reader_.request(lookups.begin + k, lookups.begin + k < lookups.end);
@@ -91,7 +91,6 @@ class RunTile {
     SortedLookup next[2];
     request_pair(next);
     LaneMask have_lookups = ballot(lookups.begin < lookups.end);
-    ROWGRAD_NO_UNROLL
     do {
       const float scales[2] = {next[0].scale, next[1].scale};
       uint32_t own[2];
@@ -100,12 +99,11 @@ class RunTile {
       lookups.begin += 2 << leader_shift_;
       const LaneMask have_more = ballot(lookups.begin < lookups.end);
       if (have_more != 0) request_pair(next);
-      // Bit k says whether the k-th leader of any run has a lookup.
+      // Fold the ballot, so that bit k says whether the k-th leader of any run has a lookup.
       for (int shift = 5; shift >= leader_shift_; --shift)
         have_lookups |= have_lookups >> (1 << shift);
       have_lookups &= (LaneMask{1} << (1 << leader_shift_)) - 1;
       int leader = first_leader;
-      ROWGRAD_NO_UNROLL
       do {
         uint32_t offsets[depth];
         unrolled<depth>(
@@ -134,15 +132,15 @@ class RunTile {
   Range runs_;
   uint32_t first_quad_;
   uint32_t quads_;
-  uint32_t lanes_;  // of a run
+  uint32_t lanes_;  // that a run takes
   uint32_t reciprocal_;
-  int leader_shift_;  // a run has 2 to this power, from least_leaders to 32
+  int leader_shift_;  // the logarithm of a run's leaders, which are from 4 to 32
 };
 
-// The plan deals the runs out for the shared kernel, and a wave takes the same stretch of them.
+// It follows the schedule that the plan made for SumRuns, so a wave takes the same chunk of runs.
 struct TunedRuns {
   static constexpr const char* name = "tuned_runs";
-  static constexpr int threads = Schedule::threads;
+  static constexpr int threads = gpu::block_threads;
   using Shared = gpu::Nothing;
 
   Reducer reducer;
@@ -156,10 +154,8 @@ struct TunedRuns {
       const TableLayout& table = read_constant(reducer.layout.tables + index);
       const LookupReader reader(reducer, table);
       const Groups groups = run_turns.groups(table.width);
-      const Range runs{workspace.table_starts.constant(index).runs,
-                       workspace.table_starts.constant(index + 1).runs};
+      const Range runs = workspace.runs_of_table(index);
       const uint32_t turns = groups.turns(runs.size());
-      ROWGRAD_NO_UNROLL
       for (uint32_t tile = chunk.begin / turns; tile * turns < chunk.end; ++tile) {
         const auto runs_before = [&](uint32_t turn) {
           return lesser((greater(turn, tile * turns) - tile * turns) * groups.count(), runs.size());

@@ -1,5 +1,6 @@
-// Takes the rows of one turn of the tuned kernel through their sums and an optimizer. Each is read
-// once and written once, past the caches as far as the hardware allows.
+// Takes the rows of one turn of TunedRows through their sums and an optimizer. The order is that of
+// gpu/chunk_update.hpp, but the arithmetic is on whole quads, and a row of any width is read once
+// and written once.
 #pragma once
 
 #include "gpu/chunk_update.hpp"
@@ -10,9 +11,9 @@ namespace rowgrad::detail::ROWGRAD_GPU {
 
 // What a lane knows of its own row.
 struct TurnRow {
-  uint32_t number;        // its id, from the first of the chunk
+  uint32_t number;        // its id, less that of the chunk's first row
   Range lookups;          // empty if there is no row
-  uint32_t first_offset;  // in the gradient's view, unless the row is long
+  uint32_t first_offset;  // of its first lookup's gradient, or nowhere if the row is long
   float first_scale;
   uint32_t noise_key;
 };
@@ -32,7 +33,7 @@ class TurnUpdate {
         state_{{buffers.state[0], table.state[0], DType::fp32, first_id},
                {buffers.state[1], table.state[1], DType::fp32, first_id}} {}
 
-  // The rows that all the windows hold: at least one.
+  // How many rows, from the chunk's first on, lie within all the views. It is at least one.
   ROWGRAD_DEVICE uint32_t reach() const {
     uint64_t strides = table_.weights.stride;
     if (Method::shape1 != StateShape::none) strides |= table_.state[0].stride;
@@ -52,7 +53,7 @@ class TurnUpdate {
       used.place(rows.view, rows.start(row), offsets);
       request<Reuse::unlikely>(used, rows.view, offsets, values);
     };
-    // Asked for first, so that they arrive while the gradient is summed.
+    // The rows are asked for first, so that they arrive while the gradient is summed.
     fetch(weights_, weights, turn.weight);
     if constexpr (has_state1) fetch(state_[0], state[0], turn.state1);
     if constexpr (has_state2) fetch(state_[1], state[1], turn.state2);
@@ -89,7 +90,7 @@ class TurnUpdate {
   using Offsets = typename Quads::Offsets;
   using Tile = Packed[Quads::count];
 
-  // Of the table or of a state, from the first row of the chunk on.
+  // The rows of the table or of a state, from the first row of the chunk on.
   struct Rows {
     BufferView view;
     uint32_t stride;  // in bytes
@@ -121,10 +122,9 @@ class TurnUpdate {
     }
   };
 
-  // The rows of a turn take their first count together, then their second, and so on. The count of
-  // a long row are the sums of its runs.
-  //
-  // Clang copies the sums in each round of a loop that tests at its top, so these test at the end.
+  // The rows of a turn load their first lookups together, then their second, and so on. A long row
+  // adds its run sums in place of its lookups. The loops test at their end, since with a test at
+  // the top clang copies all the sums in every round.
   ROWGRAD_DEVICE void sum_gradient(const Quads& used, const TurnRow& row, Tile& sums) const {
     const uint32_t lookups = row.lookups.size();
     const uint32_t count = lookups < long_length ? lookups : 0;
@@ -145,7 +145,6 @@ class TurnUpdate {
     if (any(count > 1)) next = lookup(1);
     load(row.first_offset, row.first_scale, sums);
     if (uint32_t number = fresh(1); any(number < count)) {
-      ROWGRAD_NO_UNROLL
       do {
         const uint32_t start = reader_.offset_of(next, number < count);
         const float scale = next.scale;
@@ -158,19 +157,19 @@ class TurnUpdate {
 
     if (any(lookups >= long_length)) {
       const uint32_t runs = summed_runs(lookups);
-      const BufferView partials{reinterpret_cast<uintptr_t>(workspace_.partials.data)};
+      const BufferView run_sums{reinterpret_cast<uintptr_t>(workspace_.run_sums.data)};
       const auto place = [&](uint32_t run) {
-        const auto quads = static_cast<uint32_t>(workspace_.partial(row.lookups.begin, run, 0));
-        used.place(partials, run < runs ? 16 * quads : BufferView::nowhere, offsets);
+        const auto quads =
+            static_cast<uint32_t>(workspace_.run_sum_index(row.lookups.begin, run, 0));
+        used.place(run_sums, run < runs ? 16 * quads : BufferView::nowhere, offsets);
       };
       place(0);
       used.where_placed(offsets, [&](int q) { sums[q] = Packed(identity()); });
       uint32_t run = 0;
-      ROWGRAD_NO_UNROLL
       do {
         place(run);
         Tile values;
-        request<Reuse::unlikely>(used, partials, offsets, values);
+        request<Reuse::unlikely>(used, run_sums, offsets, values);
         add(values);
       } while (any(++run < runs));
     }
@@ -228,16 +227,16 @@ class TurnUpdate {
     }
     if (holds(rule_.rounding, Rounding::stochastic)) {
       store(DType::fp16, [&](int q) {
-        const uint32_t key = noise_key(q);
-        return nearest(DType::fp16,
-                       cut_to_halves(turn.weight[q],
-                                     {noise(key), noise(key + 1), noise(key + 2), noise(key + 3)}));
+        const uint32_t first = noise_key(q);
+        const uint32_t random[4] = {noise(first), noise(first + 1), noise(first + 2),
+                                    noise(first + 3)};
+        return nearest(DType::fp16, cut_to_halves(turn.weight[q], random));
       });
       store(DType::bf16, [&](int q) {
-        const uint32_t key = noise_key(q);
+        const uint32_t first = noise_key(q);
         Bits bits[1];
         pack_halves(bits, [&](int, int e) {
-          return round_stochastic(Tag<BFloat16>{}, turn.weight[q].of[e], noise(key + e));
+          return round_stochastic(Tag<BFloat16>{}, turn.weight[q].of[e], noise(first + e));
         });
         return bits[0];
       });

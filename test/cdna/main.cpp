@@ -17,7 +17,7 @@ using kit::Problem;
 
 enum Status : uint8_t { passed, wrong, misused, not_ahead, unmodelled };
 
-constexpr double most_vector_share = 0.8;
+constexpr double most_vector_ratio = 0.8;
 
 // What is counted: the last launch for a row, or the first for a lookup of a long row.
 struct Path {
@@ -85,8 +85,8 @@ Cost measure(Machine& machine, const char* kernel, const Case& of, const Problem
            static_cast<double>(of.rows() * (of.path.is_long() ? of.path.lookups : 1));
   };
   int64_t bytes = of.width * size_of(of.dtype) * (of.path.is_long() ? 1 : 1 + of.path.lookups);
-  for (int slot = 0; slot < detail::max_states && !of.path.is_long(); ++slot) {
-    bytes += 4 * kit::state_width(problem.optimizer, problem.tables[0], slot);
+  for (int state_index = 0; state_index < detail::max_states && !of.path.is_long(); ++state_index) {
+    bytes += 4 * kit::state_width(problem.optimizer, problem.tables[0], state_index);
   }
   const Counts& counts = launch.counts;
   return {each(counts.vector), each(counts.scalar), each(counts.memory),
@@ -98,7 +98,7 @@ bool compare(Machine& machine, const Case& of) {
   const Problem problem = of.problem();
   const Cost shared = measure(machine, "cdna_shared", of, problem);
   const Cost tuned = measure(machine, "cdna_tuned", of, problem);
-  const bool is_ahead = tuned.vector <= most_vector_share * shared.vector &&
+  const bool is_ahead = tuned.vector <= most_vector_ratio * shared.vector &&
                         tuned.kilobytes_in_flight >= shared.kilobytes_in_flight;
   std::printf("  %-21s %5d %s  %-17s %7.1f %7.1f %5.2f %7.1f %7.1f %6.1f %6.1f %5.0f %5.0f%s\n",
               name_of(of.optimizer), static_cast<int>(of.width), name_of(of.dtype), of.path.name,

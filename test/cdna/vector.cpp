@@ -37,8 +37,8 @@ U is_of_class(U value, U classes, U) {
   const std::map<int, int> from_zero{
       {FP_ZERO, 0}, {FP_SUBNORMAL, 1}, {FP_NORMAL, 2}, {FP_INFINITE, 3}};
   if (std::isnan(f32(value))) return classes >> (value >> 22 & 1) & 1;
-  const int steps = from_zero.at(std::fpclassify(f32(value)));
-  return classes >> (std::signbit(f32(value)) ? 5 - steps : 6 + steps) & 1;
+  const int distance = from_zero.at(std::fpclassify(f32(value)));
+  return classes >> (std::signbit(f32(value)) ? 5 - distance : 6 + distance) & 1;
 }
 
 // Those that also give a mask have its bit at place 32 of their result.

@@ -152,7 +152,6 @@ T* in_global(T* pointer) {
 }
 
 inline uint32_t opaque(uint32_t value) { return value; }
-inline uintptr_t opaque_address(uintptr_t address) { return address; }
 inline int count_bits(LaneMask bits) { return __builtin_popcountll(bits); }
 
 inline int lowest_bit(LaneMask bits, CallSite site = CallSite::here()) {
