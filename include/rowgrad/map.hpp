@@ -60,9 +60,9 @@ struct MapOptions {
 /// ids. Pass that batch to all the other calls.
 ///
 /// The numbers are written to `slots`, which needs one element for each id. Ids of plain tables are
-/// copied. `workspace` needs workspace_size() bytes, and any plan in it is lost. If the rows in use
-/// would pass a table's capacity, nothing changes, and the error is ErrorKind::table_full or
-/// ErrorKind::candidates_full. A GPU reports it from check().
+/// copied. `workspace` needs workspace_size() bytes, and any plan in it is lost. Neither may
+/// overlap another argument. If the rows in use would pass a table's capacity, nothing changes, and
+/// the error is ErrorKind::table_full or ErrorKind::candidates_full. A GPU reports it from check().
 inline Batch map_keys(const Context& context, const Tables& tables, const Storage& storage,
                       const Batch& batch, Span<int64_t> slots, Span<std::byte> workspace,
                       const MapOptions& options = {}) {
@@ -75,10 +75,11 @@ inline Batch map_keys(const Context& context, const Tables& tables, const Storag
   dispatch.array(workspace.data, workspace.size, workspace_bytes, 1, "the workspace", " bytes");
   dispatch.in_range(options.held, 0, limits::elements, "MapOptions::held");
   dispatch.map(storage.map);
-  if (options.trains || layout.has_cached) dispatch.storage(storage);
+  const bool touches_rows = options.trains || layout.has_cached;
+  if (touches_rows) dispatch.storage(storage);
   dispatch.home(options.home);
   dispatch.apart_for_map(batch, slots.data, {workspace.data, workspace_bytes}, storage,
-                         options.home);
+                         options.home, touches_rows);
   dispatch.backend().map_keys(
       dispatch.call, {view, slots.data, workspace.data, storage, options.home, options.trains,
                       options.held, options.renews});

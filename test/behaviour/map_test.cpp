@@ -304,6 +304,12 @@ TEST_P(MapArguments, BadCallsAreRefusedAndChangeNothing) {
   EXPECT_TRUE(refuses(
       [](Arguments& a) { a.slots.data = static_cast<int64_t*>(a.options.home.weights.data); },
       "the home's weights and slots overlap"));
+  EXPECT_TRUE(
+      refuses([](Arguments& a) { a.slots.data = static_cast<int64_t*>(a.storage.weights.data); },
+              "slots and weights overlap"));
+  EXPECT_TRUE(
+      refuses([](Arguments& a) { a.slots.data = reinterpret_cast<int64_t*>(a.storage.map.data); },
+              "slots and map overlap"));
   Storage aliased = mapped.home;
   aliased.state1.data = in.storage.state1.data;
   EXPECT_TRUE(throws(ErrorKind::argument, {"flush", "the home's state1", "overlap"},

@@ -15,8 +15,7 @@
 
 namespace rowgrad::detail {
 
-// These are compiled into the library, because a consumer's -ffast-math would remove a test for
-// NaN.
+// These are compiled into the library, since a consumer's -ffast-math would remove tests for NaN.
 void validate_numbers(const char* operation, const Scaling& scaling);
 void validate_numbers(const char* operation, const Step& step);
 // `owner` opens the message, up to the name of the setting.
@@ -229,14 +228,17 @@ class Dispatch {
     apart(at_home, extents_of(cache, layout()));
   }
 
-  // map_keys writes the slots and the workspace while it still reads the batch.
+  // map_keys writes the slots and the workspace while it still reads the batch and the map. Unless
+  // it `touches_rows`, the weights and states may be missing, so their addresses mean nothing.
   void apart_for_map(const Batch& given, const int64_t* slots, Span<std::byte> workspace,
-                     const Storage& cache, const Storage& home) const {
+                     const Storage& cache, const Storage& home, bool touches_rows) const {
     const std::array written{Extent("slots", slots, 0, given.ids.size * 8),
                              Extent("the workspace", workspace.data, 0, workspace.size)};
     const std::array read{Extent("the ids", given.ids), Extent("the offsets", given.offsets)};
     apart(written);
     apart(written, read);
+    const UsedBytes used = touches_rows ? layout().used : UsedBytes{};
+    apart(written, extents_of(cache, used, storage_names, layout().map_bytes));
     if (!layout().has_cached) return;
     apart_from_home(cache, home);
     apart(home_extents(home), std::array{written[0], written[1], read[0], read[1]});
