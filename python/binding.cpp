@@ -167,7 +167,7 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-// It works only on pages that nothing has touched yet.
+// The advice helps only pages that nothing has touched yet.
 void ask_for_huge_pages([[maybe_unused]] Address first, [[maybe_unused]] Address size) {
 #ifdef MADV_HUGEPAGE
   const Address lead = -first % static_cast<Address>(sysconf(_SC_PAGESIZE));

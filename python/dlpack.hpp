@@ -21,9 +21,9 @@ class Describer {
     if (table != nullptr) describe_ = table->describe;
   }
 
-  // False for a tensor that has no strided memory, and for all if this torch has no such table. The
-  // description holds until the tensor changes. It counts as writing, and knows of no negative
-  // view.
+  // Returns false for a tensor without strided memory, and for every tensor if this torch has no
+  // such table. The description holds until the tensor changes. Torch takes the call for a write,
+  // so a copy-on-write tensor gets its own memory. The description does not show `Tensor.is_neg`.
   bool operator()(nanobind::handle tensor, nanobind::dlpack::dltensor& description) const {
     if (describe_ == nullptr) return false;
     if (describe_(tensor.ptr(), &description) == 0) return true;

@@ -51,7 +51,8 @@ MapEntries entries_in(nb::handle given) {
   return entries;
 }
 
-// Its owner keeps it alive. A copy would not do, since the kernels write it.
+// Takes a tensor that the kernels write, and which therefore cannot be copied. The caller's Python
+// object keeps it alive.
 Tensor in_place(const Device& device, nb::handle given, const char* what, Element element,
                 int64_t size) {
   Tensor tensor = device.take(given, what);

@@ -3,9 +3,8 @@
 // Floating-point addition is not associative, so the order is part of the result. Both orders here
 // are trees whose shape depends only on the count, and so any number of workers can follow them:
 //
-//   along lookups    (l0 + l1 + ... + l63) + (l64 + ... + l127) + ...     runs, then runs of runs
-//   across a row     ((v0 + v1) + (v2 + v3)) + ((v4 + v5) + ...)          pairs, then pairs of
-//   pairs
+//   along lookups    (l0 + l1 + ... + l63) + (l64 + ... + l127) + ...   runs, then runs of runs
+//   across a row     ((v0 + v1) + (v2 + v3)) + ((v4 + v5) + ...)        pairs, then pairs of pairs
 #pragma once
 
 #include <cstdint>

@@ -39,12 +39,12 @@ struct Job {
   bool is_flat = update.ids == nullptr;
   int64_t chunk_size;  // in elements
   int64_t end_chunk;
-  int64_t phase_floats = 0;
+  int64_t phase_room = 0;  // the floats of scratch that the optimizer's phases need
 
   Job(const DirectUpdate& own, int64_t chunks_before) : update(own), first_chunk(chunks_before) {
     scalar::Optimizers::at(update.layout->optimizer, [&](auto tag) {
       using Method = typename decltype(tag)::Type;
-      if (Method::sums0 + Method::sums1 > 0) phase_floats = phase_scratch_floats(table.width);
+      if (Method::sums0 + Method::sums1 > 0) phase_room = phase_scratch_floats(table.width);
       is_flat &= !scalar::differs_by_row<Method>;
     });
     // The noise of stochastic rounding depends on the row too.
@@ -56,13 +56,13 @@ struct Job {
   }
 
   int64_t scratch_floats() const {
-    return phase_floats + (converts ? lesser(elements, chunk_size) : 0);
+    return phase_room + (converts ? lesser(elements, chunk_size) : 0);
   }
 
   void apply(const VectorKernels& kernels, int64_t chunk, float* scratch) const {
     const int64_t first = (chunk - first_chunk) * chunk_size;
     const auto size = static_cast<int32_t>(lesser(chunk_size, elements - first));
-    float* const converted = scratch + phase_floats;
+    float* const converted = scratch + phase_room;
     if (converts) kernels.load_gradient(update.gradient, unscale, first, size, converted);
     const float* const values =
         converts ? converted : static_cast<const float*>(update.gradient.data) + first;
@@ -129,7 +129,8 @@ void Cpu::update_directly(const Context& context, Span<const DirectUpdate> updat
       new std::byte[most_workers * scratch_floats * sizeof(float) + Arena::alignment]);
   float* const scratch = Arena(memory.get()).take<float>(most_workers * scratch_floats);
 
-  // Jobs that overlap must go one after another. A single worker does so without asking.
+  // Jobs that overlap must go one after another. A single worker does that anyway, so it can spare
+  // itself the test.
   const auto together = static_cast<int64_t>(most_workers == 1 || overlap(jobs) ? 1 : jobs.size());
   for (auto begin = jobs.begin(); begin != jobs.end(); begin += together) {
     const auto end = begin + together;

@@ -58,9 +58,9 @@ HWY_NOINLINE void fold_rows(float* values, ptrdiff_t rows, ptrdiff_t vectors) {
 
 // Takes one or two sums across each of several rows. values_of(row) gives a function from an extent
 // and a column to Measures. Afterwards row i's sums start at values[i * Sums].
-template <int Sums, class TermsOf>
+template <int Sums, class ValuesOf>
 ROWGRAD_INLINE void sum_across(ptrdiff_t rows, ptrdiff_t width, float* values,
-                               const TermsOf& values_of) {
+                               const ValuesOf& values_of) {
   // Where the width allows, the first two levels stay in registers.
   const bool by_fours = width % (4 * lanes) == 0;
   const ptrdiff_t pitch = by_fours ? width / 4 : round_up<ptrdiff_t>(width, lanes);

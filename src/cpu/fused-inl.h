@@ -34,7 +34,8 @@ struct FusedUpdate {
     for (ptrdiff_t row = 0; row < ahead; ++row) prefetch(weights[rows.ids[row]], width);
     for (ptrdiff_t row = 0; row < rows.count; ++row) {
       const int64_t later = rows.ids[row + ahead];
-      if (Vectors > 0 || is_stochastic<T>(rule)) prefetch(weights[later], width);  // or see apply
+      // In the other cases, `apply` prefetches the later row line by line.
+      if (Vectors > 0 || is_stochastic<T>(rule)) prefetch(weights[later], width);
       if constexpr (has_state) __builtin_prefetch(states[later]);
 
       // A row that is looked up once has its bag's gradient, which needs no sum.

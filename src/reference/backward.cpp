@@ -27,8 +27,8 @@ struct Lookup {
   int32_t batch;
   int32_t position;
   int32_t feature;
-  int32_t source;  // which of the feature's gradient rows it takes
-  float scale;     // its sample weight, times 1 / n under mean pooling
+  int32_t gradient_row;  // among those of its feature
+  float scale;           // its sample weight, times 1 / n under mean pooling
 };
 
 struct Header {
@@ -66,7 +66,7 @@ float contribution(const Layout& layout, const Reduction& reduction, const Looku
   const Input& gradient = reduction.gradients[lookup.batch];
   const auto at = [&](int64_t stride) {
     return start_of(rows_of(layout.view, batch.feature_bags, lookup.feature, stride),
-                    lookup.source) +
+                    lookup.gradient_row) +
            column;
   };
   if (layout.features[lookup.feature].pooling == Pooling::max &&
@@ -184,14 +184,14 @@ void Reference::plan(const Call& call, PlanData& plan) const {
       for (auto position = static_cast<int32_t>(bag.begin); position < bag.end; ++position) {
         const int64_t id = id_at(batch, position);
         if (!is_trained(bag.table, id)) continue;
-        const auto source = bag.pooling == Pooling::none ? position : bag.sample;
+        const auto gradient_row = bag.pooling == Pooling::none ? position : bag.sample;
         const float weight = is_weighted ? batch.sample_weights[position] : 1;
         *next++ = {id,
                    bag.table_index,
                    number,
                    position,
                    bag.feature,
-                   static_cast<int32_t>(source),
+                   static_cast<int32_t>(gradient_row),
                    weight * scale};
       }
     });

@@ -36,7 +36,7 @@ int64_t size_of_file(int descriptor, const std::string& path) {
   return status.st_size;
 }
 
-// Returns an errno.
+// Reserves the disk's space for a file of this size, and returns 0 or an errno.
 int allocate_blocks(int descriptor, int64_t bytes) {
 #ifdef __APPLE__
   struct stat status {};
@@ -135,7 +135,7 @@ void MappedFile::let_go(int64_t first, int64_t count) const {
   require(first >= 0 && count >= 0 && count <= bytes_ - first, count, " bytes from ", first,
           " are not in '", path_, "'");
   const int64_t lead = first % page_bytes();
-  // Once it is disconnected, this would undo writes.
+  // A disconnected mapping is private, so dropping its pages would undo what was written to them.
   if (count > 0 && descriptor_ >= 0) madvise(data_ + first - lead, count + lead, MADV_DONTNEED);
 }
 
@@ -156,7 +156,7 @@ void MappedFile::lock() const {
               join("'", path_, "' is open already, in this process or another"));
 }
 
-// Otherwise a full disk would be a SIGBUS in the midst of an update.
+// Without reserved space, a full disk would raise SIGBUS in the midst of an update.
 void MappedFile::reserve(int64_t bytes) const {
   int error = bytes > 0 ? EINTR : 0;
   while (error == EINTR) error = allocate_blocks(descriptor_, bytes);

@@ -3,8 +3,7 @@
 // 1. The name is the Context's, or else ROWGRAD_BACKEND's, or else "cpu". A "checked" in front of
 //    either of the first two asks for the comparison with the reference.
 // 2. A kernel's name means that kernel, and a back end's name its best kernel that can run. What
-// was
-//    asked for is never replaced: if it cannot run, that is an error.
+//    was asked for is never replaced: if it cannot run, that is an error.
 // 3. For "hip", the gate decides between the shared kernels and the tuned one. The tuned one still
 //    leaves some updates to the shared ones: see hip/serves.hpp.
 #include "rowgrad/detail/select.hpp"
@@ -114,7 +113,8 @@ Choice resolve(const Context& context, const Environment& variables, Span<const 
     choice.source = Source::fallback;
   }
 
-  // Naming a kernel passes the gate by, but the Context's switch still wins over the environment.
+  // The gate has a say when the name is "hip", and none when a kernel is named. The exception is a
+  // HIP kernel that the environment has named: the Context's switch overrides that.
   const bool overrides = choice.source == Source::environment && context.hip_backward &&
                          std::string_view(choice.kernel->backend) == Gate::backend;
   if (choice.name == Gate::backend || overrides) {

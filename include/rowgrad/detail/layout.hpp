@@ -30,7 +30,7 @@ struct TableLayout {
   bool frozen;
   uint16_t index;  // among the tables
   RowLayout state[max_states];
-  uint32_t id;  // these three are its Origin
+  uint32_t id;  // this and the next two come from its Origin
   uint32_t first_column;
   int64_t first_row;
   Optimizer optimizer;
@@ -177,7 +177,7 @@ struct SizesLayout {
   const FeatureBags* list = nullptr;
 };
 
-// 0 unless some table is keyed or cached.
+// Returns the bytes of workspace that map_keys needs, or 0 if no table is keyed or cached.
 int64_t map_workspace_size(const Layout& layout, int64_t ids);
 
 }  // namespace rowgrad::detail

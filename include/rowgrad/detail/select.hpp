@@ -79,7 +79,7 @@ struct Choice {
 // default, and its kernels count as able to run, since the question is about another machine.
 Choice resolve(const Context& context, const Environment& variables, Span<const Kernel> kernels,
                std::string_view assumed = {});
-// The same, with this process's variables and the catalog. It allocates nothing.
+// The same, with this process's variables and the catalog. Only its first call allocates.
 Choice resolve(const Context& context);
 
 inline const Backend& backend_for(const Context& context) { return resolve(context).backend(); }
