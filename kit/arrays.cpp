@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -52,11 +53,13 @@ int64_t count_stray(const std::vector<std::byte>& bytes) {
 }  // namespace
 
 #if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
-// AddressSanitizer also sees stray reads, which a guard would hide from it.
 int64_t guard_bytes(Use) { return 0; }
 #else
-// A guard of a whole page leaves each row where it would lie in a page without one.
-int64_t guard_bytes(Use use) { return use == Use::timing ? 4096 : 64; }
+int64_t guard_bytes(Use use) {
+  if (std::getenv("ROWGRAD_KIT_NO_GUARDS") != nullptr) return 0;
+  // A guard of a whole page leaves each row where it would lie in a page without one.
+  return use == Use::timing ? 4096 : 64;
+}
 #endif
 
 float poison_value(DType dtype) {

@@ -26,6 +26,8 @@ enum class Use : uint8_t {
   timing,
 };
 
+// A sanitizer also sees stray reads, which a guard would hide from it. So there are no guards under
+// AddressSanitizer, or where ROWGRAD_KIT_NO_GUARDS is set, as gpu-check's stage `sanitizer` does.
 int64_t guard_bytes(Use use);
 
 // Copies within a GPU's memory, on its stream. It spares most of the upload of a large array.

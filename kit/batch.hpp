@@ -1,5 +1,5 @@
 // A batch in host memory, and the seeded batches of the benchmarks. Python compiles this file and
-// random.hpp without the library (see draw.py), so neither may include it.
+// random.hpp by themselves (see draw.py), so neither they nor their sources may use the library.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +33,7 @@ struct TableShape {
 // How popular the rows are: all alike, by Zipf's law, or one row takes every lookup.
 enum class Distribution : uint8_t { uniform, zipf, same };
 
-// A batch is drawn in two steps. First each lookup gets a rank, where rank 0 is the most popular
+// A batch is drawn in two passes. First each lookup gets a rank, where rank 0 is the most popular
 // row of its table. Only `zipf` reads the exponent.
 HostBatch draw_ranks(const std::vector<TableShape>& tables, int64_t samples,
                      Distribution distribution, double exponent, uint64_t seed);

@@ -1,7 +1,7 @@
 """Draws ids with the C++ benchmarks' own code, so that both languages time the same batches.
 
 That code is three small files which need nothing of the library. They are compiled into build/kit
-on first use, and again when they change, with the compiler that built the package.
+on first use, and again when they change, with $CXX or else c++.
 """
 
 import ctypes

@@ -36,7 +36,7 @@ int64_t Zipf::operator()(Random& random) const {
   }
 }
 
-// Steps of the golden ratio spread any number of leading ranks evenly.
+// Multiples of the golden ratio spread any number of leading ranks evenly.
 Scatter::Scatter(int64_t rows, int64_t table)
     : rows_(rows), multiplier_(static_cast<int64_t>(static_cast<double>(rows) * 0.6180339887)) {
   while (std::gcd(multiplier_, rows) != 1) ++multiplier_;

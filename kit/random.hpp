@@ -67,7 +67,7 @@ class Scatter {
 };
 
 // The key that stands for an id where a workload runs on keyed tables. It is a bijection whose
-// results look random: MurmurHash3's last step, which is not the map's own hash.
+// results look random: MurmurHash3's finalizer, which is not the map's own hash.
 inline int64_t hashed(int64_t id) {
   auto bits = static_cast<uint64_t>(id) + 1;
   for (const uint64_t factor : {0xff51afd7ed558ccdU, 0xc4ceb9fe1a85ec53U}) {

@@ -52,8 +52,8 @@ def workloads_of(parser: configparser.ConfigParser, scale: float, device: str) -
     for name in parser.sections():
         section = dict(parser[name])
         if device != "cpu":
-            section |= {key[4:]: value for key, value in section.items() if key.startswith("gpu_")}
-        lists = (itertools.cycle(section[key].split()) for key in ("rows", "widths", "bags"))
+            section |= {each[4:]: section[each] for each in section if each.startswith("gpu_")}
+        lists = (itertools.cycle(section[each].split()) for each in ("rows", "widths", "bags"))
         tables = []
         for rows, width, bags in itertools.islice(
             zip(*lists, strict=False), int(section["tables"])

@@ -265,6 +265,8 @@ stage_sanitizer() {
   local sanitizer=compute-sanitizer parts=("${parts[@]}") tool later=3
   local sizes=(--cases 30 --scale 0.002)
   ((${#parts[@]} > 0)) || parts=(cases workloads)
+  # An overrun that ended in an array's guard would still be inside its allocation.
+  local -x ROWGRAD_KIT_NO_GUARDS=1
   if [[ $backend == hip ]]; then
     echo "compute-sanitizer is for CUDA. Here only an access outside a buffer's pages can be found."
     # Small buffers would share a block of pages, and a fault would show some launches later.

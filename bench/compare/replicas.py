@@ -77,7 +77,7 @@ def _time(workload: Workload, rounds: int) -> list[list[float]]:
     ours = rowgrad.nn.TableBatchedEmbedding(shapes, pooling=workload.pooling)
     tables = [ours.table(name).zero_() for name in shapes]  # so that they hold only the steps
     theirs = _SparseTables(tables, workload.pooling)
-    # Drawn together, so that the same rows are frequent on every rank.
+    # Every rank draws the same list, and takes other batches from it.
     batches = workload.draw(RANKS * BATCHES)[dist.get_rank() :: RANKS]
     with torch.no_grad():
         gradient = torch.randn_like(ours(*batches[0]))

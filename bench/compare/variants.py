@@ -12,7 +12,7 @@ def variants(scale: float = 1) -> list[tuple[Workload, list[str]]]:
     parser.read(Path(__file__).with_name("variants.ini"))
     found = []
     for workload in workloads_of(parser, scale, "cpu"):
-        keys = parser[workload.name]
-        weighted = workload._replace(is_weighted=keys.getboolean("weighted", False))
-        found.append((weighted, keys["cases"].split()))
+        section = parser[workload.name]
+        weighted = workload._replace(is_weighted=section.getboolean("weighted", False))
+        found.append((weighted, section["cases"].split()))
     return found

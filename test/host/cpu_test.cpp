@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cfenv>
 #include <functional>
-#include <random>
 
 #include "host/threading.hpp"
 #include "support/support.hpp"
@@ -71,10 +70,10 @@ TEST(Large, APartitionedTableWithAnySkew) {
       [](int64_t at, int64_t) { return at; },  // in order, but for the gap of the padding
       [](int64_t at, int64_t any) { return at < count / 2 ? -1 : any; },  // empty input chunks
       [](int64_t, int64_t) { return 77; }};
-  std::mt19937 random(1);
+  Random random(1);
   for (size_t skew = 0; skew < skews.size(); ++skew) {
     for (int64_t at = 0; at < count; ++at) {
-      problem.batches[0].ids[at] = skews[skew](at, static_cast<int64_t>(random() % rows));
+      problem.batches[0].ids[at] = skews[skew](at, random.below(rows));
     }
     const TableValues expected = trained(reference, problem);
     for (const Context& split : {with({"cpu"}, 2), with({"cpu"}, 14, on_new_threads)}) {

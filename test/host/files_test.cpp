@@ -13,7 +13,6 @@
 #include <csignal>
 #include <filesystem>
 #include <numeric>
-#include <random>
 #include <set>
 #include <thread>
 
@@ -208,11 +207,11 @@ TEST_F(Files, FetchReadsJustTheBatchsPages) {
   if (!drop(weights) || !drop(state, "state")) GTEST_SKIP() << "this folder is in memory";
   const PageFetcher fetcher(context, tables, {weights, state});
 
-  std::mt19937 random(1);
+  Random random(1);
   std::vector<int32_t> ids(300);
   std::set<int64_t> of_weights, of_state;
   for (size_t position = 0; position < ids.size(); ++position) {
-    const int64_t id = ids[position] = static_cast<int32_t>(random() % 3000);
+    const int64_t id = ids[position] = static_cast<int32_t>(random.below(3000));
     const Table& table = tables.tables()[position / 100 == 1 ? 2 : 0];
     for (const int64_t column : {int64_t{0}, table.width - 1}) {
       const int64_t within = id * table.width + column;

@@ -1,6 +1,7 @@
 // The benchmarks mean something only if the kit's workloads are what they claim to be.
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "kit/runner.hpp"
@@ -101,13 +102,21 @@ TEST(Workloads, KeepTheirIds) {
 }
 
 TEST(Runner, ResultsShowAWritePastTheOutput) {
-  if (guard_bytes(Use::timing) == 0) GTEST_SKIP() << "AddressSanitizer takes the guards' place";
+  if (guard_bytes(Use::timing) == 0) GTEST_SKIP() << "a sanitizer takes the guards' place";
   Runner runner(Context{"reference"}, {"small", {{9, 4, 1, 2}}, 3});
   const Records before = runner.results();
   const Span<float> output = runner.output.as_floats();
   output.data[output.size] = 0;
   EXPECT_TRUE(throws(ErrorKind::mismatch, {"small: count of bytes written around the output"},
                      [&] { require_same(runner.results(), before, "small"); }));
+}
+
+TEST(Runner, HasNoGuardsForAGpusSanitizer) {
+  setenv("ROWGRAD_KIT_NO_GUARDS", "1", 1);
+  EXPECT_EQ(guard_bytes(Use::timing), 0);
+  EXPECT_EQ(guard_bytes(Use::checking), 0);
+  EXPECT_NO_THROW(compare_with_reference(Context{}, {"small", {{9, 4, 1, 2}}, 3}, {}));
+  unsetenv("ROWGRAD_KIT_NO_GUARDS");
 }
 
 }  // namespace

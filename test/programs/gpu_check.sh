@@ -129,9 +129,10 @@ test_times_each_launch_on_both_sides_of_the_gate() {
 }
 
 test_lets_an_overrun_fault_on_amd() {
-  mock_build hip 'echo "$HSA_DISABLE_FRAGMENT_ALLOCATOR: $*"; [ "$7" != cases ] || exit 134'
+  mock_build hip 'echo "$HSA_DISABLE_FRAGMENT_ALLOCATOR $ROWGRAD_KIT_NO_GUARDS: $*"
+    [ "$7" != cases ] || exit 134'
   refuses 'FAILED: the checker ended with status 134' gpu_check sanitizer
-  prints '^1: hip --cases 30 .*--only workloads$'
+  prints '^1 1: hip --cases 30 .*--only workloads$'
 }
 
 test_tunes_each_side_of_the_gate_within_the_limit() {
@@ -152,9 +153,9 @@ test_tunes_each_side_of_the_gate_within_the_limit() {
 
 test_runs_each_sanitizer_or_says_why_not() {
   mock_build cuda true
-  mock bin/compute-sanitizer 'echo "watched $*"; [ "$2" != memcheck ]'
+  mock bin/compute-sanitizer 'echo "$ROWGRAD_KIT_NO_GUARDS: watched $*"; [ "$2" != memcheck ]'
   refuses 'sanitizer: FAILED' gpu_check sanitizer --workload zipf
-  prints 'watched --tool racecheck --error-exitcode 1 .* --only workloads --workload zipf$'
+  prints '^1: watched --tool racecheck --error-exitcode 1 .* --only workloads --workload zipf$'
   mock bin/compute-sanitizer 'echo "Error: Device not supported"; exit 1'
   succeeds gpu_check sanitizer
   prints 'skipped: compute-sanitizer does not support this device'

@@ -47,13 +47,13 @@ def variants() -> dict[str, Case]:
     parser.read(Path(__file__).with_name("variants.ini"))
     cases = {}
     for workload in workloads_of(parser, 1, "cuda"):
-        keys = parser[workload.name]
+        section = parser[workload.name]
         cases[workload.name] = Case(
             workload,
-            int(keys["slice"]),
-            keys.get("optimizer", "rowwise_adagrad"),
-            keys.get("dtype", "fp32"),
-            keys.getboolean("weighted", False),
-            keys.get("lengths", "uniform"),
+            int(section["slice"]),
+            section.get("optimizer", "rowwise_adagrad"),
+            section.get("dtype", "fp32"),
+            section.getboolean("weighted", False),
+            section.get("lengths", "uniform"),
         )
     return cases

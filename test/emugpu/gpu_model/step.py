@@ -3,8 +3,6 @@
 python -m gpu_model.step CASE SLICE DTYPE WAY RESULTS.npz
 """
 
-import importlib
-import importlib.util
 import sys
 import warnings
 from collections.abc import Callable
@@ -21,18 +19,18 @@ from .memory import ZerosWithoutKernels
 from .torch_trainer import TorchTrainer
 from .trainer import Trainer
 
-_EARLY_PLAN = "rowgrad._autograd._early_plan"
-
 _region: Callable[[], AbstractContextManager[None]] = torch.cuda.profiler.profile
 
 
 def _make_trainer(case: Case, way: str) -> Trainer:
     side, _, manner = way.partition(":")
-    if side in ("rowgrad", "keyed") and importlib.util.find_spec(_EARLY_PLAN):
-        vars(importlib.import_module(_EARLY_PLAN))["enabled"] = manner == "early"
+    if side in ("rowgrad", "keyed"):
+        from rowgrad._autograd import _early_plan  # the peers' processes need no rowgrad
+
+        _early_plan.enabled = manner == "early"
     with ZerosWithoutKernels():  # type: ignore[no-untyped-call]
         if side == "keyed":
-            from .keyed_trainer import KeyedTrainer  # the peers' processes need no rowgrad
+            from .keyed_trainer import KeyedTrainer
 
             return KeyedTrainer(case, manner)
         if side != "torch":
