@@ -22,8 +22,8 @@ struct Corpus {
 // Or the same as CSV, with the labels in columns of their own.
 Corpus read_fasttext(const std::string& train_path, const std::string& test_path);
 
-// Each gloss, labelled with its category. Every tenth is held out.
 bool has_wordnet(const std::string& folder);
+// Reads each gloss, and labels it with its category. Every tenth is held out.
 Corpus read_wordnet(const std::string& folder);
 
 // Each class favours words of its own among words that all share.

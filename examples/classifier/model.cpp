@@ -128,7 +128,7 @@ int64_t Model::keys_in(int table) const {
   return rowgrad::map_counts(context_, own_.tables, own_.map, table).size;
 }
 
-// Grows the tables that could not take so many more keys.
+// Grows each table that has no room for `new_keys` more keys.
 void Model::make_room(int64_t new_keys) {
   std::vector<rowgrad::Table> list;
   bool grows = false;
@@ -144,7 +144,8 @@ void Model::make_room(int64_t new_keys) {
   own_ = std::move(larger);
 }
 
-// Returns the batch with rows for its ids. Unless it trains, unknown keys are left out.
+// Returns the batch that backward takes, in which any keys have become slots. A call that does not
+// train leaves unknown keys out.
 rowgrad::Batch Model::forward(rowgrad::Batch batch, bool trains) {
   if (!buckets_) {
     batch =

@@ -1,7 +1,6 @@
 // A linear classifier whose only parameters are two rowgrad tables, one for words and one for word
 // pairs. A row has a value for each class, and the rows of a text add up to its logits.
-// Either words share a fixed number of rows by their hashes, or each is a key with a row of its
-// own.
+// Either words share a fixed number of rows by their hashes, or each is a key with its own row.
 #pragma once
 
 #include <chrono>
@@ -27,10 +26,10 @@ class Model {
   // How many of the examples have the class of the greatest logit among their labels.
   int64_t count_correct(Examples examples);
 
-  // Of training, over the time that rowgrad's calls take to finish.
+  // Returns the speed of training, counting only the time that rowgrad's calls take to finish.
   double lookups_a_second() const { return static_cast<double>(lookups_) / busy_.count(); }
   std::string kernel() const;
-  // Of the weights, the optimizer's state and the map.
+  // Returns the memory of the weights, the optimizer's state and the map.
   int64_t bytes() const;
   // The rows of both tables, or for keyed ones those that have a key.
   int64_t rows() const;

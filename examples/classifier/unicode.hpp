@@ -5,7 +5,8 @@
 
 namespace classifier {
 
-// Puts the text in the form NFC. A build without ICU leaves it, and says whether it surely is so.
+// Puts the text in the form NFC. A build without ICU cannot, and returns false if the text may not
+// be in that form already.
 [[nodiscard]] bool normalize(std::u32string& text);
 
 }  // namespace classifier

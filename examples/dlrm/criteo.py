@@ -50,7 +50,7 @@ def _is_header(fields: list[str]) -> bool:
 
 
 def _columns_of(header: list[str]) -> list[int]:
-    """By name where the names are Criteo's, and otherwise by position."""
+    """Finds the 40 columns: by name where the names are Criteo's, and otherwise by position."""
     names = [name.lower() for name in header]
     columns = [column for column, name in enumerate(names) if name not in _ROW_NUMBERS]
     if len(missing := [name for name in _FEATURES if name not in names]) == 1:

@@ -16,7 +16,7 @@ from .records import DataError
 
 @dataclass(frozen=True)
 class Examples:
-    """Any number of them, at 160 bytes each."""
+    """A batch or a whole log. Each example takes 160 bytes."""
 
     labels: Tensor  # [n]: 0 or 1
     counts: Tensor  # [n, COUNTS]: on a logarithmic scale

@@ -30,7 +30,7 @@ class Record(NamedTuple):
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """Those that are not blank, with their fields stripped. The first decides the separator."""
+    """Yields each line that is not blank, as stripped fields. The first decides the separator."""
     lines = _lines(path)
     opening = []
     for line in lines:

@@ -55,7 +55,7 @@ class Collection(nn.Module):
 
 
 class MultiHot(nn.Module):
-    """Makes each id a bag of fixed companions, as MLPerf does with Criteo's log."""
+    """Turns each id into a bag of itself and fixed random ids, as MLPerf does with Criteo's log."""
 
     def __init__(self, embeddings: nn.Module, rows: int, bag_size: int) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ def shard(
     options: argparse.Namespace,
     sharder: object,
 ) -> nn.Module:
-    """A sharded model that starts from the weights of these."""
+    """Returns a sharded model that starts from the weights of `tables` and `dense`."""
     collection = Collection(options.rows, options.width)
     model = DLRM(MultiHot(collection, options.rows, options.bag_size), options.width)
     model.set_submodule("dense", copy.deepcopy(dense))
@@ -151,7 +151,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _train_in_turns(runs: list[Run], batches: list[Examples], size: int) -> None:
-    """Taking turns, they meet the same disturbances."""
+    """The runs take turns, so that whatever else the machine does slows them alike."""
     rank = dist.get_rank()
     with Progress(f"on {dist.get_world_size()} ranks", len(batches)) as progress:
         for index, batch in enumerate(batches):

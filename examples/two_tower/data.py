@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 class Examples(Dataset[Batch]):
-    """One for each interaction. A tensor of their numbers gives a whole batch."""
+    """Has an example for each interaction. Indexing it with a tensor gives a whole batch."""
 
     def __init__(self, histories: list[list[int]], items: int) -> None:
         lengths = torch.tensor([len(each) for each in histories])

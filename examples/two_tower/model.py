@@ -19,7 +19,7 @@ DENSE_RATE = 0.003
 
 
 class TwoTower(nn.Module):
-    """Gives a vector for each user with a history, and one for each item. Their product scores."""
+    """Gives a vector for each user and each item. Their dot product is the item's score."""
 
     def __init__(self, users: int, items: int, width: int) -> None:
         super().__init__()

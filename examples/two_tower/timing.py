@@ -58,7 +58,7 @@ def step_times(model: TwoTower, batches: Sequence[Batch]) -> dict[str, float]:
             losses.append(loss.item())
         return losses
 
-    # The default, without its warning.
+    # These checks are off by default too, but torch warns unless it is told so.
     with torch.sparse.check_sparse_tensor_invariants(False):  # type: ignore[no-untyped-call]
         # This warms both up, and shows that they do the same work.
         torch.testing.assert_close(*map(train, trainers), rtol=1e-2, atol=1e-2)

@@ -29,7 +29,7 @@ def describe(headers: Path, xml: Path) -> Reference:
 
 
 def public_declarations(xml: Path) -> list[Element]:
-    """All outside `detail`, and the types inside it that have a public alias."""
+    """Returns all that lies outside `detail`, and the types inside it that have a public alias."""
     scopes = {
         scope.attrib["id"]: scope
         for pattern in ("namespace*.xml", "class*.xml", "struct*.xml", "union*.xml")

@@ -9,7 +9,7 @@ from sphinx.pycode import ModuleAnalyzer
 
 from .reference import Reference
 
-# A line of the listing that names something. Its indent says what the name belongs to.
+# A line of test/interface's listing that names something. Its indent says what the name belongs to.
 LISTED = re.compile(
     r"(?P<indent> *)(?:(?:module|class|def|attribute) )?(?P<name>[\w.]+)(?:$|\(| =)"
 )

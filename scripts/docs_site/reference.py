@@ -16,7 +16,7 @@ class Reference:
     def add_directive(
         self, page: str, name: str, target: str, *options: str, depth: int = 0
     ) -> None:
-        """With a depth of 1, it goes inside the directive before it."""
+        """Appends a Sphinx directive to a page. With a depth of 1, it nests in the one before."""
         lines = [f".. {name}:: {target}", *(f"   {option}" for option in options)]
         self.pages[page] += "\n" + "".join(f"{'   ' * depth}{line}\n" for line in lines)
 
