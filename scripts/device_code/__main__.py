@@ -49,7 +49,7 @@ def print_table(kernels: list[Kernel]) -> None:
         )
     if others := [kernel for kernel in kernels if not kernel.is_ours]:
         print(
-            f"  and {len(others)} of the vendor's, for sort and scan, which are not judged: at most"
+            f"  and {len(others)} of the vendor's, for the sort, which are not judged: at most"
             f" {max(k.registers for k in others)} registers and"
             f" {max(k.stack_bytes for k in others)} bytes of scratch"
         )

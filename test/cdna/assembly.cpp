@@ -18,7 +18,7 @@ namespace {
 
 using detail::require;
 
-// Takes it off, if it is there.
+// Removes the prefix and the suffix if the text has both, and returns whether it did.
 bool strip(std::string& text, std::string_view prefix, std::string_view suffix = "") {
   const size_t both = prefix.size() + suffix.size();
   if (text.size() < both || text.compare(0, prefix.size(), prefix) != 0 ||
@@ -94,7 +94,7 @@ Instruction parse_instruction(const std::string& text, std::string& label) {
   return instruction;
 }
 
-// Without spaces, on which demanglers differ.
+// Leaves out the spaces, on which demanglers differ.
 std::string demangled(const char* symbol) {
   const std::unique_ptr<char, void (*)(void*)> name(
       abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr), std::free);

@@ -20,7 +20,7 @@ detail::gpu::Device small_device(const std::string& architecture) {
   return {architecture, lanes, 1, tuning};
 }
 
-// Also counts it, each time that it runs.
+// The action also counts the instruction, each time that it runs.
 Action make_action(const Instruction& instruction) {
   const std::string& name = instruction.name;
   const auto starts = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };
@@ -87,7 +87,7 @@ class Arguments {
   std::vector<std::byte> bytes_;
 };
 
-// Up to a barrier, or to its end.
+// Runs a wave up to a barrier, or to its end.
 void advance(Wave& wave, const Program& program, std::vector<Action>& actions) {
   for (wave.state = Wave::running; wave.state == Wave::running;) {
     const size_t index = wave.next++;

@@ -30,7 +30,7 @@ class Machine {
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
 
-  // Those since the last call.
+  // Returns the launches since the last call.
   std::vector<LaunchCounts> take() { return std::exchange(launches_, {}); }
 
  private:

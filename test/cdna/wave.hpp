@@ -49,7 +49,7 @@ struct Wave {
   uint64_t mask(int first) const { return scalars[first] | uint64_t{scalars[first + 1]} << 32; }
   bool is_active(int lane) const { return ((mask(exec) >> lane) & 1) != 0; }
 
-  // Of one or two registers, from the operand's register number `word` on.
+  // Reads an operand of one or two registers, or a constant.
   uint64_t get(const Operand& operand, int lane = 0) const {
     if (operand.kind == Operand::constant || operand.kind == Operand::off) return operand.value;
     const uint64_t low = word(operand, 0, lane);

@@ -12,26 +12,27 @@ namespace {
 
 class DigitSortTest : public testing::TestWithParam<int> {
  protected:
-  // The payloads are the positions, so they show whether equal keys kept their order.
-  template <class Key>
-  void check(const std::vector<Key>& keys, int bits, int64_t blocks = most_sort_blocks) {
+  // The payloads are the positions, so they show whether equal sort keys kept their order.
+  template <class SortKey>
+  void check(const std::vector<SortKey>& keys, int bits, int64_t blocks = most_sort_blocks) {
     const int64_t count = count_of(keys);
     SCOPED_TRACE(join(count, " keys of ", bits, " bits, in at most ", blocks, " blocks"));
-    const Allocation arrays[] = {allocate(count * sizeof(Key)), allocate(count * sizeof(Key)),
-                                 allocate(count * 4), allocate(count * 4)};
-    gpu::SortJob<Key> job{
-        {static_cast<Key*>(arrays[0].data()), static_cast<Key*>(arrays[1].data())},
+    const Allocation arrays[] = {allocate(count * sizeof(SortKey)),
+                                 allocate(count * sizeof(SortKey)), allocate(count * 4),
+                                 allocate(count * 4)};
+    gpu::SortJob<SortKey> job{
+        {static_cast<SortKey*>(arrays[0].data()), static_cast<SortKey*>(arrays[1].data())},
         {static_cast<uint32_t*>(arrays[2].data()), static_cast<uint32_t*>(arrays[3].data())},
         static_cast<int32_t>(count),
         bits};
     std::copy(keys.begin(), keys.end(), job.sort_keys[0]);
     std::iota(job.payloads[0], job.payloads[0] + count, 0u);
     std::vector<uint32_t> order(job.payloads[0], job.payloads[0] + count);
-    const Key mask = ~Key{0} >> (8 * sizeof(Key) - bits);
+    const SortKey mask = ~SortKey{0} >> (8 * sizeof(SortKey) - bits);
     std::stable_sort(order.begin(), order.end(),
                      [&](uint32_t a, uint32_t b) { return (keys[a] & mask) < (keys[b] & mask); });
 
-    const DigitSort<Key> sort(job, blocks);
+    const DigitSort<SortKey> sort(job, blocks);
     const Allocation scratch = allocate(sort.scratch_bytes());
     stream.mark_unwritten({static_cast<std::byte*>(scratch.data()), sort.scratch_bytes()});
     const int64_t blocking_calls = runtime.blocking_calls();
@@ -43,12 +44,12 @@ class DigitSortTest : public testing::TestWithParam<int> {
     }
   }
 
-  // From so many distinct values, which use all the bits of a Key.
-  template <class Key>
-  std::vector<Key> draw(size_t count, size_t distinct) {
-    std::vector<Key> values(distinct), keys(count);
-    for (Key& value : values) value = static_cast<Key>(random());
-    for (Key& key : keys) key = values[random() % distinct];
+  // From so many distinct values, which use all the bits of a SortKey.
+  template <class SortKey>
+  std::vector<SortKey> draw(size_t count, size_t distinct) {
+    std::vector<SortKey> values(distinct), keys(count);
+    for (SortKey& value : values) value = static_cast<SortKey>(random());
+    for (SortKey& key : keys) key = values[random() % distinct];
     return keys;
   }
 
@@ -62,7 +63,7 @@ class DigitSortTest : public testing::TestWithParam<int> {
 INSTANTIATE_TEST_SUITE_P(, DigitSortTest, testing::Values(32, 64),
                          testing::PrintToStringParamName());
 
-TEST_P(DigitSortTest, IsStableAtTheEdgesOfLoadsAndTiles) {
+TEST_P(DigitSortTest, IsStableAtTheEdgesOfLoadsAndTurns) {
   for (const size_t count : {1, 3, 66, 4095, 4096, 4097}) check(draw<uint32_t>(count, 500), 11);
   for (const size_t count : {1, 2048, 2049}) check(draw<uint64_t>(count, 500), 11);
 }
@@ -72,11 +73,11 @@ TEST_P(DigitSortTest, ReadsOnlyTheBitsThatItIsGiven) {
   for (const int bits : {33, 64}) check(draw<uint64_t>(700, 300), bits);
 }
 
-TEST_P(DigitSortTest, KeepsTheGreatestKeyApartFromWhatFillsATile) {
+TEST_P(DigitSortTest, KeepsTheGreatestSortKeyApartFromWhatFillsATurn) {
   check(std::vector<uint32_t>(4100, ~0u), 16);
 }
 
-TEST_P(DigitSortTest, GivesABlockSeveralTiles) {
+TEST_P(DigitSortTest, GivesABlockSeveralTurns) {
   check(draw<uint32_t>(4 * 4096 + 5, 3000), 14, 2);
   check(draw<uint64_t>(4 * 2048 + 5, 3), 14, 2);
 }
@@ -84,7 +85,7 @@ TEST_P(DigitSortTest, GivesABlockSeveralTiles) {
 TEST_P(DigitSortTest, SpansSeveralTeams) { check(draw<uint64_t>(66 * 2048 + 1, 5000), 8); }
 
 // Workspace::spare has two bytes an id, and 256 KiB.
-TEST(DigitSortScratch, IsUnderAByteAKey) {
+TEST(DigitSortScratch, IsUnderAByteASortKey) {
   for (const int32_t count : {1, 2049, 100000, 1 << 21, (1 << 21) + 1, INT32_MAX}) {
     gpu::SortJob<uint64_t> job{{}, {}, count, 64};
     EXPECT_LE(DigitSort<uint64_t>(job).scratch_bytes(), int64_t{count} + (16 << 10)) << count;

@@ -43,7 +43,6 @@ class SharedMemory {
     std::memset(data_.data(), garbage, data_.size());
     block_start_ = block_sync_ = ++clock_;
   }
-  void sync_wave() { wave_sync_ = ++clock_; }
   void sync_block() { block_sync_ = ++clock_; }
 
   bool holds(const Request& request) const {
@@ -72,7 +71,7 @@ class SharedMemory {
     uint64_t thread : 16;
     uint64_t atomic : 1;
   };
-  // The last of each.
+  // The last write and the last read of one byte.
   struct History {
     Stamp write;
     Stamp read;
@@ -84,11 +83,10 @@ class SharedMemory {
 
   void require_ordered(const Request& request, Stamp earlier, const char* kind) const {
     const auto thread = static_cast<int>(earlier.thread);
-    const bool same_wave = (thread ^ position.thread) < position.wave_size;
-    if (earlier.time < block_sync_ || (same_wave && earlier.time < wave_sync_)) return;
+    if (earlier.time < block_sync_) return;
     if (thread == position.thread || (earlier.atomic && request.access == Access::atomic)) return;
-    request.refuse(join("races with a ", kind, " of shared memory by thread ", thread, ": no ",
-                        same_wave ? "sync_wave" : "sync_block", " lies between them"));
+    request.refuse(join("races with a ", kind, " of shared memory by thread ", thread,
+                        ": no sync_block lies between them"));
   }
 
   std::vector<std::byte> data_;
@@ -96,7 +94,6 @@ class SharedMemory {
   uint64_t clock_ = 0;
   uint64_t block_start_ = 0;
   uint64_t block_sync_ = 0;
-  uint64_t wave_sync_ = 0;  // of the running wave, since no other runs until it is at the barrier
 };
 
 // Compares the k-th constant of each lane since the last collective, where the call site is the
@@ -187,8 +184,7 @@ void* watch_launch(const Launch& launch) {
 
 void watch_block() { shared.begin_block(); }
 
-void watch_meeting(Meeting meeting) {
-  if (meeting == Meeting::wave_sync) shared.sync_wave();
+void watch_meeting() {
   constants.begin_round();
   if (Meter::current != nullptr) Meter::current->end_round();
 }

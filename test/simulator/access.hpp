@@ -16,8 +16,8 @@ void watch(Access access, bool active, const void* address, int bytes, int align
 // The scheduler reports its progress with these. The first returns the shared memory.
 void* watch_launch(const Launch& launch);
 void watch_block();
-void watch_meeting(Meeting meeting);  // all lanes of the running wave have arrived
-void watch_barrier();                 // and all waves of the block
+void watch_meeting();  // all lanes of the running wave have arrived
+void watch_barrier();  // and all waves of the block
 void watch_end();
 
 }  // namespace rowgrad::simulator

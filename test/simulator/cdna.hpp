@@ -21,7 +21,7 @@ inline uint32_t first_lane(uint32_t value, CallSite site = CallSite::here()) {
 
 inline int fresh(int value) { return value; }
 
-// NaNs, so that a use of them shows.
+// Returns NaNs, so that a use of them shows.
 template <class Vector>
 Vector anything() {
   Vector value;

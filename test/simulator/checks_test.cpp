@@ -190,16 +190,17 @@ TEST_P(Simulator, RefusesARaceInSharedMemory) {
       write(&shared.at[thread_index()], 0u);
       sync_block();
       write(&shared.at[thread_index()], 1u);
-      sync_before ? sync_wave() : void(ballot(true));
+      sync_before ? sync_block() : void(ballot(true));
       read(&shared.at[thread_index() ^ distance]);
-      sync_after ? sync_wave() : void(ballot(true));
+      sync_after ? sync_block() : void(ballot(true));
       write(&shared.at[thread_index()], 2u);
     };
   };
   run(exchange(1, true, true));
-  EXPECT_TRUE(fails({"races with a write", "no sync_wave"}, exchange(1, false, true)));
-  EXPECT_TRUE(fails({"races with a read", "no sync_wave"}, exchange(1, true, false)));
-  EXPECT_TRUE(fails({"races", "no sync_block"}, exchange(64, true, true)));
+  run(exchange(64, true, true));
+  EXPECT_TRUE(fails({"races with a write", "no sync_block"}, exchange(1, false, true)));
+  EXPECT_TRUE(fails({"races with a read", "no sync_block"}, exchange(1, true, false)));
+  EXPECT_TRUE(fails({"races", "no sync_block"}, exchange(64, false, false)));
 }
 
 TEST_P(Simulator, RefusesEachKindOfReadOfUnwrittenScratch) {
@@ -312,7 +313,7 @@ TEST_P(Simulator, TheMeterCountsRequests) {
     load_if<16>(false, at);
     load_if<16>(first_wave, at + 512);
     store_if(first_wave && place < 3, at + 8 * place, gpu::Words<4>{});
-    sync_wave();
+    ballot(true);
     load_if<16>(first_wave, at + 512);
   });
   const simulator::LaunchCounts counts = meter.take().at(0);

@@ -11,7 +11,8 @@
 namespace rowgrad::simulator {
 namespace {
 
-// On each side. Large host allocations are mapped, and so get no red zones from the sanitizer.
+// The bytes poisoned on each side of an allocation. Large host allocations are mapped, and so get
+// no red zones from the sanitizer.
 constexpr int64_t margin = 256;
 
 std::map<const void*, Region, std::greater<>> regions;

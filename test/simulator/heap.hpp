@@ -31,7 +31,7 @@ class Region {
   std::vector<uint8_t> unwritten_;  // a flag for each byte; empty until some are marked
 };
 
-// Zeros, in pages that cost nothing until they are touched.
+// Returns zeros, in pages that cost nothing until they are touched.
 void* allocate_region(int64_t bytes);
 void release_region(void* data, int64_t bytes);
 // Null unless one allocation holds all of these bytes.

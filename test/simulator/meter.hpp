@@ -63,7 +63,7 @@ class Meter {
   ~Meter() { current = nullptr; }
 
   void name(Role role, const void* data, int64_t bytes);
-  // Those since the last call.
+  // Returns the launches since the last call.
   std::vector<LaunchCounts> take() { return std::exchange(launches_, {}); }
 
   void begin_launch(const Launch& launch);

@@ -24,7 +24,7 @@ using simulator::Runtime;
 using simulator::Stream;
 using CallSite = simulator::Site;
 
-// The deeper of the two variants, since the emulator runs the other.
+// It has 8 rows in flight, since the emulator runs the kernels with 4.
 inline constexpr gpu::Tuning compiled_tuning{8, 1, 1, 1, false, 0, 0, 0, 0, 0, 0};
 
 using LaneMask = uint64_t;
@@ -58,10 +58,6 @@ inline bool any(bool vote, CallSite site = CallSite::here()) { return ballot(vot
 inline int uniform(int value, CallSite site = CallSite::here()) {
   simulator::meet({"uniform", site, value}, 0);
   return value;
-}
-
-inline void sync_wave(CallSite site = CallSite::here()) {
-  simulator::meet({"sync_wave", site, 0, simulator::Meeting::wave_sync}, 0);
 }
 
 inline void sync_block(CallSite site = CallSite::here()) {

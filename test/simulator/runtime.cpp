@@ -70,14 +70,14 @@ void Graph::replay() const {
   for (const std::function<void()>& node : nodes_) node();
 }
 
-void Runtime::block(Queue queue, const char* call) const {
+void Runtime::count_blocking_call(Queue queue, const char* call) const {
   require(queue.stream == nullptr, call, " is not allowed while the stream is capturing");
   ++blocking_calls_;
 }
 
 void* Runtime::allocate(Queue queue, int64_t bytes) const {
   const std::lock_guard lock(turn);
-  block(queue, "an allocation");
+  count_blocking_call(queue, "an allocation");
   return allocate_region(bytes);
 }
 
@@ -89,7 +89,7 @@ void Runtime::release(Queue, void* data, int64_t bytes) const noexcept {
 
 void Runtime::write(Queue queue, void* target, const void* host, int64_t bytes) const {
   const std::lock_guard lock(turn);
-  block(queue, "a copy from the host");
+  count_blocking_call(queue, "a copy from the host");
   if (bytes == 0) return;
   bytes_at("the target of a copy", target, bytes).write();
   std::memcpy(target, host, bytes);
@@ -97,7 +97,7 @@ void Runtime::write(Queue queue, void* target, const void* host, int64_t bytes) 
 
 void Runtime::read(Queue queue, const void* source, void* host, int64_t bytes) const {
   const std::lock_guard lock(turn);
-  block(queue, "a copy to the host");
+  count_blocking_call(queue, "a copy to the host");
   if (bytes == 0) return;
   bytes_at("the source of a copy", source, bytes).region();
   std::memcpy(host, source, bytes);
@@ -142,9 +142,9 @@ void Stream::mark_unwritten(Span<std::byte> scratch) const {
   enqueue([=] { Array("unwritten scratch", scratch.data, scratch.size).mark_unwritten(); });
 }
 
-template <class Key>
-void Stream::sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const {
-  constexpr int key_bits = 8 * sizeof(Key);
+template <class SortKey>
+void Stream::sort(detail::gpu::SortJob<SortKey>& job, Span<std::byte> scratch) const {
+  constexpr int key_bits = 8 * sizeof(SortKey);
   require(job.count >= 1, "a sort of ", job.count, " keys");
   require(job.bits >= 1 && job.bits <= key_bits, "a sort by ", job.bits, " of ", key_bits, " bits");
   const Array keys[] = {{"the sort's key array", job.sort_keys[0], job.count},
@@ -158,8 +158,8 @@ void Stream::sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const
   enqueue([=] {
     keys[0].read();
     payloads[0].read();
-    const Key mask = ~Key{0} >> (key_bits - job.bits);
-    std::vector<std::pair<Key, uint32_t>> pairs(job.count);
+    const SortKey mask = ~SortKey{0} >> (key_bits - job.bits);
+    std::vector<std::pair<SortKey, uint32_t>> pairs(job.count);
     for (int32_t index = 0; index < job.count; ++index)
       pairs[index] = {job.sort_keys[0][index], job.payloads[0][index]};
     std::stable_sort(pairs.begin(), pairs.end(), [&](const auto& a, const auto& b) {

@@ -27,7 +27,7 @@ inline constexpr detail::gpu::Tuning small_tuning{0, 0, 0, 0, false, 2, 2, 64, 2
 class Graph {
  public:
   void replay() const;
-  // The library's own, without sorts and fills.
+  // The launches of the library's own kernels, without sorts and fills.
   const std::vector<Launch>& launches() const { return launches_; }
 
  private:
@@ -52,13 +52,13 @@ class Runtime final : public detail::Memory {
   void write(detail::Queue queue, void* target, const void* host, int64_t bytes) const override;
   void read(detail::Queue queue, const void* source, void* host, int64_t bytes) const override;
 
-  // Of the four above, which are all that can allocate, copy to or from the host, or wait.
+  // Counts the calls of the four above. No other can allocate, copy to or from the host, or wait.
   int64_t blocking_calls() const { return blocking_calls_; }
 
  private:
   friend class Stream;
 
-  void block(detail::Queue queue, const char* call) const;
+  void count_blocking_call(detail::Queue queue, const char* call) const;
 
   detail::gpu::Device device_;
   mutable uint64_t seed_;
@@ -87,8 +87,8 @@ class Stream {
 
   void zero(void* data, int64_t bytes) const;
   // The host stands in for the vendors' libraries, and ends in either pair of arrays.
-  template <class Key>
-  void sort(detail::gpu::SortJob<Key>& job, Span<std::byte> scratch) const;
+  template <class SortKey>
+  void sort(detail::gpu::SortJob<SortKey>& job, Span<std::byte> scratch) const;
   void mark_unwritten(Span<std::byte> scratch) const;
 
  private:

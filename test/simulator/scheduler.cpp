@@ -114,8 +114,8 @@ class Scheduler {
       enter((position.lane() + stride_) & (position.wave_size - 1));
       return true;
     }
-    watch_meeting(awaited_.meeting);
-    if (awaited_.meeting == Meeting::exchange || awaited_.meeting == Meeting::wave_sync) {
+    watch_meeting();
+    if (awaited_.meeting == Meeting::exchange) {
       begin_round();
       return true;
     }

@@ -59,8 +59,7 @@ void run_grid(const Launch& launch, const void* kernel, int wave_size, uint64_t 
 
 enum class Meeting : uint8_t {
   exchange,    // of a wave; orders no memory
-  wave_sync,   // also orders the wave's accesses to shared memory
-  block_sync,  // and the block's
+  block_sync,  // of a block; orders its accesses to shared memory
   exit,
 };
 

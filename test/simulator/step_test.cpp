@@ -180,7 +180,7 @@ TEST_P(Capture, TheNumberOfLaunchesDoesNotGrowWithTheTables) {
   }
 }
 
-// Beside this, each 32 ids have a row of fp32 for partial sums.
+// Beside this, each 32 ids have a row of fp32 for run sums.
 TEST_P(Capture, ScratchIsUnder24BytesAnId) {
   constexpr int64_t ids = 1 << 24;
   constexpr int64_t width = 128;

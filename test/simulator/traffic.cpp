@@ -94,7 +94,7 @@ double CallCounts::busy_lanes() const {
   return fraction(busy, all);
 }
 
-double CallCounts::busiest_share() const {
+double CallCounts::busiest_block_fraction() const {
   int64_t most = 0;
   int64_t all = 0;
   for (const LaunchCounts& launch : launches) {
@@ -140,7 +140,8 @@ void add_metered_devices() {
   add_device("metered64", "metered", {"sim64", 64, 1, tuning});
 }
 
-StepCounts count_step(const kit::Workload& workload, int wave_size, kit::RunnerOptions options) {
+StepCounts count_step(const kit::Workload& workload, int wave_size) {
+  kit::RunnerOptions options;
   options.batches = 1;
   kit::Runner runner(Context{detail::join("metered", wave_size)}, workload, options);
   Meter meter;

@@ -21,7 +21,7 @@ struct CallCounts {
   // The fraction of lanes that are active in row loads; NaN without any.
   double busy_lanes() const;
   // The busiest block's fraction of the bytes that all the call's lanes ask for.
-  double busiest_share() const;
+  double busiest_block_fraction() const;
   int64_t most_gradient_bytes_in_a_block() const;
 };
 
@@ -38,7 +38,6 @@ std::vector<kit::Workload> small_workloads();
 
 // Call it once, before any other call into the library.
 void add_metered_devices();
-StepCounts count_step(const kit::Workload& workload, int wave_size,
-                      kit::RunnerOptions options = {});
+StepCounts count_step(const kit::Workload& workload, int wave_size);
 
 }  // namespace rowgrad::simulator

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* heading =
     "Counts from the lane simulator, for fp32 and row-wise Adagrad. They are not timings.\n"
     "Table, state, gradient and output: bytes / 32-byte sectors asked for, over the minimum. No\n"
-    "cache is modelled. Scratch: the same for each lookup, without the vendor's sort and scan.\n\n"
+    "cache is modelled. Scratch: the same for each lookup, without the vendor's sort.\n\n"
     "| Workload | Lanes | Call | Table | State | Gradient | Output | Scratch | Busy lanes "
     "| Busiest block | Launches |\n"
     "|---|---|---|---|---|---|---|---|---|---|---|\n";
@@ -38,7 +38,7 @@ void print_step(const kit::Workload& workload, int wave_size) {
     }
     print_ratios(call->moved(Role::scratch), {step.lookups, step.lookups});
     print_percent(call->busy_lanes());
-    print_percent(call->busiest_share());
+    print_percent(call->busiest_block_fraction());
     std::printf(" %zu |\n", call->launches.size());
   }
 }

@@ -75,7 +75,7 @@ TEST(Tuned, LeavesMisalignedGradientsToTheSharedKernels) {
 }
 
 // Rows 1 GiB apart, in pages that cost nothing until they are touched.
-TEST(Tuned, ReachesRowsThatNoOneWindowHolds) {
+TEST(Tuned, ReachesRowsThatNoOneBufferViewHolds) {
   constexpr int64_t stride = int64_t{1} << 28;
   constexpr int64_t rows = 9;
   const Context context{"sim_tuned"};
@@ -100,7 +100,7 @@ TEST(Tuned, ReachesRowsThatNoOneWindowHolds) {
   EXPECT_TRUE(same_bits(firsts, {-4, -6, -8, 0, -12, -10, 0, 0, -2}));
 }
 
-// Of the loads of rows, where the rows and the runs fill whole turns.
+// It counts the loads of gradients, in batches where the rows and the runs fill whole turns.
 TEST(Tuned, KeepsNineLanesInTenBusyAtEveryMultipleOf16) {
   for (int64_t width = 16; width <= hip_tuned::max_width; width += 16) {
     for (const auto& [rows, lookups] : {std::pair{width <= 64 ? 64 : 16, 1}, {16, 32}}) {
