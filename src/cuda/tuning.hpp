@@ -6,7 +6,7 @@
 
 namespace rowgrad::detail::cuda {
 
-// No cap on registers here makes a kernel spill. The cache's size is what one
+// The caps on registers are loose enough that no kernel spills. The cache's size is what one
 // multiprocessor can reach of the L2 at full speed, less room for other data.
 inline constexpr gpu::TuningRow tuning_table[] = {
     {"sm_80", {4, 5, 4, 2, true, 32, 384, 256, 3, 8, 16}},

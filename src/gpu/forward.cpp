@@ -75,7 +75,7 @@ struct PoolBags {
     const int32_t width = lookups.source.width;
     // The last tile of a row may be narrower, and then has smaller groups.
     const Groups groups =
-        Groups(lesser(width - chunk.first_column, int{tile_columns}), depth).pinned();
+        Groups(lesser(width - chunk.first_column, int{tile_columns}), depth).in_register();
     const int column = chunk.first_column + 4 * groups.lane_in_group();
     const auto rows_in = [&](const void* base, int64_t stride, DType dtype, bool is_whole) {
       return Matrix(base, rows_of(call.layout, batch.feature_bags, chunk.feature, stride), width,

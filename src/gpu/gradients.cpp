@@ -63,6 +63,11 @@ struct WriteRows {
 
 // Each lane squares its quads of the gradient, and the group adds them across the row. The leader
 // keeps the sum until the chunk ends, and then the whole wave writes its rows' sums side by side.
+// For rows of 128 elements on 32 lanes, the sums are kept by:
+//
+//             lane 0    ...   lane 3    lane 4    ...   lane 7
+//   turn 0    row 0           row 3
+//   turn 1                              row 4           row 7
 struct SquareRows {
   static constexpr const char* name = "square_rows";
   [[maybe_unused]] static constexpr int least_blocks = compiled_tuning.row_blocks;

@@ -40,6 +40,7 @@ struct Ranks {
   }
 };
 
+// Writes each row's key as its sort key, with the row's rank as the payload.
 struct KeyRanks {
   static constexpr const char* name = "key_ranks";
   static constexpr int threads = gpu::block_threads;
@@ -64,7 +65,7 @@ struct KeyRanks {
   }
 };
 
-// It replaces each payload, a rank, with that row's square.
+// Writes each row's table as its sort key, and replaces its payload, a rank, with its square.
 struct TableRanks {
   static constexpr const char* name = "table_ranks";
   static constexpr int threads = gpu::block_threads;

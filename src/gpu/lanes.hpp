@@ -118,7 +118,7 @@ class Groups {
 
   // Returns the same groups, for the whole wave. nvcc then keeps the size in a register, and does
   // not work it out in every loop, which saves 3% of the forward pass's instructions on sm_90.
-  ROWGRAD_DEVICE Groups pinned() const {
+  ROWGRAD_DEVICE Groups in_register() const {
     Groups same = *this;
     same.shift_ = uniform(shift_);
     return same;

@@ -1,6 +1,6 @@
-// The first two launches of a reduction, which deal with the rows that have many lookups. If one
-// group summed such a row alone, the device would wait for it. So its runs are summed side by side,
-// and the run sums are added afterwards, always in the same order.
+// The first two launches of a reduction, which sum the rows that have many lookups. If one group
+// summed such a row alone, the device would wait for it. So its runs are summed side by side, and
+// the run sums are added afterwards, always in the same order.
 //
 //   lookups of a row    its runs are summed by    and the run sums are added by
 //   under 32            ReduceRows                (there is only one)
@@ -38,7 +38,7 @@ struct SumRuns {
       const TableLayout& table_layout = read_constant(reducer.layout.tables + table);
       if (reducer.forms.is_lean(table_layout) != Lean) return;
       const Gradients<Lean> gradients(reducer, table_layout);
-      const Groups groups = run_turns.groups(gradients.source.width).pinned();
+      const Groups groups = run_turns.groups(gradients.source.width).in_register();
       const Range runs = workspace.runs_of_table(table);
       const uint32_t turns = groups.turns(runs.size());
       uint32_t tile = chunk.begin / turns;
@@ -139,11 +139,11 @@ struct FinishRuns {
     return sum;
   }
 
-  ROWGRAD_DEVICE void add_warm(Range row, uint32_t side, int32_t width) const {
+  ROWGRAD_DEVICE void add_warm(Range row, uint32_t wave_of_row, int32_t width) const {
     if (row.size() > hot_length) return;
     const Workspace& workspace = reducer.workspace;
     const auto stride = static_cast<int>(4 * wave_size() * waves_per_row);
-    for (auto column = static_cast<int>(4 * (side * wave_size() + lane())); column < width;
+    for (auto column = static_cast<int>(4 * (wave_of_row * wave_size() + lane())); column < width;
          column += stride) {
       Quad sum = Quad::all(identity());
       for (uint32_t done = 0; done < row.size(); done += run_of_runs_length) {
@@ -157,14 +157,14 @@ struct FinishRuns {
     const Workspace& workspace = reducer.workspace;
     const auto runs = static_cast<int>(divide_up<uint32_t>(row.size(), run_length));
     const int column = first_column + 4 * (thread_index() % quads);
-    const bool leads = thread_index() < quads && column < width;
+    const bool adds_totals = thread_index() < quads && column < width;
     TreeSum<run_length, max_run_levels - 3> totals[4];
     for (int done = 0; done < runs; done += run_of_runs_length) {
       const int first = done + thread_index() / quads * run_length;
       Quad sum = column < width ? add_runs(row, first, column) : Quad{};
       write(sums + thread_index(), sum);
       sync_block();
-      if (leads) {
+      if (adds_totals) {
         const int count = lesser(divide_up(runs - done, int{run_length}), int{run_length});
         add_in_order<8>(sum, count - 1,
                         [&](int k) { return read(sums + ((k + 1) * quads + thread_index())); });
@@ -172,7 +172,7 @@ struct FinishRuns {
       }
       sync_block();
     }
-    if (!leads) return;
+    if (!adds_totals) return;
     Quad total;
     unrolled<4>([&](int e) { total.of[e] = totals[e].total(); });
     workspace.run_sums.set(workspace.run_sum_index(row.begin, 0, column), total);

@@ -133,7 +133,10 @@ struct FindKeys {
 };
 
 // A block owns a table, since its threads must agree on which keys are new and which slots to
-// evict. They do that through shared memory and barriers, which no larger unit has.
+// evict. They do that through shared memory and barriers, which no larger unit has:
+//
+//            block 0    block 1    ...
+//   owns     table 0    table 1          and ends at once if none of the table's keys missed
 struct ChooseSlots {
   static constexpr const char* name = "choose_slots";
   static constexpr int threads = team_size;

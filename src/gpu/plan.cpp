@@ -128,6 +128,10 @@ struct CountRows {
 
 // One block turns the counts into starts by a running sum, with a thread for each chunk and then
 // for each table. It also publishes the schedule of SumRuns. A plan that met a fault is left empty.
+//
+//   thread   0   1   2   3
+//   reads    3   2   2          the rows that start in its chunk
+//   writes   0   3   5   7      those that start before it
 struct AddCounts {
   static constexpr const char* name = "add_counts";
   static constexpr int threads = 512;
@@ -165,7 +169,11 @@ struct AddCounts {
 };
 
 // A wave walks its chunk again, and now writes the rows and runs that it counted. It also lists the
-// warm and hot rows, in any order, and gives each lookup its factor.
+// warm and hot rows, in any order, and gives each lookup its factor. After 3 earlier rows:
+//
+//   lane         0   1   2   3
+//   sort key     9   9   12  15     the chunk before ends in a 9
+//   lists row            3   4      counted from a ballot of the lanes that start a row
 template <class SortKey>
 struct ListRows {
   static constexpr const char* name = "list_rows";

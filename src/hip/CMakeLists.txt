@@ -16,7 +16,8 @@ endif()
 # Where the compiler packs arithmetic by itself, that costs more moves than it saves.
 set_property(SOURCE tuned.cpp ${ROWGRAD_GPU_SOURCES} APPEND PROPERTY
              COMPILE_OPTIONS -fno-slp-vectorize)
-# Clang 19 leaves calls in kernels this large. And any clang would run the start of each branch that
-# rounds to 16 bits, whether or not it is taken.
+# Without the first option, clang 19 leaves calls in kernels this large, which ./run gpu-build
+# reports as a use of the stack. Without the second, any clang would run the start of each branch
+# that rounds to 16 bits, whether or not it is taken.
 set_property(SOURCE tuned.cpp APPEND PROPERTY COMPILE_OPTIONS
              -mllvm -inline-threshold=100000 -mllvm -spec-exec-max-speculation-cost=0)

@@ -48,9 +48,9 @@ struct SortPass {
 // Counts the digits in a block's chunk. The threads load 16 bytes each, side by side, and count in
 // shared memory. Thread d then adds up the counts of digit d:
 //
-//   thread         0          1          ...   8
-//   loads          keys 0-3   keys 4-7         keys 32-35
-//   counts in      copy 0     copy 1           copy 0
+//   thread             0        1        ...   8
+//   loads sort keys    0-3      4-7            32-35
+//   counts in          copy 0   copy 1         copy 0
 template <class SortKey>
 struct CountDigits : SortPass<SortKey> {
   using SortPass<SortKey>::threads;

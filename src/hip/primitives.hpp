@@ -113,7 +113,7 @@ struct Access<2> {
 alignas(16) static __device__ const uint32_t zeros[4] = {};
 
 template <gpu::Reuse Hint>
-inline constexpr bool streams = Hint == gpu::Reuse::unlikely&& compiled_tuning.streams;
+inline constexpr bool streams = (Hint == gpu::Reuse::unlikely) && compiled_tuning.streams;
 
 template <int Bytes, gpu::Reuse Hint = gpu::Reuse::likely>
 ROWGRAD_DEVICE gpu::Words<Bytes> load_always(const void* place) {

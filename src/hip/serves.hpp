@@ -40,8 +40,8 @@ constexpr const char* refusal(OptimizerKind kind) {
   if (kind == OptimizerKind::rowwise_corrected_adam) {
     return "it takes a row in tiles, and would count a step for each";
   }
-  const bool is_level = kind == OptimizerKind::lamb || kind == OptimizerKind::ftrl;
-  return is_level ? "the roots and divisions leave it too little to save" : nullptr;
+  const bool saves_too_little = kind == OptimizerKind::lamb || kind == OptimizerKind::ftrl;
+  return saves_too_little ? "the roots and divisions leave it too little to save" : nullptr;
 }
 
 // Why they do not take a row of this width, or null if they do.

@@ -1,6 +1,6 @@
 // The first launch of a tuned update, in place of SumRuns. Nothing is added across a row here, so
 // there is no need for groups. The runs' quads are laid end to end over the lanes, and no lane is
-// idle at any width from 16 up. For rows of 160 elements:
+// idle if the width is a multiple of 16. For rows of 160 elements:
 //
 //   turn 0    lanes 0-39: run 0                         lanes 40-63: run 1
 //   turn 1    lanes 0-15: run 1    lanes 16-55: run 2   lanes 56-63: run 3
