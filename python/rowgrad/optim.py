@@ -56,7 +56,8 @@ class SGD(Optimizer):
         seed: The seed of that rounding, from 0 to ``2**63 - 1``. The same seed gives the same bits.
         table_settings: The settings that differ for some tables of a table-batched module, by table
             name, as in ``{"item": {"lr": 0.5}}``. Each such table gets a parameter group of its
-            own, after the other groups, which a scheduler drives like any other.
+            own, after the other groups, which a scheduler drives like any other. The tables of a
+            module share ``nesterov``, ``max_gradient``, ``stochastic_rounding`` and ``seed``.
 
     Raises:
         ArgumentError: A setting is out of range, or a trained parameter has another dtype.
@@ -310,8 +311,8 @@ class Adam(_WithMoments):
 class SparseAdam(_WithMoments):
     """Adam with the formula of :class:`torch.optim.SparseAdam`, whose state dicts it loads.
 
-    It adds ``eps`` before it corrects the bias, and has no weight decay. Otherwise its arguments
-    and state are those of :class:`Adam`.
+    It adds ``eps`` before it corrects the bias, and has neither ``weight_decay`` nor
+    ``rowwise_bias_correction``. Otherwise its arguments and state are those of :class:`Adam`.
 
     Attributes:
         param_groups: As for :class:`SGD`.
@@ -348,7 +349,7 @@ class SparseAdam(_WithMoments):
 class PartialRowwiseAdam(_WithMomentsAndDecay):
     """Adam with one second moment for each row, which about halves the state.
 
-    Its arguments are those of :class:`Adam`.
+    Its arguments are those of :class:`Adam`, except for ``rowwise_bias_correction``.
 
     Attributes:
         param_groups: As for :class:`SGD`.
@@ -360,7 +361,8 @@ class PartialRowwiseAdam(_WithMomentsAndDecay):
 class LAMB(_WithMomentsAndDecay):
     """Adam, with each row's step scaled so that its length is ``lr`` times the row's length.
 
-    Its arguments and state are those of :class:`Adam`.
+    Its arguments and state are those of :class:`Adam`, except for ``rowwise_bias_correction``.
+    Weight decay is added to the step before that is scaled.
 
     Attributes:
         param_groups: As for :class:`SGD`.
@@ -372,7 +374,7 @@ class LAMB(_WithMomentsAndDecay):
 class PartialRowwiseLAMB(_WithMomentsAndDecay):
     """:class:`LAMB` with one second moment for each row, which about halves the state.
 
-    Its arguments are those of :class:`Adam`.
+    Its arguments are those of :class:`LAMB`.
 
     Attributes:
         param_groups: As for :class:`SGD`.

@@ -191,7 +191,7 @@ def test_an_exported_program_serves_every_length():
     assert torch.equal(program.module()(*inputs), model(*inputs))
 
 
-def test_frozen_rows_show_in_a_key_only_where_there_are_some():
+def test_frozen_rows_show_in_a_spelling_only_where_there_are_some():
     layout = Flat()._layout
     user, item = json.loads(layout.spelling)[0]
     assert user == ["user", 9, 3, None, False, None, 0, 0]

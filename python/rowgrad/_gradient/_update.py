@@ -17,9 +17,10 @@ from ._queue import Rows
 
 
 def prepare_update(owner: Owner, step: Step) -> _core.Update | None:
-    """Checks all that could go wrong, and changes nothing. Returns None if there is no gradient.
+    """Checks all that could go wrong, and changes neither the weight nor its state.
 
-    The caller must hold the owner's lock until it has run the update and called `use_up`.
+    It returns None if there is no gradient. The caller must hold the owner's lock until it has run
+    the update and called `use_up`.
     """
     if owner.tables.folder is not None:
         owner.tables.folder.require_in_place(step.weight, step.steps_taken, *step.states)

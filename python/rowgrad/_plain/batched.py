@@ -23,6 +23,7 @@ class Tables(torch.nn.Module):
         self, layout: Layout, tables: Sequence[Table], output_dtype: torch.dtype | None
     ) -> None:
         super().__init__()
+        # `key` is the layout's spelling. It keeps the name under which modules have been pickled.
         self.label, self.key = layout.label, layout.spelling
         self.tables: Any = torch.nn.ModuleList(tables)
         self.output_dtype = output_dtype

@@ -47,7 +47,8 @@ def grow(
 
     Raises:
         ArgumentError: A table would shrink, a deferred gradient is waiting for its step, or the
-            weight is sharded, parametrized or under ``DistributedDataParallel``.
+            weight is sharded, parametrized or under ``DistributedDataParallel``. In a module that
+            has a :class:`CachedTable`, only keyed tables can grow.
     """
     others = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else [*optimizers]
     with torch.inference_mode(False), torch.no_grad():

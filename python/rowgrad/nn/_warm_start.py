@@ -33,7 +33,8 @@ def warm_start(
 ) -> Any:
     """Loads a checkpoint whose tables may have fewer rows than the model's.
 
-    The other rows keep their values, and an optimizer starts afresh on them.
+    The other rows keep their values, and an optimizer starts afresh on them. A module that has a
+    :class:`CachedTable` is loaded as ``load_state_dict`` would, so its tables must not have grown.
 
     Args:
         model: Any model that has rowgrad's modules.
@@ -48,8 +49,8 @@ def warm_start(
         The result of ``load_state_dict``, which lists the missing and unexpected keys.
 
     Raises:
-        ArgumentError: The checkpoint differs in more than its rows, or the model has a keyed table.
-            Nothing has been loaded.
+        ArgumentError: The checkpoint differs in more than its rows, or a module has a keyed table
+            and no cached one. Nothing has been loaded.
     """
     if (optimizer is None) != (optimizer_state_dict is None):
         raise TypeError("warm_start takes an optimizer and its state dict together")
