@@ -28,14 +28,14 @@ def test_each_number_of_an_optimizer_is_in_the_list_that_validates_it():
 @pytest.mark.parametrize(
     ("header", "old", "new", "verdict"),
     [
-        ("optimizer", "  sgd,\n", "  first,\n  sgd,\n", BROKEN),
+        ("optimizer", "  sgd,", "  first,\n  sgd,", BROKEN),
         ("optimizer", "eps = 1e-8f", "eps = 1e-7f", BROKEN),
         ("step", "  int64_t ids = 0;", "  int64_t more = 0;\n  int64_t ids = 0;", BROKEN),
         ("types", "int64_t row_stride = 0;", "int64_t stride = 0;", BROKEN),
         ("tables", "int64_t max_width() const;", "", BROKEN),
         ("forward", "const Output& output)", "const Output& output, int more)", BROKEN),
         ("limits", "batches = 64", "batches = 32", BROKEN),
-        ("tables", "};\n\n// One column", "  last,\n};\n\n// One column", GROWN),
+        ("tables", "  sequence,\n", "  sequence,\n  last,\n", GROWN),
         ("context", "};\n\n}  // namespace", "  int more = 0;\n};\n\n}  // namespace", GROWN),
         ("forward", "const Output& output)", "const Output& output, int more = 0)", GROWN),
     ],
