@@ -9,12 +9,14 @@ import importlib.util
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import _core
+from . import _core, _moved
 from ._build_flags import get_include
 from ._errors import ArgumentError, CapacityError, Error, IdError
 
 if TYPE_CHECKING:
     from . import fbgemm, nn, optim
+
+_moved.register()
 
 # An exported program needs the operators. A build script that only asks for flags needs no torch.
 if importlib.util.find_spec("torch") is not None:

@@ -139,3 +139,8 @@ def test_a_fused_checkpoint_gives_its_weights_to_a_module_for_serving():
     served = TableBatchedEmbedding(TABLES, FEATURES)
     assert served.load_state_dict(trained.state_dict(), strict=False).missing_keys == []
     assert torch.equal(served.weight, trained.weight.float())
+
+
+@pytest.mark.parametrize("name", ["Combined", "Home", "Homes", "Room", "Slots"])
+def test_a_pickle_finds_a_class_that_has_moved(name):
+    assert pickle.loads(f"crowgrad._{name.lower()}\n{name}\n.".encode()).__name__ == name
