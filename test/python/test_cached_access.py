@@ -162,6 +162,15 @@ def test_a_clamp_or_an_average_of_the_parameters_is_not_ignored():
             look_up(each, 0)
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_write_through_the_weights_data_is_not_ignored(is_own):
+    module = build(1, optimizer=ADAGRAD) if is_own else build(1)
+    optimizer = None if is_own else ADAGRAD(module.parameters(), lr=0.1)
+    train(module, [0], optimizer).weight.data.mul_(0.5)
+    with pytest.raises(rowgrad.ArgumentError, match="holds only the caches"):
+        look_up(module, 0)
+
+
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_write_to_an_outside_optimizers_tensors_is_not_ignored(is_loaded):
     module = build(1)

@@ -161,10 +161,53 @@ def test_modules_may_share_a_weight():
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_a_scaled_step_of_the_modules_own_optimizer_is_warned_of(enabled, recwarn):
+@pytest.mark.parametrize("holds_tables", [True, False])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, optim.SGD])
+def test_a_scaled_step_of_the_modules_own_optimizer_is_warned_of(
+    kind, holds_tables, enabled, recwarn
+):
     tables, bias = zeros(optimizer=optim.SGD), torch.nn.Parameter(torch.zeros(()))
-    outside = torch.optim.SGD([*tables.parameters(), bias])
+    outside = kind([*tables.parameters(), bias] if holds_tables else [bias])
     scaler = torch.amp.GradScaler(bias.device.type, enabled=enabled)
     scaler.scale(loss_of(tables) + bias).backward()
     scaler.step(outside)
     assert any("GradScaler had scaled" in str(each.message) for each in recwarn) == enabled
+
+
+NORMS = {
+    "detach": lambda parameter: parameter.detach().norm(),
+    "data": lambda parameter: torch.linalg.vector_norm(parameter.data),
+    "norm": lambda parameter: parameter.norm(),
+}
+
+
+@torch.no_grad()
+def clip_adaptively(tables, norm_of):
+    for parameter in tables.parameters():
+        if parameter.grad is not None:
+            most = 0.5 * norm_of(parameter).clamp(min=1e-3)
+            parameter.grad.mul_((most / parameter.grad.norm()).clamp(max=1))
+
+
+@pytest.mark.parametrize("way", NORMS)
+def test_clipping_by_a_parameters_own_norm_raises_or_is_right(pair, way):
+    tables, optimizer = pair
+    tables.table("a")[2, 0] = 2
+    loss_of(tables).backward()
+    with pytest.raises(rowgrad.ArgumentError, match="value of gradient_norm.*retain_grad"):
+        clip_adaptively(tables, NORMS[way])
+    tables.weight.retain_grad()
+    clip_adaptively(tables, NORMS[way])
+    optimizer.step()
+    assert row(tables) == [-0.6, -0.8]
+
+
+@pytest.mark.parametrize("way", NORMS)
+def test_logging_the_parameters_norms_leaves_the_step_alone(pair, way):
+    tables, optimizer = pair
+    loss_of(tables).backward()
+    logged = [NORMS[way](each).detach() for each in tables.parameters()]
+    assert [float(each) for each in copy.deepcopy(logged)] == [0, 0]
+    assert clip_grad_norm_(tables.parameters(), 1) == 5
+    optimizer.step()
+    assert row(tables) == [-0.6, -0.8]

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import _opacus, _torch_private
-from .._parameters import OWNER, own_gradient, set_own_gradient
+from .._parameters import OWNER, own_gradient, set_own_gradient, set_values, values_of
 from .._torch_private import outside_graphs
 from . import _stand_in
+from ._norm_values import FromNormValue
 from ._queue import Queue
 
 if TYPE_CHECKING:
@@ -44,11 +45,15 @@ class _Owned(torch.nn.Parameter):
 
     def detach(self) -> Tensor:
         detached = Tensor.detach(self)
-        if not torch.compiler.is_compiling() and _torch_private.is_making_parameter(
-            sys._getframe(1)
-        ):
-            detached = _torch_private.make_subclass(type(self), detached, False)
-        return detached
+        if torch.compiler.is_compiling():
+            return detached
+        if _torch_private.is_making_parameter(sys._getframe(1)):
+            kept: Tensor = _torch_private.make_subclass(type(self), detached, False)
+            return kept
+        return self._marked(detached)
+
+    def _marked(self, values: Tensor) -> Tensor:
+        return values
 
 
 class Weight(_Owned):
@@ -90,6 +95,21 @@ class Weight(_Owned):
         if (owner := self._owner()) is not None:
             owner.wants_dense = True
         return Tensor.register_post_accumulate_grad_hook(self, hook)  # type: ignore[no-untyped-call]
+
+
+class CachedWeight(Weight):
+    """The weight of cached tables, whose version counts even the writes through `.data`.
+
+    Such a write reaches only the caches, and the count lets their WeightGuard raise.
+    """
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.detach(self)
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        set_values(self, values)
 
 
 def _note_read(queue: Queue, name: str) -> None:
@@ -148,6 +168,28 @@ class Norm(_Owned):
         _set_norms_gradient(self, None)
 
     _grad = grad
+
+    # With `detach`, these are the usual ways to a parameter's value. See _norm_values.py.
+
+    @property
+    def data(self) -> Tensor:
+        return self._marked(values_of(self))
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        set_values(self, values)
+
+    def norm(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._marked(Tensor.norm(self, *arguments, **options))
+
+    def _marked(self, values: Tensor) -> Tensor:
+        """Marks the value if a user's code asks for it while a gradient is queued."""
+        if torch.compiler.is_compiling() or (owner := self._owner()) is None or owner.queue is None:
+            return values
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if type(values) is not Tensor or caller.startswith(("torch.", "rowgrad.")):
+            return values
+        return values.as_subclass(FromNormValue)
 
 
 @outside_graphs

@@ -29,7 +29,7 @@ from .._layout import FeatureSpec, Layout
 from .._parameters import OWNER, own_gradient, set_own_gradient
 from . import _backward
 from ._backward import nothing
-from ._grad_attributes import Norm, Weight
+from ._grad_attributes import CachedWeight, Norm, Weight
 from ._queue import Entry, Queue
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Owner:
             check = functools.partial(_backward.check_dense_gradient, self)
             self._add_hook(weight, check, Tensor.register_hook)
         if self.is_stepped():
-            weight.__class__ = Weight
+            weight.__class__ = self.weight_class()
         self.look_for_hooks()
         if self.queue is not None and self.queue.device != weight.device:
             with self.lock:
@@ -164,7 +164,7 @@ class Owner:
         claim, self.is_lent = self.claim() or Claim(), False
         self.claim, claim.optimizer = weakref.ref(claim), weakref.ref(optimizer)
         if self.norm is not None and type(weight) is torch.nn.Parameter:
-            weight.__class__ = Weight
+            weight.__class__ = self.weight_class()
             self.look_for_hooks()
         return claim
 
@@ -183,6 +183,10 @@ class Owner:
     @property
     def homes(self) -> "Homes | None":
         return None if self.slots is None else self.slots.homes
+
+    def weight_class(self) -> type[Weight]:
+        """Returns the class that the weight has while an optimizer of rowgrad's steps it."""
+        return Weight if self.homes is None else CachedWeight
 
     def is_stepped(self) -> bool:
         """Whether an optimizer of rowgrad's, the module's own or another, steps the weight."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _torch_private
 from .._errors import ArgumentError
 from .._gradient._grad_attributes import Weight
+from .._gradient._owner import owner_of
 from .._parameters import set_values
 from ._in_use import RowsInUse
 
@@ -45,7 +46,8 @@ class Origin:
         """Stops watching, before a change that is not a user's write, such as a move."""
         self._is_written, self._writes = self._has_been_written(weight), None
         if type(weight) is _WatchedWeight:
-            weight.__class__ = Weight  # type: ignore[assignment]
+            owner = owner_of(weight)
+            weight.__class__ = owner.weight_class() if owner else Weight  # type: ignore[assignment]
 
     def _has_been_written(self, weight: Tensor) -> bool:
         if self._writes is None or weight.is_inference():

@@ -23,6 +23,7 @@ from .._kernels import Batch, DirectGroup, Settings, Step
 from .._layout import Layout, TableSpec
 from .._parameters import own_gradient
 from . import _other_optimizers, _table_groups
+from ._loss_scaling import stepped_in_backward, warn_of_scaled_steps
 from ._optimizer_base import OptimizerBase
 from ._optimizer_state import State, is_one_row
 from ._other_optimizers import HOOKS
@@ -76,10 +77,11 @@ class Optimizer(OptimizerBase):
 
     @_torch_private.outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. If it raises, none has changed.
+        """Updates every parameter that has a gradient. If it refuses the step, none has changed.
 
         The step uses up the gradient of a table-batched module, so a second step leaves those
-        tables alone. Ctrl-C waits until the step has ended.
+        tables alone. Ctrl-C waits until the step has ended. On a GPU, an earlier lookup's bad id
+        may be raised after the step has run.
 
         Args:
             closure: A function that evaluates the model again and returns the loss.
@@ -87,6 +89,7 @@ class Optimizer(OptimizerBase):
         Returns:
             The closure's loss, or ``None`` without a closure.
         """
+        warn_of_scaled_steps()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -222,6 +225,7 @@ class Optimizer(OptimizerBase):
         for action in [*self._prepare_tables(weight, owner, group, self._settings(group), named)]:
             action()
         _torch_private.count_as_stepped(self)
+        stepped_in_backward.add(owner)
 
     def _prepare_parameter(
         self,

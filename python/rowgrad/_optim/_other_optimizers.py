@@ -5,7 +5,6 @@ only calls one of our optimizers leaves the step fused. It knows nothing of froz
 weight decay would shrink, so they are put back.
 """
 
-import warnings
 import weakref
 from typing import Any
 
@@ -19,7 +18,8 @@ from torch.optim.optimizer import (
 from .._distributed import is_dtensor
 from .._errors import ArgumentError
 from .._gradient._owner import Owner, owner_of
-from .._torch_private import is_loss_scaled, outside_graphs
+from .._torch_private import outside_graphs
+from ._loss_scaling import warn_of_scaled_steps
 from ._table_groups import holding
 
 # For each optimizer that is in its step, views of frozen rows with their values.
@@ -41,6 +41,8 @@ def _weights_of(optimizer: Any) -> list[Tensor]:
 
 
 def _before_step(optimizer: Any, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        warn_of_scaled_steps()
     if weights := _weights_of(optimizer):
         _lend(optimizer, weights, torch.compiler.is_compiling())
 
@@ -58,8 +60,6 @@ def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
         owner = owner_of(weight)
         assert owner is not None
         if owner.own_optimizer() is not None:
-            if weight.requires_grad and is_loss_scaled():
-                _warn_of_scaled_step(owner)
             continue
         if owner.slots is not None:
             _require_no_state(optimizer, weight, owner)
@@ -76,17 +76,6 @@ def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
         for index in frozen:
             view = owner.layout.weights.view(weight.detach(), index)[: tables[index].untrained_rows]
             kept.append((view, view.clone()))
-
-
-def _warn_of_scaled_step(owner: Owner) -> None:
-    """Only warns, since Adagrad and Adam take nearly the same step at any constant scale."""
-    warnings.warn(
-        f"{owner.layout.label}: the module's own optimizer has stepped during backward, with the "
-        "gradient that GradScaler had scaled; build the module without an optimizer, and give its "
-        "parameters to one from rowgrad.optim",
-        RuntimeWarning,
-        stacklevel=2,
-    )
 
 
 def refuse_other_steps(label: str) -> ArgumentError:

@@ -208,12 +208,14 @@ class TableBatchedEmbedding(FlatTables):
                 so there is one more offset than there are bags.
             per_sample_weights: A factor for each packed id.
             batch_sizes: The number of samples of each feature in a packed call, if they differ.
+                It is also needed, with a bag for each id of a sequence, if the module mixes pooled
+                features with sequences, or has named sequences of different widths.
 
         Returns:
             A call by name returns :class:`NamedOutputs`. A packed call returns a tensor with a row
             for each sample and the features side by side. With ``batch_sizes`` that tensor is flat
-            instead, and holds each feature's ``size * width`` elements in turn. If no feature is
-            pooled, it has a row for each id, as wide as the widest table.
+            instead, and holds each feature's ``size * width`` elements in turn. Without it, and if
+            no feature is pooled, it has a row for each id, as wide as the widest table.
 
         Raises:
             IdError: An id lies outside its table. A GPU raises it later: see :meth:`check`.
