@@ -28,8 +28,10 @@ State = dict[str, Tensor]
 
 def require_format(version: object, what: str) -> None:
     if version != FORMAT:
+        hint = "; it is not one that rowgrad has saved" if version is None else ""
         raise ArgumentError(
             f"{what} has the format {version}, but rowgrad {_core.version} reads only {FORMAT}"
+            + hint
         )
 
 
