@@ -8,7 +8,8 @@
 //   ROWGRAD_DEVICE     marks an always inlined device function
 //   ROWGRAD_UNROLL     goes before a loop of constant length
 //   ROWGRAD_NO_UNROLL  goes before a loop that must stay one. Copies of its body would cost
-//                      registers and code, and add no loads in flight
+//                      registers and code, and add no loads in flight. Without it, a kernel of the
+//                      map takes 96 registers for 78 on sm_90, and the lookup's 92 for 86 on gfx942
 //
 // On the device. Grids and blocks have one dimension.
 //
