@@ -13,11 +13,11 @@ if(ROWGRAD_HIP_BACKWARD)
                APPEND PROPERTY COMPILE_DEFINITIONS ROWGRAD_WITH_HIP_BACKWARD)
 endif()
 
-# Where the compiler packs arithmetic by itself, that costs more moves than it saves.
+# Where the compiler packs arithmetic by itself, it takes more registers. On gfx942, three of the shared
+# updates then fit two waves in place of three, and the tuned kernels lose up to a third of their bytes in
+# flight. The price is up to 37% more vector instructions in the shared kernels.
 set_property(SOURCE tuned.cpp ${ROWGRAD_GPU_SOURCES} APPEND PROPERTY
              COMPILE_OPTIONS -fno-slp-vectorize)
-# Without the first option, clang 19 leaves calls in kernels this large, which ./run gpu-build
-# reports as a use of the stack. Without the second, any clang would run the start of each branch
-# that rounds to 16 bits, whether or not it is taken.
-set_property(SOURCE tuned.cpp APPEND PROPERTY COMPILE_OPTIONS
-             -mllvm -inline-threshold=100000 -mllvm -spec-exec-max-speculation-cost=0)
+# Without this, clang 19 leaves calls in kernels this large, which ./run gpu-build reports as a use of
+# the stack.
+set_property(SOURCE tuned.cpp APPEND PROPERTY COMPILE_OPTIONS -mllvm -inline-threshold=100000)
