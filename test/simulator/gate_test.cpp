@@ -117,7 +117,8 @@ TEST(Gate, EveryCombinationLaunchesTheKernelThatIsNamed) {
 
 TEST(Gate, AKeyedTableOf16BitsIsRefusedByTheUpdateAndItsExplanationAlike) {
   const Machine machine("gfx942", true, "1");
-  const Choice choice = machine.choose({"hip"});
+  const Context on_hip{"hip"};  // the choice refers to its name
+  const Choice choice = machine.choose(on_hip);
   for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
     Table table = keyed_table(3, 64);
     table.dtype = dtype;
