@@ -164,7 +164,12 @@ ROWGRAD_DEVICE uint32_t opaque(uint32_t value) {
 ROWGRAD_DEVICE int count_bits(LaneMask bits) { return __popc(bits); }
 ROWGRAD_DEVICE int lowest_bit(LaneMask bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
-ROWGRAD_DEVICE int highest_bit(LaneMask bits) { return 31 - __clz(static_cast<int>(bits)); }
+// With `31 - __clz(bits)`, the update executes 80.9 instructions a row in place of 79.6.
+ROWGRAD_DEVICE int highest_bit(LaneMask bits) {
+  int place;
+  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
+  return place;
+}
 
 // Every kernel is launched through this function. Without __grid_constant__, indexing an array in
 // the arguments would copy them to the stack. Without the second launch bound, ptxas spills a few
