@@ -52,7 +52,7 @@ find_cuda() {
     say "please install the CUDA toolkit and put nvcc on the PATH, or name only gfx targets"
     exit 1
   }
-  PATH=$PATH:$(dirname "$nvcc")
+  PATH=$PATH:$("$root/scripts/cuda-toolkit.sh" "$nvcc")/bin
   if ! has_command cuobjdump || ! has_command nvdisasm; then
     release=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
     from_conda_forge "cuda-$release" --no-deps "cuda-cuobjdump=$release" "cuda-nvdisasm=$release"

@@ -125,9 +125,9 @@ attempt() {
 
 # Adds the folder of the build's nvcc to the PATH, for the tools beside it.
 reach_toolkit() {
-  local tools
-  tools=$(sed -n 's/^CUDAToolkit_BIN_DIR:[A-Z]*=//p' "$build/CMakeCache.txt" 2>/dev/null) || true
-  PATH+=${tools:+:$tools}
+  local toolkit
+  toolkit=$("$root/scripts/cuda-toolkit.sh" "$build" 2>/dev/null) || return 0
+  PATH+=:$toolkit/bin
 }
 
 # logged WHAT COMMAND...

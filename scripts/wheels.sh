@@ -67,7 +67,7 @@ copy_first() {
 # notice, which refers to the Apache licence.
 add_licences() {
   local cuda
-  cuda=$(sed -n 's|^CMAKE_CUDA_COMPILER:[A-Z]*=\(.*\)/bin/nvcc$|\1|p' "$work/build/CMakeCache.txt")
+  cuda=$("$root/scripts/cuda-toolkit.sh" "$work/build")
   copy_first "$1/LICENSE.apache-2.0" /usr/share/common-licenses/Apache-2.0
   copy_first "$1/LICENSE.nanobind" "$tools"/lib/python3.10/site-packages/nanobind-*/licenses/LICENSE
   copy_first "$1/LICENSE.libstdc++" "$tools"/share/licenses/libstdc++/*

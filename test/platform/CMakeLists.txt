@@ -30,6 +30,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   endforeach()
 endif()
 
+rowgrad_program_tests(cuda_toolkit rowgrad_command)
 rowgrad_program_tests(gpu_targets rowgrad_command)
 if(ROWGRAD_HIP)
   rowgrad_program_tests(rocm_path rowgrad_command)
