@@ -350,3 +350,9 @@ def test_a_warm_start_finds_a_table_in_the_other_part_of_combined():
     nn.warm_start(large, small.state_dict(), optimizer, saved.state_dict())
     expected = torch.cat([saved.state[small[1].weight]["square_avg"], torch.zeros(2, 2)])
     exactly(optimizer.state[large[1].weight]["square_avg"], expected)
+
+
+def test_a_warm_start_refuses_a_keyed_table_beside_a_cached_one_too():
+    module = nn.TableBatchedEmbedding({"c": nn.CachedTable(9, 4, 3), "k": nn.KeyedTable(8, 4)})
+    with pytest.raises(ValueError, match="does not take keyed tables"):
+        nn.warm_start(module, module.state_dict())

@@ -49,8 +49,8 @@ def warm_start(
         The result of ``load_state_dict``, which lists the missing and unexpected keys.
 
     Raises:
-        ArgumentError: The checkpoint differs in more than its rows, or a module has a keyed table
-            and no cached one. Nothing has been loaded.
+        ArgumentError: The checkpoint differs in more than its rows, or a module has a keyed
+            table. Nothing has been loaded.
     """
     if (optimizer is None) != (optimizer_state_dict is None):
         raise TypeError("warm_start takes an optimizer and its state dict together")
@@ -99,13 +99,13 @@ def _adapt_tables(
 ) -> Enlargement | None:
     if prefix + "weight" not in saved:
         return None
-    if module._layout.cached:
-        return None  # its entries must fit as they are
     if module._layout.keyed:
         raise ArgumentError(
             f"{module._layout.label}: warm_start does not take keyed tables; load_state_dict opens "
             "them at any capacity, and grow then adds rows to the other tables"
         )
+    if module._layout.cached:
+        return None  # its entries must fit as they are
     layout, metadata = module._layout, _torch_private.metadata_of(saved).get(prefix[:-1], {})
     known = {**metadata.get(ROWS, {}), **rows}
     # Its padding row and frozen rows may be among the new ones, and do not affect where rows lie.
