@@ -462,3 +462,32 @@ def test_the_bytes_load_into_fbgemms_inference_module(bits):
     # At 8 bits FBGEMM has the scale and the bias rounded to float16.
     room = 2e-3 if bits == 8 else 1e-6
     torch.testing.assert_close(theirs(ids, offsets), plain(ids, offsets), rtol=0, atol=room)
+
+
+def with_gaps(lengths, rows):
+    padded = tensor(rows)
+    offsets = torch.arange(len(padded) + 1) * padded.shape[1]
+    return torch.nested.nested_tensor_from_jagged(padded.flatten(), offsets, lengths)
+
+
+@pytest.mark.parametrize("way", ["kernels", "quantised", "float64 module", "float64 function"])
+def test_every_way_to_pool_leaves_out_the_gaps_of_jagged_ids(way):
+    table = torch.arange(5, dtype=torch.float64 if "float64" in way else torch.float32)[:, None]
+    bags = rowgrad.nn.EmbeddingBag.from_pretrained(table, mode="sum")
+    bags = to_torch(bags, 8) if way == "quantised" else bags
+
+    def pool(ids, weights):
+        if way != "float64 function":
+            return bags(ids, None, weights)
+        return rowgrad.nn.functional.embedding_bag(
+            ids, table, mode="sum", per_sample_weights=weights
+        )
+
+    lengths = tensor([2, 1])
+    ids = with_gaps(lengths, [[1, 2, 4], [3, 4, 4]])
+    weights = with_gaps(lengths, [[1.0, 10, 5], [2, 5, 5]]).to(table.dtype)
+    assert pool(ids, None).tolist() == [[3], [3]]
+    assert pool(ids, weights).tolist() == [[21], [6]]
+    of_other_bags = with_gaps(tensor([1, 2]), [[1.0, 10, 5], [2, 5, 5]]).to(table.dtype)
+    with pytest.raises(ValueError, match="weights"):
+        pool(ids, of_other_bags)

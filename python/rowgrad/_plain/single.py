@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch_private
 from .._errors import ArgumentError
 from .._layout import TableSpec
 from . import checks
@@ -63,6 +64,9 @@ class EmbeddingBag(_Single):
         label, weights, is_closed = self.label, per_sample_weights, self.include_last_offset
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             if input.is_nested:
+                if weights is not None and weights.shape != input.shape:
+                    raise ArgumentError(f"{label}: the sample weights must share the ids' offsets")
+                input, weights = without_gaps(input, weights)
                 input, offsets, is_closed = input.values(), input.offsets(), True  # type: ignore[attr-defined]
                 weights = None if weights is None else weights.values()
         ids = checks.as_indices(label, "ids", input)
@@ -82,6 +86,17 @@ class EmbeddingBag(_Single):
         offsets = checks.ordered(label, offsets, ids.size(0))
         ids, offsets, weights = in_bags(ids, offsets, weights)
         return self.table.pool(ids, offsets, weights, self.mode).to(self.table.row_dtype())
+
+
+def without_gaps(ids: Any, weights: Any) -> tuple[Tensor, Tensor | None]:
+    """Closes any gaps between the bags of jagged ids, since torch would pool the ids there too."""
+    if not _torch_private.is_jagged(ids) or ids.lengths() is None:
+        return ids, weights
+    packed = ids.contiguous()
+    if _torch_private.is_jagged(weights) and weights.shape == ids.shape:
+        values = weights.contiguous().values()
+        weights = torch.nested.nested_tensor_from_jagged(values, packed.offsets())
+    return packed, weights
 
 
 def spec_of(name: str, weight: Tensor, padding_idx: int | None) -> TableSpec:

@@ -210,6 +210,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         weight = _weight_of(self)
         output = _torch_calls.look_up_bags(self, weight, input, offsets, weights)
         if output is None:
+            input, weights = single.without_gaps(input, weights)
             pooling = _torch_calls.pooling_of(self, weights)
             return _look_up_otherwise(self, weight, pooling, input, offsets, weights)
         return output

@@ -13,6 +13,7 @@ from .. import _core, _torch_private
 from .._autograd import _lookup, _ops
 from .._kernels import DTYPES, Batch
 from .._layout import single_table_spelling
+from .._plain.single import without_gaps
 from . import _direct
 from ._single_table import coalesce_gradients_of, even_offsets, table_name
 
@@ -90,9 +91,7 @@ def _batch(
     if _is_jagged(ids) and (
         weights is None or (_is_jagged(weights) and weights.shape == ids.shape)
     ):
-        if ids.lengths() is not None:  # type: ignore[attr-defined]
-            # There are gaps between its bags, which torch would pool too.
-            ids, weights = ids.contiguous(), None if weights is None else weights.contiguous()
+        ids, weights = without_gaps(ids, weights)
         ids, offsets, is_closed = ids.values(), ids.offsets(), True  # type: ignore[attr-defined]
         weights = None if weights is None else weights.values()
     if not _holds_indices(ids):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_private
+from .._plain.single import without_gaps
 from . import _direct, _torch_calls
 
 __all__ = ["embedding", "embedding_bag"]
@@ -75,6 +76,7 @@ def embedding_bag(
             output = _torch_calls.look_up_bags(options, weight, input, offsets, per_sample_weights)
             if output is not None:
                 return output
+            input, per_sample_weights = without_gaps(input, per_sample_weights)
     return torch.nn.functional.embedding_bag(
         input,
         weight,
