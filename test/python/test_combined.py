@@ -240,3 +240,30 @@ def test_it_compiles():
 def test_a_wrong_argument_is_named(arguments, message):
     with pytest.raises((TypeError, ArgumentError), match=message):
         optim.Combined(*arguments(Model()))
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps a count that belongs to no parameter in its state, as MADGRAD does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        count = self.state["count"] = self.state.get("count", 0) + 1
+        for each in self.param_groups[0]["params"]:
+            each -= each.grad / count
+
+
+@pytest.mark.parametrize("is_assigned", [False, True])
+def test_state_that_belongs_to_no_parameter_is_kept(is_assigned):
+    first, second = Model(), Model()
+    saver, loader = (optim.Combined(each, OURS, Counting) for each in (first, second))
+    train(first, [saver], range(2))
+    second.load_state_dict(first.state_dict())
+    loader.load_state_dict(saver.state_dict())
+    if is_assigned:
+        loader.state = dict(loader.state)
+    train(first, [saver], range(2, 4))
+    train(second, [loader], range(2, 4))
+    assert_same(first, second)

@@ -222,7 +222,11 @@ class Combined(torch.optim.Optimizer):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns both optimizers' state and groups, in the layout of a single torch optimizer."""
+        """Returns both optimizers' state and groups, in the layout of a single torch optimizer.
+
+        It has what they keep in ``state`` and ``param_groups``. It lacks anything that the other
+        optimizer's class adds in a ``state_dict`` method of its own.
+        """
         parameters = [each for group in self.param_groups for each in group["params"]]
         (ours := self._ours())._complete_state()
         return _optimizer_checkpoints.saved(ours, parameters, super().state_dict())
@@ -252,10 +256,10 @@ class Combined(torch.optim.Optimizer):
         for name, part in self._synced_parts().items():
             groups = [group for group in saved if group["part"] == name]
             keys = _keys_in(groups)
-            saved_part = collections.OrderedDict(
-                state={key: state_dict["state"][key] for key in keys if key in state_dict["state"]},
-                param_groups=groups,
-            )
+            # State under a key that is no parameter's, such as a count, stays. Ours ignores it.
+            others = places.keys() - keys
+            state = {key: each for key, each in state_dict["state"].items() if key not in others}
+            saved_part = collections.OrderedDict(state=state, param_groups=groups)
             own = {index: marks.get(places[key]) for index, key in enumerate(keys)}
             _torch_private.set_metadata(saved_part, {_optimizer_state.MARK: own})
             part.load_state_dict(saved_part)
@@ -274,6 +278,8 @@ class _States(MutableMapping[Tensor, Any]):
         for part in self._parts:
             if parameter in part.state:
                 return part.state
+        if not isinstance(parameter, Tensor):  # such as a count, which only the rest would keep
+            return [*self._parts][-1].state
         for part in self._parts:
             if holding(part.param_groups, parameter):
                 return part.state
