@@ -214,3 +214,18 @@ def test_tables_that_fit_are_not_put_in_host_memory():
         for constraints in (None, {table.name: copy.copy(only) for table in job.tables})
     ]
     assert str(plans[0]) == str(plans[1])
+
+
+def _through_the_optimizers_state(job):
+    model, found = jobs.shard(job), []
+    (state,) = model.fused_optimizer.state.values()
+    for read in (lambda each: each, dict, lambda each: each.copy()):
+        jobs.train(job, model)
+        found.append(read(state).get("a.momentum1").local_tensor().clone())
+    return found
+
+
+def test_the_optimizers_state_is_up_to_date_however_it_is_read():
+    job = Job(TABLES[:1], "ADAM", steps=range(1))
+    both = (job, uncached(job))
+    assert_equal(*(ranks.run(2, _through_the_optimizers_state, each) for each in both))

@@ -34,6 +34,13 @@ class _CachedState(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return self._live()[key]
 
+    def __iter__(self) -> Iterator[str]:
+        """Makes dict() and copy() use __getitem__, which they skip if this is dict's own method."""
+        return super().__iter__()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._live().get(key, default)
+
     def items(self) -> Any:
         return self._live().items()
 
