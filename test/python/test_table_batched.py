@@ -1,5 +1,7 @@
 """Lookups, gradients and bad input."""
 
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
@@ -197,3 +199,7 @@ def test_the_bits_do_not_depend_on_torchs_threads():
         results.append(module.weight)
     torch.set_num_threads(threads)
     assert torch.equal(*results)
+
+
+def test_a_pickle_finds_table_at_its_path_in_the_first_release():
+    assert pickle.loads(b"crowgrad.nn._table_batched\nTable\n.") is rowgrad.nn.Table

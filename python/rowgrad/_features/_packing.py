@@ -7,6 +7,7 @@ negative offset in its place for the kernel to report.
 
 import array
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,18 @@ def pack(layout: Layout, features: Sequence[Feature], device: torch.device) -> B
     join = join_offsets_op if _torch_private.is_watched() or ids.is_meta else _join_offsets
     joined = join(ids, names, lengths, offsets, counts, sizes, are_sequences)
     return Batch(ids, joined, weights, None, sizes if layout.has_sequences else None)
+
+
+def with_feature_named(message: str, names: Sequence[str], features: Sequence[Feature]) -> str:
+    """Rewrites a kernel's error to name the feature, and to count positions within it."""
+
+    def named(found: re.Match[str]) -> str:
+        position, index = int(found[1]), int(found[2])
+        if len(features) == len(names):
+            position -= sum(feature.ids.numel() for feature in features[:index])
+        return f"position {position} (feature '{names[index]}')"
+
+    return re.sub(r"position (\d+) \(feature (\d+)\)", named, message)
 
 
 def _require_device(feature: Feature, device: torch.device) -> None:

@@ -8,12 +8,13 @@ names, and :func:`convert` puts them into an existing model.
 from .._features._named_inputs import Bags
 from .._features._named_outputs import NamedOutputs
 from . import functional
+from ._arguments import Table
 from ._cached import CachedTable
 from ._convert import convert
 from ._drop_in import Embedding, EmbeddingBag
 from ._grow import grow
 from ._keyed import KeyedTable
-from ._table_batched import Table, TableBatchedEmbedding
+from ._table_batched import TableBatchedEmbedding
 from ._table_files import load_tables, save_tables
 from ._to_torch import to_torch
 from ._warm_start import warm_start

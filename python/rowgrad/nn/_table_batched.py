@@ -2,9 +2,8 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -13,10 +12,10 @@ from .. import _kernels, _torch_private
 from .._errors import ArgumentError, IdError
 from .._features._named_inputs import Feature, read_features, read_packed
 from .._features._named_outputs import NamedOutputs, split_output
-from .._features._packing import pack
+from .._features._packing import pack, with_feature_named
 from .._gradient import _backward
 from .._gradient._owner import owner_of
-from .._layout import FeatureSpec, Layout, TableSpec, no_such_table
+from .._layout import TableSpec
 from .._mapped._slot_lookup import refuse_export
 from .._mapped._slots import Slots
 from .._on_disk import _files
@@ -26,35 +25,11 @@ from .._plain.batched import views_of
 from .._plain.checks import is_for_onnx
 from .._plain.named import NamedTables
 from . import _keyed, _keyed_state_dict
-from ._cached import CachedTable, with_cache
+from ._arguments import AnyFeature, Table, layout_of  # pickles from release 0.1 look for Table here
+from ._cached import CachedTable
 from ._flat_tables import FlatTables
 from ._in_files import InFiles, require_storable
 from ._keyed import Changes, KeyedTable, Mark
-
-_POOLINGS = ("sum", "mean", "max", "none")
-# Each table starts on a cache line. Checkpoints depend on this.
-_ALIGNMENT = 32
-
-_Reads = str | tuple[str, str]  # a feature's table, and perhaps its pooling
-
-
-class Table(NamedTuple):
-    """Describes a plain table of a :class:`TableBatchedEmbedding`.
-
-    Attributes:
-        rows: The number of rows. Ids go from 0 to ``rows - 1``.
-        width: The number of elements in a row.
-        padding_idx: An id that is left out of bags and of a mean's count, and whose row is never
-            trained. A negative one counts from the end.
-        frozen: The table is never trained, and has no optimizer state.
-        frozen_rows: This many of the first rows are never trained.
-    """
-
-    rows: int
-    width: int
-    padding_idx: int | None = None
-    frozen: bool = False
-    frozen_rows: int = 0
 
 
 class TableBatchedEmbedding(FlatTables):
@@ -108,7 +83,7 @@ class TableBatchedEmbedding(FlatTables):
     def __init__(
         self,
         tables: Mapping[str, Table | KeyedTable | CachedTable | tuple[int, int]],
-        features: Mapping[str, _Reads] | Sequence[_Reads] | None = None,
+        features: Mapping[str, AnyFeature] | Sequence[AnyFeature] | None = None,
         *,
         pooling: str = "sum",
         optimizer: Callable[..., Optimizer] | None = None,
@@ -124,12 +99,10 @@ class TableBatchedEmbedding(FlatTables):
             raise TypeError(f"got {', '.join(settings)}, but no optimizer to take that")
         if recover and path is None:
             raise TypeError("got recover, but no path to recover")
-        if bad_ids not in ("fail", "skip"):
-            raise ArgumentError(f"bad_ids is '{bad_ids}', but must be 'fail' or 'skip'")
         for given in (dtype, output_dtype):
             if given is not None:
                 _kernels.require_dtype(given)
-        layout = _describe(tables, [*tables] if features is None else features, pooling, bad_ids)
+        layout = layout_of(tables, [*tables] if features is None else features, pooling, bad_ids)
         make = None if optimizer is None else lambda params: optimizer(params, **settings)
         if path is not None:
             require_storable(layout, device)
@@ -171,7 +144,7 @@ class TableBatchedEmbedding(FlatTables):
             self._homes.guard.accept(self.weight)
 
     def _to_draw(self, index: int) -> Tensor:
-        """Returns a table's view on the device, so that a cached one draws as a plain one."""
+        """Returns a view on the device, so that a cached table gets a plain one's first values."""
         if self._homes is None:
             return self._table_view(index)
         if index in self._layout.cached:
@@ -267,7 +240,7 @@ class TableBatchedEmbedding(FlatTables):
         try:
             output = self._lookup(batch, self.output_dtype)
         except IdError as error:
-            error.args = (_with_feature_named(str(error), names, features),)
+            error.args = (with_feature_named(str(error), names, features),)
             raise
         return split_output(layout, names, features, output)
 
@@ -407,7 +380,7 @@ class TableBatchedEmbedding(FlatTables):
             raise ArgumentError(f"table '{name}' is cached, so it cannot be on the device whole")
         table, rows = layout.tables[index], self._table_view(index)
         if not torch.compiler.is_compiling() and (owner := owner_of(self.weight)) is not None:
-            _backward.note_lookup(owner)  # not every way below makes one
+            _backward.note_lookup(owner)  # since some returns below make no lookup
         if not (torch.is_grad_enabled() and traceable(self.weight).requires_grad):
             return rows
         if table.frozen:
@@ -415,6 +388,7 @@ class TableBatchedEmbedding(FlatTables):
         readers = [place for place, each in enumerate(layout.features) if each.table == index]
         if not readers or _torch_private.is_exporting():
             return self._view_with_gradient(index)
+        # One feature looks up a bag for each row, and the others have no samples.
         sizes = [table.rows if place == readers[0] else 0 for place in range(len(layout.features))]
         offsets = torch.arange(table.rows + 1, device=rows.device)
         starts = [0] * len(sizes) if layout.has_sequences else None
@@ -445,53 +419,3 @@ def draw_rows(rows: Tensor, table: TableSpec) -> None:
     bound = 1 / math.sqrt(max(table.rows, 1))
     for chunk in _files.chunks(rows):
         chunk.uniform_(-bound, bound)
-
-
-def _with_feature_named(message: str, names: Sequence[str], features: Sequence[Feature]) -> str:
-    """Rewrites a kernel's error to name the feature, and to count positions within it."""
-
-    def named(found: re.Match[str]) -> str:
-        position, index = int(found[1]), int(found[2])
-        if len(features) == len(names):
-            position -= sum(feature.ids.numel() for feature in features[:index])
-        return f"position {position} (feature '{names[index]}')"
-
-    return re.sub(r"position (\d+) \(feature (\d+)\)", named, message)
-
-
-def _describe(
-    tables: Mapping[str, Table | KeyedTable | CachedTable | tuple[int, int]],
-    features: Mapping[str, _Reads] | Sequence[_Reads],
-    pooling: str,
-    bad_ids: str,
-) -> Layout:
-    specs = []
-    for name, given in tables.items():
-        if isinstance(given, KeyedTable):
-            specs.append(_keyed.keyed_spec(str(name), given))
-            continue
-        cached = given if isinstance(given, CachedTable) else None
-        if cached is not None:
-            given = Table(cached.rows, cached.width, cached.padding_idx, cached.frozen)
-        rows, width, padding, frozen, frozen_rows = Table(*given)
-        if padding is not None and -rows <= padding < 0:
-            padding += rows
-        padding = None if padding is None else int(padding)
-        spec = TableSpec(str(name), int(rows), int(width), padding, bool(frozen))
-        spec = spec._replace(frozen_rows=int(frozen_rows))
-        specs.append(spec if cached is None else with_cache(spec, cached))
-    indices = {spec.name: index for index, spec in enumerate(specs)}
-    pairs = []
-    for feature in features.values() if isinstance(features, Mapping) else features:
-        name, mode = (feature, pooling) if isinstance(feature, str) else feature
-        if mode not in _POOLINGS:
-            raise ArgumentError(f"the pooling is '{mode}', but must be one of {_POOLINGS}")
-        if name not in indices:
-            raise no_such_table(name, [*indices])
-        pairs.append(FeatureSpec(indices[name], mode))
-    if not pairs:
-        raise ArgumentError("there must be at least one table and one feature")
-    if isinstance(features, Mapping) and len({spec.width for spec in specs}) > 1:
-        if all(pair.pooling == "none" for pair in pairs):  # or every row would be the widest
-            pairs = [pair._replace(pooling="sequence") for pair in pairs]
-    return Layout(specs, pairs, _ALIGNMENT, bad_ids)
