@@ -19,7 +19,7 @@ from . import _core, _torch_private
 from ._devices import is_capturing
 from ._errors import Error
 
-# The lookups that wait for a step to end before one of them raises.
+# In training, this many lookups leave a set alarm for the step to raise. The next raises itself.
 PATIENCE = 256
 
 _Fault = TypeVar("_Fault", bound=Error)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._on_disk._folder import Folder
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+INDEX_DTYPES = (torch.int64, torch.int32)  # of ids, offsets and lengths
 # Reading a GPU's count of skipped ids waits for it. The count only grows in between.
 GPU_LOOKUPS_BETWEEN_WARNINGS = 256
 
@@ -42,10 +43,8 @@ class Batch(NamedTuple):
 
 
 def emptied_if(faulted: Tensor, offsets: Tensor) -> Tensor:
-    """Returns a copy of the offsets, all zeros if the flag is set.
-
-    masked_fill takes two launches.
-    """
+    """Returns a copy of the offsets, all zeros if the flag is set."""
+    # This is one launch on a GPU, where masked_fill would be two.
     return offsets.addcmul(offsets, faulted, value=-1)
 
 
@@ -113,7 +112,7 @@ class Tables:
         # Caches the latest result of with_settings: the kernels, the settings, and that result.
         self._with_settings: tuple[_core.Kernels, list[Settings], _core.Kernels] | None = None
         self._lookups = 0
-        self._warned_of = self._taken = 0  # of the skipped ids
+        self._warned_of = self._taken = 0  # skipped ids that a warning, or take_skipped, has given
 
     def grown(self, layout: Layout) -> "Tables":
         """Returns the Tables of a larger layout, which take over what is yet to be reported."""
@@ -124,6 +123,7 @@ class Tables:
 
     def kernels(self, place: Tensor, dtype: torch.dtype, kind: str = "sgd") -> _core.Kernels:
         """Returns the kernels for the device of `place`, which are built on first use."""
+        # -1 is the CPU, and -2 a device with no back end, which _build refuses.
         key = (-1 if place.is_cpu else place.get_device() if place.is_cuda else -2, dtype, kind)
         if (found := self._kernels.get(key)) is None:
             found = self._kernels[key] = self._build(place.device, dtype, kind)
@@ -190,7 +190,7 @@ class Tables:
             )
 
     def validate(self, batch: Batch) -> None:
-        """Meets a batch's bad ids and offsets as a lookup would, but needs no weight."""
+        """Checks a batch's ids and offsets as a lookup would, but needs no weight."""
         _core.Reduction(self.kernels(batch.ids, torch.float32), [batch], [])
 
     def reduce(

@@ -17,6 +17,8 @@ from torch import Tensor
 from . import _core
 from ._errors import ArgumentError
 
+SEQUENCE_POOLINGS = ("none", "sequence")  # which give a row for each id
+
 
 class MappingSpec(NamedTuple):
     """Makes a table keyed, or with `home_rows` cached. Its rows are then row 0 and the slots."""
@@ -40,11 +42,11 @@ class TableSpec(NamedTuple):
     table_id: int | None = None
     first_row: int = 0
     first_column: int = 0
-    frozen_rows: int = 0  # so many leading rows are never trained
+    frozen_rows: int = 0  # this many of the first rows are never trained
     mapping: MappingSpec | None = None
 
     def spelled(self) -> tuple[Any, ...]:
-        """Returns the fields for a spelling, less the newer ones if those are off."""
+        """Returns the fields for a spelling, without the last two where they are not in use."""
         return self if self.mapping else self[:-1] if self.frozen_rows else self[:-2]
 
     @staticmethod
@@ -145,7 +147,7 @@ class Layout:
         self.output_width = self.native.output_width
         self.feature_widths = [tables[feature.table].width for feature in features]
         self.is_sequence = [
-            feature.pooling in ("none", "sequence") and not self.unpooled for feature in features
+            feature.pooling in SEQUENCE_POOLINGS and not self.unpooled for feature in features
         ]
         self.has_sequences = any(self.is_sequence)
         self.has_frozen = any(table.untrained_rows for table in tables)
@@ -174,7 +176,7 @@ class Layout:
     @functools.cached_property
     def rows_of_unknown_keys(self) -> list[tuple[int, int]]:
         """The start and width of row 0 in each keyed table that is read without pooling."""
-        read = {each.table for each in self.features if each.pooling in ("none", "sequence")}
+        read = {each.table for each in self.features if each.pooling in SEQUENCE_POOLINGS}
         return [(self.weights.offsets[k], self.tables[k].width) for k in self.keyed if k in read]
 
     @functools.cached_property

@@ -54,9 +54,9 @@ def _pace_of(_spelling: str, _address: int) -> _Pace:
 
 
 @functools.lru_cache(maxsize=64)
-def _beside(home: torch.cuda.Stream) -> torch.cuda.Stream:
+def _side_stream_of(stream: torch.cuda.Stream) -> torch.cuda.Stream:
     """Returns the side stream, at high priority so that its short kernels need not queue."""
-    return torch.cuda.Stream(home.device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(stream.device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 class EarlyPlan:
@@ -68,8 +68,8 @@ class EarlyPlan:
     def __init__(self, tables: Tables, dtype: torch.dtype, batch: Batch, pace: _Pace) -> None:
         self._in_use: list[Tensor] = []  # by the side stream
         self.batch, self._tables, self._pace = batch, tables, pace
-        self.home = torch.cuda.current_stream(batch.ids.device)
-        self._side = _beside(self.home)
+        self.lookup_stream = torch.cuda.current_stream(batch.ids.device)
+        self._side = _side_stream_of(self.lookup_stream)
         kernels = tables.kernels(batch.ids, dtype)
         self._reduction: _core.Reduction | None = _core.Reduction(kernels, [batch], [], self._fork)
         self._done = self._side.record_event()
@@ -78,7 +78,7 @@ class EarlyPlan:
         # The binding calls this once it has allocated. The side stream must wait for all the work
         # so far, which may still be using the memory that these tensors were given.
         self._in_use = tensors
-        self._side.wait_stream(self.home)
+        self._side.wait_stream(self.lookup_stream)
         return int(self._side.cuda_stream)
 
     def finish(self, dtype: torch.dtype, gradient: Tensor) -> _core.Reduction | None:
@@ -88,7 +88,7 @@ class EarlyPlan:
         if reduction is None or is_capturing():
             self.drop()
             return None
-        current = torch.cuda.current_stream(self.home.device)
+        current = torch.cuda.current_stream(self.lookup_stream.device)
         current.wait_event(self._done)
         self._leave_to(current)
         reduction.complete(self._tables.kernels(gradient, dtype), [gradient])
@@ -96,20 +96,18 @@ class EarlyPlan:
         return reduction
 
     def drop(self) -> None:
-        """Gives the plan up without waiting.
-
-        Torch keeps its memory back until the plan has ended.
-        """
+        """Gives the plan up without waiting. Torch reuses its memory only once it has ended."""
         if self._in_use:
             self._leave_to(self._side)
 
     def __del__(self) -> None:
+        # In a forked child CUDA counts as not initialized, and must not be called.
         if self._in_use and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self.drop()  # not in a forked child
+            self.drop()
 
     def _leave_to(self, last_user: torch.cuda.Stream) -> None:
         # Recording the tensors' own stream would keep a host that runs ahead from reusing them.
-        if last_user != self.home:
+        if last_user != self.lookup_stream:
             for tensor in self._in_use:
                 tensor.record_stream(last_user)
         self._in_use, self._reduction = [], None

@@ -158,10 +158,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def _take_early_plan(ctx: Any, gradient: Tensor) -> EarlyPlan | None:
-    """Returns the node's early plan if it can be used.
-
-    The node drops it, as a graph may be kept.
-    """
+    """Takes the early plan off the node, which a caller may keep, and returns it if it serves."""
     if torch.compiler.is_compiling() or ctx.early is None:
         return None
     early: EarlyPlan = ctx.early
@@ -170,7 +167,7 @@ def _take_early_plan(ctx: Any, gradient: Tensor) -> EarlyPlan | None:
     # A graph must read the caller's ids at each replay, and not the copy.
     if not is_plain or torch.is_grad_enabled() or is_capturing():
         return None
-    return early if torch.cuda.current_stream(gradient.device) == early.home else None
+    return early if torch.cuda.current_stream(gradient.device) == early.lookup_stream else None
 
 
 def weight_gradient(

@@ -12,7 +12,7 @@ from .._errors import ArgumentError
 from .._gradient import _backward
 from .._gradient._owner import Owner, owner_of
 from .._gradient._queue import Entry
-from .._kernels import Batch, Tables, shared_tables
+from .._kernels import INDEX_DTYPES, Batch, Tables, shared_tables
 from .._layout import Layout, find_layout
 
 library: Any = torch.library.Library("rowgrad", "DEF")  # type: ignore[no-untyped-call]
@@ -107,7 +107,7 @@ def _fake_lookup(
     )
 
 
-# Gives the output, the winners and the fault flag of Tables.forward; those that are None, empty.
+# Gives the three results of Tables.forward, with an empty tensor in place of each None.
 # `form` is that of the weight's gradient, or "none" if no backward pass will follow. With an
 # Owner's token, the gradient goes there. The anchor, a module's gradient_norm, gets a gradient of
 # zero. `winners` is a result here, so the argument is None.
@@ -231,11 +231,11 @@ def closed_offsets(spelling: str, offsets: Tensor, end: int | None) -> Tensor:
 def _shard_ids(spelling: str, ids: Tensor, offsets: Tensor, first_row: int) -> Tensor:
     tables = shared_tables(spelling)
     # A plan also sorts, so the CPU makes one only where it may have something to report.
-    is_clear = ids.is_cpu and ids.dtype in (torch.int32, torch.int64)
-    if is_clear and ids.numel():
+    is_valid = ids.is_cpu and ids.dtype in INDEX_DTYPES
+    if is_valid and ids.numel():
         least, most = map(int, ids.aminmax())
-        is_clear = least >= 0 and most < tables.layout.tables[0].rows
-    if not is_clear:
+        is_valid = least >= 0 and most < tables.layout.tables[0].rows
+    if not is_valid:
         tables.validate(Batch(ids, offsets))
     return ids.long().contiguous() - first_row
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from .. import _torch_private
 from .._errors import ArgumentError
-
-_INDEX_DTYPES = (torch.int64, torch.int32)
-SEQUENCE_POOLINGS = ("none", "sequence")
+from .._kernels import INDEX_DTYPES
+from .._layout import SEQUENCE_POOLINGS
 
 
 class Bags(NamedTuple):
@@ -85,7 +84,8 @@ def read_features(names: Sequence[str], poolings: Sequence[str], given: Any) -> 
         )
     _require_names(names, [*given.keys()])
     features: list[Any] = []
-    waiting, pooled = [], None
+    waiting = []  # the features whose offsets can be read only once the batch size is known
+    pooled = None  # the first pooled feature, which tells that size
     for name, pooling in zip(names, poolings, strict=True):
         value = given[name]
         if isinstance(value, Bags) and value.offsets is not None:
@@ -107,7 +107,7 @@ def read_features(names: Sequence[str], poolings: Sequence[str], given: Any) -> 
 
 
 def read_packed(names: Sequence[str], poolings: Sequence[str], given: Any) -> Feature | None:
-    """A KeyedJaggedTensor as one feature, if it is packed as the pooled features are."""
+    """Reads a KeyedJaggedTensor as one Feature if it is a packed batch, or returns None."""
     if not _is_keyed_jagged(given) or [*given.keys()] != [*names] or _has_own_sizes(given):
         return None
     weights = _weights_of(given)
@@ -115,9 +115,9 @@ def read_packed(names: Sequence[str], poolings: Sequence[str], given: Any) -> Fe
         each in SEQUENCE_POOLINGS or (each == "max" and weights is not None) for each in poolings
     ):
         return None
-    _keyed_sizes(given)
+    _keyed_sizes(given)  # for its checks
     bags = Bags(given.values(), weights, given.lengths())
-    return _read("', '".join(names), "sum", bags)
+    return _read("', '".join(names), "sum", bags)  # an error then names all the features
 
 
 def _require_names(names: Sequence[str], given: Sequence[Any]) -> None:
@@ -220,7 +220,7 @@ def _are_bounded_alike(first: Any, second: Any) -> bool:
 
 
 def _indices(name: str, what: str, given: Any) -> Tensor:
-    if isinstance(given, Tensor) and given.dtype in _INDEX_DTYPES:
+    if isinstance(given, Tensor) and given.dtype in INDEX_DTYPES:
         return given
     raise refuse(name, f"its {what} are {_kind_of(given)}, but must be int32 or int64 tensors")
 

@@ -101,7 +101,8 @@ def split_output(
 def _split_rows(layout: Layout, features: Sequence[Feature], output: Tensor) -> NamedOutputs:
     """Splits the output where no feature is pooled.
 
-    The kernels then take no weights and give rows of one width, so both are seen to here.
+    The kernels then take no weights and give rows of one width, so this applies the weights and
+    cuts narrower tables' rows to size.
     """
     found = {}
     parts = _split(output, [feature.ids.numel() for feature in features], 0)
@@ -115,10 +116,7 @@ def _split_rows(layout: Layout, features: Sequence[Feature], output: Tensor) -> 
 
 
 def _split(whole: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
-    """Splits in one operator, whose backward is one copy.
-
-    Each slice's would fill a whole tensor.
-    """
+    """Splits with one operator, since the backward of every slice would fill a whole tensor."""
     return [whole] if len(sizes) == 1 else whole.split_with_sizes(sizes, dim)
 
 

@@ -93,16 +93,16 @@ class _Span(NamedTuple):
 
 
 def _join_offsets(ids: Tensor, *columns: Any) -> Tensor:
-    """Returns the whole batch's offsets.
+    """Returns the whole batch's offsets. `columns` are the lists that join_offsets_op takes.
 
-    The number of operators does not grow with the features.
+    Features of one form are handled together, so that few operators run however many there are.
     """
     _names, _lengths, _offsets, counts, *_ = columns
     starts = itertools.accumulate(counts, initial=0)
     spans = [*map(_Span, *columns, starts)]
     bag_lengths, device = [span.bag_length() for span in spans], ids.device
     for span in spans:
-        # With no bag, there is no offset to mark.
+        # Even a GPU raises for this now, since there is no offset to make negative.
         if span.size == 0 and span.id_count:
             raise refuse(span.name, f"it has {span.id_count} ids, but no bag")
 
@@ -156,9 +156,10 @@ def _check_sequence(span: _Span, joined: Tensor, position: int) -> None:
 
 
 def _ends_of(spans: Sequence[_Span]) -> tuple[Tensor, Tensor | None]:
-    """Where each bag ends in the batch, with a row for each feature; on a GPU, also the misfits.
+    """Returns where each bag ends in the batch, with a row for each feature.
 
-    The features have the same form and number of bags, which is not 0.
+    The features have the same form and number of bags, which is not 0. If a feature's bounds do not
+    fit its ids, the CPU raises. A GPU sets its row to -1, and also returns a flag for each feature.
     """
     has_lengths = spans[0].lengths is not None
     bounds = torch.stack([span.lengths if has_lengths else span.offsets for span in spans])  # type: ignore[misc]
@@ -209,7 +210,7 @@ def _misfit_error(span: _Span) -> ArgumentError:
     )
 
 
-# The offsets of the packed `ids`. Each list has an entry for each feature, as in _Span.
+# The offsets of the packed `ids`. Each list has an element for each feature, as in _Span.
 join_offsets_op = _ops.define(
     "join_offsets(Tensor ids, str[] names, Tensor?[] lengths, Tensor?[] offsets, SymInt[] counts, "
     "SymInt[] sizes, bool[] are_sequences) -> Tensor",

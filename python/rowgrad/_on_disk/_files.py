@@ -29,14 +29,15 @@ class File:
     ) -> None:
         self.folder: Callable[[], Folder | None] = weakref.ref(folder)
         self.path, self.shape, self.dtype = path, tuple(shape), dtype
-        self.size = max(math.prod(shape), 1) * dtype.itemsize  # nothing cannot be mapped
+        self.size = max(math.prod(shape), 1) * dtype.itemsize  # an empty file cannot be mapped
         self.native = _core.MappedFile(str(path), self.size, creates)
-        self.is_blank, self.is_open = creates, True
+        self.is_blank = creates  # while it holds only the zeros of a new file
+        self.is_open = True
         _by_address[self.native.address] = self
 
     def tensor(self) -> Tensor:
         memory = (ctypes.c_char * self.size).from_address(self.native.address)
-        vars(memory)["file"] = self
+        vars(memory)["file"] = self  # so that the tensor keeps the mapping alive
         with torch.inference_mode(False):
             flat = torch.frombuffer(memory, dtype=self.dtype)
             return flat[: math.prod(self.shape)].view(self.shape).detach()
@@ -79,7 +80,7 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
     else:
         file.is_blank = False
-        yield from _visited(tensor, _rows_in_a_chunk(tensor))
+        yield from _paged_chunks(tensor, _rows_in_a_chunk(tensor))
 
 
 def fill(tensor: Tensor, value: float) -> None:
@@ -94,7 +95,7 @@ def copy(target: Tensor, source: Tensor) -> None:
     if file_of(target) is None:
         target.copy_(source)
         return
-    sources = _visited(source.detach(), _rows_in_a_chunk(target))
+    sources = _paged_chunks(source.detach(), _rows_in_a_chunk(target))
     for chunk, part in zip(chunks(target), sources, strict=True):
         chunk.copy_(part)
 
@@ -103,7 +104,7 @@ def _rows_in_a_chunk(tensor: Tensor) -> int:
     return max(CHUNK_BYTES // max(tensor.shape[1:].numel() * tensor.itemsize, 1), 1)
 
 
-def _visited(tensor: Tensor, rows: int) -> Iterator[Tensor]:
+def _paged_chunks(tensor: Tensor, rows: int) -> Iterator[Tensor]:
     """Yields chunks, reading each one's pages ahead of it and releasing them after it."""
     file = file_of(tensor) if tensor.is_contiguous() and tensor.numel() else None
     for chunk in torch.atleast_1d(tensor).split(rows):  # type: ignore[no-untyped-call]

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _MANIFEST, _NEXT_MANIFEST, _LOCK = "rowgrad.json", "rowgrad.json.new", "rowgrad.lock"
-# A file of this form is deleted unless the manifest lists it, so it must fit no user's backup.
+# A file of this form is deleted unless the manifest lists it, so the pattern is narrow enough to
+# match no copy that a user makes. It must name every state of every optimizer.
 _ARRAY = re.compile(
     r"(weight|step|sum|momentum_buffer|exp_avg|exp_avg_sq|row_counter|clamped_linear)-\d+\.rowgrad"
 )
@@ -68,7 +69,7 @@ class Folder:
     ) -> None:
         self.path, self.dtype = Path(path).resolve(), dtype
         self.files: dict[str, File] = {}
-        self.drafts: dict[str, File] = {}  # those that the next manifest will name
+        self.drafts: dict[str, File] = {}  # those that the next manifest will list
         self.stepper: Callable[[], Any] = lambda: None  # the optimizer that holds the state
         self._half_written: set[str] = set()  # the arrays whose last rewriting was cut short
         self._fetcher: tuple[Tables, _core.Kernels, _core.PageFetcher] | None = None
@@ -106,7 +107,7 @@ class Folder:
         self.require_shape("weight", (layout.weights.size,))
         self.was_closed = self.manifest["closed"]
         self._write(closed=False)
-        self._remove_unnamed()
+        self._remove_unlisted()
 
     def _read(self) -> dict[str, Any]:
         if not (path := self.path / _MANIFEST).exists():
@@ -146,7 +147,7 @@ class Folder:
 
     def _write(self, **changes: Any) -> None:
         self._replace_manifest(changes)
-        self._sync_names()
+        self._sync_folder()
 
     def _replace_manifest(self, changes: dict[str, Any]) -> None:
         """Replaces the manifest in one step. If that fails, the old one is still there."""
@@ -163,13 +164,13 @@ class Folder:
                 raise
         self.manifest = manifest
 
-    def _sync_names(self) -> None:
+    def _sync_folder(self) -> None:
         _core.sync_folder_of(str(self.path / _MANIFEST))
 
-    def _remove_unnamed(self) -> None:
-        named = {file.path for file in self.files.values()}
+    def _remove_unlisted(self) -> None:
+        listed = {file.path for file in self.files.values()}
         for path in self.path.iterdir():
-            if _ARRAY.fullmatch(path.name) and path not in named:
+            if _ARRAY.fullmatch(path.name) and path not in listed:
                 with contextlib.suppress(OSError):  # the next opening tries again
                     path.unlink()
 
@@ -177,10 +178,7 @@ class Folder:
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
-        """Encloses `draft` and `commit`.
-
-        At its end, any draft that was not committed is deleted.
-        """
+        """Encloses `draft` and `commit`. At its end, a draft that was not committed is deleted."""
         self._require_at_its_path()
         if self._lock.is_inherited():
             raise ArgumentError(
@@ -192,8 +190,8 @@ class Folder:
         finally:
             while self.drafts:
                 self.drafts.popitem()[1].disconnect()
-            self._sync_names()  # the manifest must last before the files that it replaced go
-            self._remove_unnamed()
+            self._sync_folder()  # the manifest must last before the files that it replaced go
+            self._remove_unlisted()
 
     def draft(self, name: str, shape: Sequence[int]) -> Tensor:
         """Returns zeros in a new file, which `commit` will make the array of that name."""
@@ -206,7 +204,7 @@ class Folder:
         for file in self.drafts.values():
             file.is_blank = False
             file.native.sync()
-        self._sync_names()
+        self._sync_folder()
         files = self.files | self.drafts
         arrays = {name: {"file": it.path.name, "shape": it.shape} for name, it in files.items()}
         generation = self.manifest["generation"] + 1
@@ -216,10 +214,7 @@ class Folder:
 
     @contextlib.contextmanager
     def rewriting(self, names: Iterable[str]) -> Iterator[None]:
-        """Encloses a write to whole arrays.
-
-        If it is cut short, the folder is not marked as closed.
-        """
+        """Encloses a write to whole arrays. If that is cut short, opening will need `recover`."""
         self.require_open()
         written = {*names}
         self._half_written |= written
@@ -306,7 +301,7 @@ def _require_sound(manifest: dict[str, Any]) -> None:
     for key, kind in _FIELDS.items():
         if not isinstance(manifest[key], kind):
             raise TypeError(f"{key} is {manifest[key]!r}")
-    _in_words(manifest["tables"])
+    _in_words(manifest["tables"])  # which raises if a table lacks a field
     state = ("step", *manifest["optimizer"]["state"]) if manifest["optimizer"] else ()
     if {*manifest["arrays"]} != ({"weight", *state} if manifest["generation"] else set()):
         raise ValueError(f"the arrays are {[*manifest['arrays']]}")

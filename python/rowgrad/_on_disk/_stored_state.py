@@ -1,4 +1,4 @@
-"""The optimizer's state for a weight in a file. It lies in the same folder, and outlasts both."""
+"""An optimizer's state for a weight in a file, which is kept in the weight's folder."""
 
 import gc
 import weakref
@@ -63,8 +63,8 @@ def take_stored(optimizer: "OptimizerBase") -> None:
 def _is_for(optimizer: "OptimizerBase", weight: Tensor, folder: Folder) -> bool:
     """Whether the folder's state is this optimizer's. One may hold the weight and never step it."""
     owner = owner_of(weight)
-    is_its_turn = owner is not None and owner.own_optimizer() in (None, optimizer)
-    return is_its_turn and folder.manifest["optimizer"].get("name") == _name_of(optimizer)
+    may_step = owner is not None and owner.own_optimizer() in (None, optimizer)
+    return may_step and folder.manifest["optimizer"].get("name") == _name_of(optimizer)
 
 
 def refuse_sharing(optimizer: "OptimizerBase") -> None:

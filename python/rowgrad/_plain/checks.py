@@ -1,4 +1,8 @@
-"""Bad input raises an error, also from a recorded graph, which has no branches."""
+"""Checks of the input, which also work in a recorded graph, where there are no branches.
+
+Each check returns a tensor that it was given. The caller must go on with that result, since a
+recorded graph would drop a check whose result nothing uses.
+"""
 
 import torch
 from torch import Tensor

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .._features._named_inputs import SEQUENCE_POOLINGS, Feature, read_features
+from .._features._named_inputs import Feature, read_features
 from .._features._named_outputs import NamedOutputs, shaped_like_ids
-from .._layout import Layout
+from .._layout import SEQUENCE_POOLINGS, Layout
 from . import checks
 from .batched import Tables
 from .table import Table

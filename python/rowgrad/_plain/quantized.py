@@ -1,7 +1,8 @@
 """A table in torch's row-wise quantised format.
 
 A row is its codes, then its scale and its bias, and a value is code × scale + bias. With 8 bits,
-those two are float32. With 4 they are float16, and a byte holds two codes, the low one first.
+those two are float32. With 4 they are float16, and a byte holds two codes, the low one first. So in
+both formats the scale and the bias together take `bits` bytes.
 """
 
 import torch
@@ -12,7 +13,7 @@ from .._layout import TableSpec
 from . import checks
 from .table import Table, sum_rows
 
-# Of the float32 copy that is quantised at one time.
+# How many values are copied to float32 and quantised at a time.
 _CHUNK_VALUES = 1 << 24
 
 
@@ -25,7 +26,7 @@ class QuantizedTable(Table):
         super().__init__(spec, skips_bad_ids)
         self.bits, self.code_bytes = bits, packed.size(1) - bits
         self.register_buffer("packed", packed)
-        # It is empty, and follows a cast of the model.
+        # This empty buffer holds the rows' dtype, so that a cast of the model changes it.
         self.register_buffer("like_rows", packed.new_empty(0, dtype=dtype), persistent=False)
 
     def values(self) -> Tensor:
@@ -76,7 +77,7 @@ class QuantizedTable(Table):
 def _from_bytes(parts: Tensor, exponent_bits: int) -> Tensor:
     """The finite floats whose little-endian bytes lie along the last dimension.
 
-    The ONNX that runtimes know cannot reinterpret bytes. Every step here is exact in float32.
+    The ONNX that runtimes know cannot reinterpret bytes. Every operation here is exact in float32.
     """
     last = parts.dim() - 1
     head = parts.select(last, -1) * 256 + parts.select(last, -2)
@@ -91,13 +92,12 @@ def _from_bytes(parts: Tensor, exponent_bits: int) -> Tensor:
 
 
 def quantize(name: str, weight: Tensor, bits: int) -> Tensor:
-    """The bytes that torch's own operators give. Only the CPU has them."""
+    """Quantises a table with torch's own operators, which run only on the CPU."""
     rows, width = weight.shape
     operators = torch.ops.quantized
     pack = (
         operators.embedding_bag_byte_prepack if bits == 8 else operators.embedding_bag_4bit_prepack
     )
-    # Scale and bias happen to take as many bytes as a code takes bits.
     packed = weight.new_empty((rows, (width * bits + 7) // 8 + bits), dtype=torch.uint8)
     chunk_rows = max(_CHUNK_VALUES // width, 1)
     for first in range(0, rows, chunk_rows):

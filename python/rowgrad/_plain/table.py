@@ -51,10 +51,10 @@ class Table(torch.nn.Module):
             ids = checks.in_table(self.name, ids, self.rows)
         drops_padding = self.padding_id >= 0 and pooling != "sequence"
         if drops_padding or self.skips_bad_ids:
-            counts = self._counts(ids, drops_padding)
+            is_kept = self._is_kept(ids, drops_padding)
             # A weight of 0 would not do: a row that is left out may hold an infinity.
-            kept = counts.nonzero().squeeze(1)
-            before = torch.cat([offsets.new_zeros([1]), counts.long().cumsum(0)])
+            kept = is_kept.nonzero().squeeze(1)
+            before = torch.cat([offsets.new_zeros([1]), is_kept.long().cumsum(0)])
             ids, offsets = ids.index_select(0, kept), before.index_select(0, offsets)
             weights = None if weights is None else weights.index_select(0, kept)
         if pooling == "max":
@@ -74,18 +74,17 @@ class Table(torch.nn.Module):
         rows = self.forward(ids.flatten()).float().reshape([bags, length, self.width])
         if weights is not None:
             rows = rows * weights.unsqueeze(2)
-        counts = self._counts(ids, self.padding_id >= 0)
+        is_kept = self._is_kept(ids, self.padding_id >= 0)
         if self.padding_id >= 0 or self.skips_bad_ids:
-            rows = rows.masked_fill(~counts.unsqueeze(2), 0)
-        return _means(rows.sum(1), counts.long().sum(1)) if pooling == "mean" else rows.sum(1)
+            rows = rows.masked_fill(~is_kept.unsqueeze(2), 0)
+        return _means(rows.sum(1), is_kept.long().sum(1)) if pooling == "mean" else rows.sum(1)
 
-    def _counts(self, ids: Tensor, drops_padding: bool) -> Tensor:
-        """Whether each id counts in its bag.
-
-        A bad id that must raise stays, to be read.
-        """
-        counts = ids != self.padding_id if drops_padding else torch.ones_like(ids, dtype=torch.bool)
-        return counts & (ids >= 0) & (ids < self.rows) if self.skips_bad_ids else counts
+    def _is_kept(self, ids: Tensor, drops_padding: bool) -> Tensor:
+        """Whether each id counts in its bag. A bad id that is not skipped does, so it raises."""
+        is_kept = (
+            ids != self.padding_id if drops_padding else torch.ones_like(ids, dtype=torch.bool)
+        )
+        return is_kept & (ids >= 0) & (ids < self.rows) if self.skips_bad_ids else is_kept
 
     def extra_repr(self) -> str:
         return f"{self.name}={self.rows}x{self.width}"

@@ -1,4 +1,4 @@
-"""An Embedding's short way to the kernels, for a plain eager call on the CPU.
+"""An Embedding's direct way to the kernels, for a plain eager call on the CPU.
 
 Torch's own call takes five microseconds, which is less than the general way's checks. So the
 general way leaves the kernels that it chose on the module. Whatever they cannot take, or anything

@@ -49,7 +49,10 @@ class InFiles:
             _resume(module.optimizer, folder.manifest["settings"])
         except BaseException:
             with contextlib.suppress(Exception):
-                folder.close() if folder.was_closed else folder.give_up()
+                if folder.was_closed:
+                    folder.close()
+                else:  # it must still need `recover` the next time
+                    folder.give_up()
             raise
         self._settings = _Settings(module.optimizer, given)
         self._close = weakref.finalize(self, _close, folder, self._settings, module._owner.lock)
@@ -157,6 +160,7 @@ def _close(folder: Folder, settings: _Settings, lock: Lock) -> None:
 
 
 def _places(optimizer: Optimizer | None) -> dict[str, tuple[Group, str]]:
+    """Maps each setting's name in the manifest to its group, and to its name in that group."""
     if optimizer is None:
         return {}
     groups = optimizer.param_groups

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError, IdError
+from .._kernels import INDEX_DTYPES
 from .._layout import MappingSpec, TableSpec
 from .._mapped._room import MOST_SLOTS
 from .._mapped._slots import Slots
@@ -97,7 +98,7 @@ def rows_of(slots: Slots, index: int, keys: Tensor | Sequence[int]) -> Tensor:
     table, device = slots.layout.tables[index], slots.map.device
     if not isinstance(keys, Tensor):
         keys = torch.tensor([*map(operator.index, keys)], dtype=torch.int64, device=device)
-    if keys.dtype not in (torch.int32, torch.int64):
+    if keys.dtype not in INDEX_DTYPES:
         raise ArgumentError(
             f"table '{table.name}': the keys are {keys.dtype}, but must be int32 or int64"
         )
@@ -127,7 +128,7 @@ def mark_of(slots: Slots) -> Mark:
             name, (rows, _, counts) = layout.tables[index].name, slots.read(index)
             clock, keys[name] = counts.clock, rows[0].clone()
             parts = [call.of_table(layout, index, call.keys.ids).long() for call in calls]
-            if dense is not None:  # a penalty's has no call
+            if dense is not None:  # a gradient that no lookup gave, as from a penalty on the weight
                 waiting = layout.weights.view(dense.to_dense().contiguous(), index).any(1).cpu()
                 parts.append(rows[0, waiting[1 : counts.size + 1]])
             unstepped[name] = torch.unique(torch.cat([rows[0, :0], *parts]))

@@ -58,10 +58,10 @@ def load(
     if not module.weight.is_meta or (assigns and not is_meta):
         import_tables(module, tables, rest, assigns)
     elif not is_meta:
-        return saved.update({prefix + name: _hollow(module, name) for name in rest})
+        return saved.update({prefix + name: _placeholder(module, name) for name in rest})
     saved.update({prefix + k: v for k, v in flat_tensors(module).items() if k in rest})
 
 
-def _hollow(module: "FlatTables", name: str) -> Tensor:
-    """Returns a stand-in without memory, for torch to warn that a meta tensor cannot be loaded."""
+def _placeholder(module: "FlatTables", name: str) -> Tensor:
+    """Returns zeros that take no memory, for torch to warn that it loads into a meta tensor."""
     return torch.zeros((), device="cpu").expand(flat_tensors(module)[name].shape)

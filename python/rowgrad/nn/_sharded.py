@@ -102,7 +102,7 @@ def _as_dtensor(module: TorchModule, mesh: DeviceMesh, given: Tensor | None) -> 
 def _sample_placements(module: TorchModule, weight: DTensor, samples: DTensor) -> list[Placement]:
     """Samples stay split where that leaves each bag whole, and each rank with all its rows."""
     dims = range(1 if isinstance(module, EmbeddingBag) else samples.dim())
-    # In these words, torch 2.10 also traces it for ids that are made within the graph.
+    # Written just so, torch 2.10 can trace this even for ids that are made within the graph.
     return [
         sample
         if table.is_replicate()

@@ -56,7 +56,8 @@ def load_tables(
         names: The tables to read. By default they are all that the model has.
 
     Raises:
-        ArgumentError: A table is missing from the file or has another shape. None has changed.
+        ArgumentError: A table is missing from the file or has another shape, or the model is one
+            that :func:`save_tables` refuses. No table has changed.
     """
     from safetensors import safe_open
 

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from .. import _core, _torch_private
 from .._autograd import _lookup, _ops
-from .._kernels import DTYPES, Batch
+from .._kernels import DTYPES, INDEX_DTYPES, Batch
 from .._layout import single_table_spelling
 from .._plain.single import without_gaps
 from . import _direct
 from ._single_table import coalesce_gradients_of, even_offsets, table_name
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_INDEX_DTYPES = (torch.int64, torch.int32)
 _MAX_WIDTH = _core.max_width
 
 
@@ -127,7 +126,7 @@ def _is_jagged(tensor: Tensor) -> bool:
 
 
 def _holds_indices(tensor: Tensor) -> bool:
-    return _is_plain(tensor) and tensor.dtype in _INDEX_DTYPES
+    return _is_plain(tensor) and tensor.dtype in INDEX_DTYPES
 
 
 def spelling_of(options: Options, weight: Tensor, pooling: str) -> str | None:

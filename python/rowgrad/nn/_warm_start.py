@@ -120,9 +120,8 @@ def _adapt_tables(
             "their rows differ, give those by name in `rows`"
         )
     if "table_lr" in _state_dict.extra_names(module) and prefix + "table_lr" in saved:
-        _state_dict.settings_in(
-            module, {"table_lr": saved[prefix + "table_lr"]}
-        )  # which checks them
+        # This raises now for rates that loading would refuse.
+        _state_dict.settings_in(module, {"table_lr": saved[prefix + "table_lr"]})
     state = {key: saved[prefix + key] for key in module._state_names() if prefix + key in saved}
     if state.keys() - {"step"}:
         require_same_tables(metadata.get(MARK), smaller)
