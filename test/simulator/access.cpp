@@ -50,43 +50,45 @@ class SharedMemory {
   }
 
   void check(const Request& request) {
-    const Stamp now{clock_, static_cast<uint16_t>(position.thread),
-                    request.access == Access::atomic};
+    const bool is_atomic = request.access == Access::atomic;
     const bool reads = request.reads();
     const bool writes = request.writes();
     History* const first = &history_[offset(request)];
     for (History* byte = first; byte < first + request.bytes; ++byte) {
-      if (reads) {
-        if (byte->write.time < block_start_) request.refuse("reads unwritten shared memory");
-        require_ordered(request, byte->write, "write");
+      if (reads && byte->writes.last.time < block_start_) {
+        request.refuse("reads unwritten shared memory");
       }
-      if (writes) require_ordered(request, byte->read, "read");
-      (writes ? byte->write : byte->read) = now;
+      require_ordered(request, byte->writes, "a write");
+      if (writes) require_ordered(request, byte->reads, "a read");
+      if (!is_atomic) require_ordered(request, byte->atomics, "an atomic");
+      Stamps& own = is_atomic ? byte->atomics : (writes ? byte->writes : byte->reads);
+      if (own.last.thread != position.thread) own.by_another = own.last;
+      own.last = {clock_, static_cast<uint16_t>(position.thread)};
     }
   }
 
  private:
   struct Stamp {
-    uint64_t time : 47;
+    uint64_t time : 48;
     uint64_t thread : 16;
-    uint64_t atomic : 1;
   };
-  // The last write and the last read of one byte.
+  // The last access of one kind, and the last by any other thread, which it must not hide.
+  struct Stamps {
+    Stamp last, by_another;
+  };
   struct History {
-    Stamp write;
-    Stamp read;
+    Stamps writes, reads, atomics;
   };
 
   uint64_t offset(const Request& request) const {
     return reinterpret_cast<uintptr_t>(request.address) - reinterpret_cast<uintptr_t>(data_.data());
   }
 
-  void require_ordered(const Request& request, Stamp earlier, const char* kind) const {
-    const auto thread = static_cast<int>(earlier.thread);
+  void require_ordered(const Request& request, const Stamps& stamps, const char* kind) const {
+    const Stamp earlier = stamps.last.thread != position.thread ? stamps.last : stamps.by_another;
     if (earlier.time < block_sync_) return;
-    if (thread == position.thread || (earlier.atomic && request.access == Access::atomic)) return;
-    request.refuse(join("races with a ", kind, " of shared memory by thread ", thread,
-                        ": no sync_block lies between them"));
+    request.refuse(join("races with ", kind, " in shared memory by thread ",
+                        static_cast<int>(earlier.thread), ": no sync_block lies between them"));
   }
 
   std::vector<std::byte> data_;

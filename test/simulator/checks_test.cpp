@@ -203,6 +203,33 @@ TEST_P(Simulator, RefusesARaceInSharedMemory) {
   EXPECT_TRUE(fails({"races", "no sync_block"}, exchange(64, false, false)));
 }
 
+// The ballots put three accesses to one word in order, but only a sync_block would part them.
+TEST_P(Simulator, RefusesARaceThatAnotherAccessHides) {
+  using simulator::Access;
+  struct Use {
+    int thread;
+    Access access;
+  };
+  const auto in_order = [](std::array<Use, 3> uses) {
+    return [uses](Words& shared) {
+      write(&shared.at[thread_index()], 0u);
+      sync_block();
+      for (const Use& use : uses) {
+        if (thread_index() == use.thread) watched(use.access, shared.at, CallSite::here());
+        ballot(true);
+      }
+    };
+  };
+  run(in_order({{{0, Access::atomic}, {1, Access::atomic}, {0, Access::atomic}}}));
+  run(in_order({{{1, Access::read}, {1, Access::atomic}, {1, Access::write}}}));
+  EXPECT_TRUE(fails({"races with a read", "by thread 0"},
+                    in_order({{{0, Access::read}, {1, Access::read}, {1, Access::write}}})));
+  EXPECT_TRUE(fails({"races with an atomic", "by thread 0"},
+                    in_order({{{0, Access::atomic}, {1, Access::atomic}, {1, Access::read}}})));
+  EXPECT_TRUE(fails({"races with a write", "by thread 0"},
+                    in_order({{{0, Access::write}, {0, Access::atomic}, {1, Access::atomic}}})));
+}
+
 TEST_P(Simulator, RefusesEachKindOfReadOfUnwrittenScratch) {
   stream.mark_unwritten(bytes(0, 8));
   const std::vector<std::string> unwritten = {"unwritten scratch"};
