@@ -19,7 +19,8 @@ void expect_last_row_trained(const Context& context, const Table& table) {
   Buffer<Half> weights;
   try {
     weights = Buffer<Half>(context, tables.weight_size());
-  } catch (const std::exception& error) {
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::unavailable) throw;
     GTEST_SKIP() << "no room for " << tables.weight_bytes() << " bytes: " << error.what();
   }
   weights.write(std::vector<Half>(width, to_half(1)), last);

@@ -34,6 +34,7 @@ class OneTable : public MappedInstance {
     map_bag(keys, false);
     return in.forward();
   }
+  void flush() { values(); }
   Integers keys() const {
     Integers held = contents(0).rows.keys;
     std::sort(held.begin(), held.end());
@@ -72,7 +73,7 @@ TEST_P(Keyed, NewRowsAreUniformWithinTheBound) {
   const Floats values = new_rows(context(), table, up_to(99));
   Integers quarters(4);
   for (const float value : values) ++quarters.at(static_cast<size_t>(std::floor(value + 2)));
-  // The bound is five standard deviations.
+  // The tolerance is five standard deviations.
   for (const int64_t count : quarters) EXPECT_NEAR(static_cast<double>(count), 2500, 217);
   EXPECT_GT(std::set<float>(values.begin(), values.end()).size(), 9980);
 }
@@ -178,14 +179,14 @@ TEST_P(Cached, OnlyRowsThatMayHaveChangedGoHome) {
   EXPECT_EQ(one.look_up({1}), Floats{10});
   one.step({2});
   EXPECT_EQ(one.look_up({2}), Floats{19});
-  // Were row 1 to go home, it would bring this along.
+  // Marks row 1 in the cache, so that a needless write-back would show in the home.
   const float mark = 77;
   detail::backend_for(context()).memory().write(
       detail::queue_of(context()), static_cast<float*>(one.in.storage.weights.data) + 1, &mark,
       sizeof mark);
   ASSERT_EQ(one.rows(0)[0], (Floats{0, 77, 19, 30, 40, 50}));
   EXPECT_EQ(one.rows_at_home(0)[0], (Floats{0, 10, 20, 30, 40, 50}));
-  one.values();
+  one.flush();
   EXPECT_EQ(one.rows_at_home(0)[0], (Floats{0, 10, 19, 30, 40, 50}));
   EXPECT_EQ(one.keys(), (Integers{1, 2}));
   one.step({2});
@@ -197,7 +198,7 @@ TEST_P(Cached, OnlyRowsThatMayHaveChangedGoHome) {
 TEST_P(Cached, AFlushBetweenALookupAndItsStepLosesNothing) {
   OneTable one(context(), cached_table({3, 1}, 1));
   one.map_bag({1});
-  one.values();
+  one.flush();
   one.in.backward();
   one.look_up({2});
   EXPECT_EQ(one.rows_at_home(0)[0], (Floats{0, 9, 20}));
@@ -227,6 +228,7 @@ TEST_P(Cached, ABadIdIsNamedWithTheWholeTablesRows) {
     EXPECT_EQ(one.keys(), Integers{});
     try {
       one.step({5});
+      ADD_FAILURE() << "nothing was thrown";
     } catch (const Error& error) {
       EXPECT_EQ(error.fault().value, 5);
     }

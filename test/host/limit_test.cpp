@@ -83,6 +83,7 @@ class AtTheLimit : public testing::Test {
     try {
       const Buffer<std::byte> room(host, int64_t{1} << 37);
     } catch (const Error& error) {
+      if (error.kind() != ErrorKind::unavailable) throw;
       GTEST_SKIP() << error.what();
     }
   }

@@ -32,6 +32,7 @@ TEST(Manual, TakesAStepOnAGpu) {
   try {
     weights = Buffer<float>(gpu, Floats{5, 7});
   } catch (const Error& error) {
+    if (error.kind() != ErrorKind::unavailable) throw;
     GTEST_SKIP() << error.what();
   }
   void* const stream = nullptr;

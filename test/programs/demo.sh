@@ -59,6 +59,7 @@ test_keys_give_each_word_its_own_row() {
 test_keys_train_as_buckets_do_when_none_is_shared() {
   seq 600 | awk '{ print "__label__" $1 % 3, "w" $1 % 5, "v" $1 % 4, "u" int($1 / 590) }' >train.txt
   succeeds "$program" --keys train.txt train.txt
+  (($(results | wc -l) == 13)) || fail "it did not print both trainings"
   [[ $(results | sed -n 2,7p) == "$(results | sed -n 8,13p)" ]] || fail "the losses differ"
 }
 
