@@ -4,6 +4,7 @@
 #include <new>
 
 #include "host/allocation_count.hpp"
+#include "host/threading.hpp"
 #include "kit/mapped.hpp"
 #include "support/support.hpp"
 
@@ -69,27 +70,17 @@ TEST_P(Allocation, NoneInAStep) {
     problems.push_back(generate(seed, Scope::well_conditioned));
   }
   for (const Problem& problem : problems) {
-    Context threaded = context();
     for (const int threads : {1, 2, 7}) {
-      threaded.threads = threads;
-      expect_no_allocation(threaded, problem, threads > 1);
+      expect_no_allocation(with(context(), threads), problem, threads > 1);
     }
-    threaded.parallel_for = [](int workers, Task task) {
-      for (int worker = 0; worker < workers; ++worker) task(worker);
-    };
-    expect_no_allocation(threaded, problem, false);
+    expect_no_allocation(with(context(), 7, in_turn), problem, false);
   }
 }
 
 TEST_P(Allocation, NoneInAStepThatMapsKeys) {
   if (!can_count_allocations()) GTEST_SKIP() << cannot_count;
   const Problem problem = evicting_problem(3000, 5);
-  Context threaded = context();
-  threaded.threads = 7;
-  threaded.parallel_for = [](int workers, Task task) {
-    for (int worker = 0; worker < workers; ++worker) task(worker);
-  };
-  MappedInstance mapped(threaded, problem);
+  MappedInstance mapped(with(context(), 7, in_turn), problem);
   Instance& in = mapped.in;
   float squared_norm = 0;
   const auto steps = [&] {

@@ -2,7 +2,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 #include <thread>
@@ -102,12 +101,7 @@ TEST_P(Concurrency, AParallelForThatThrowsLeavesAWholeStepOrNone) {
   for (int failing_call = 0; failing_call < calls; ++failing_call) {
     for (const int workers_run : {0, 1, 7}) {
       int call = 0;
-      const auto failing = [&](int workers, Task task) {
-        if (call++ != failing_call) return in_turn(workers, task);
-        in_turn(std::min(workers, workers_run), task);
-        throw std::domain_error("the pool failed");
-      };
-      Instance instance(with(context(), 7, failing), problem);
+      Instance instance(with(context(), 7, failing_at(failing_call, workers_run, call)), problem);
       EXPECT_THROW(instance.backward(), std::domain_error);
       EXPECT_TRUE(same_results(snapshot(instance), instance.count() == 0 ? before : after))
           << "call " << failing_call << " failed after " << workers_run << " workers";
@@ -141,12 +135,7 @@ TEST_P(Concurrency, AnyCallCanBeRepeatedAfterItsParallelForThrows) {
   int failing_call = 0;
   for (; failures == failing_call; ++failing_call) {
     int call = 0;
-    const auto failing = [&](int workers, Task task) {
-      if (call++ != failing_call) return in_turn(workers, task);
-      in_turn(1, task);
-      throw std::domain_error("the pool failed");
-    };
-    Instance instance(with(context(), 7, failing), problem);
+    Instance instance(with(context(), 7, failing_at(failing_call, 1, call)), problem);
     EXPECT_TRUE(same_results(retried_results(instance, failures), expected)) << failing_call;
     if (call <= failing_call) break;
   }

@@ -13,7 +13,7 @@ namespace {
 
 const Context reference{"reference"};
 
-// Enough for several workers in each stage.
+// Enough for several workers in each stage of map_keys.
 constexpr int64_t many_samples = 3000;
 
 class MapThreads : public testing::Test {
@@ -72,12 +72,8 @@ TEST_F(MapThreads, ACallCanBeRepeatedAfterItsParallelForThrows) {
   for (bool has_failed = true; has_failed; ++failing_call) {
     for (const int workers_run : {0, 1}) {
       int call = 0;
-      const auto failing = [&](int workers, Task task) {
-        if (call++ != failing_call) return in_turn(workers, task);
-        in_turn(workers_run, task);
-        throw std::domain_error("the pool failed");
-      };
-      EXPECT_TRUE(same_results(outcome(with(cpu, 7, failing)), expected)) << failing_call;
+      const Context failing = with(cpu, 7, failing_at(failing_call, workers_run, call));
+      EXPECT_TRUE(same_results(outcome(failing), expected)) << failing_call;
       has_failed = call > failing_call;
     }
   }
@@ -134,12 +130,12 @@ class Churn {
   void expect_short_searches(const std::string& what) {
     const detail::host::Map map = first_map(tables_, map_);
     const detail::Bucket* const buckets = map.first_bucket(0);
-    int64_t passes = 0, run = 0, longest = 0, buckets_for_misses = 0;
+    int64_t passes = 0, chain = 0, longest = 0, buckets_for_misses = 0;
     for (uint32_t index = 0; index < map.layout.buckets; ++index) {
       passes += buckets[index].passed;
-      run = buckets[index].passed > 0 ? run + 1 : 0;
-      longest = std::max(longest, run);
-      buckets_for_misses += 1 + run;
+      chain = buckets[index].passed > 0 ? chain + 1 : 0;
+      longest = std::max(longest, chain);
+      buckets_for_misses += 1 + chain;
     }
     // After evictions, a hit reads about 1.12 buckets and a miss 1.45.
     EXPECT_LT(passes, map.layout.capacity / 5) << what;
@@ -164,13 +160,13 @@ TEST(MapWork, NoPatternOfKeysLengthensTheSearches) {
     for (const uint64_t low_bits : {uint64_t{0}, (uint64_t{1} << shift) - 1}) {
       Churn churn(capacity, [&](uint64_t number) { return number << shift | low_bits; });
       churn.add_keys(capacity);
-      for (int turn = 0; turn < 4; ++turn) churn.add_keys(capacity / 4);
+      for (int round = 0; round < 4; ++round) churn.add_keys(capacity / 4);
       churn.expect_short_searches(join("multiples of 2^", shift, " plus ", low_bits));
     }
   }
   Random random(1);
   Churn scattered(capacity, [&](uint64_t) { return random.bits(); });
-  for (int turn = 0; turn < 2; ++turn) scattered.add_keys(capacity);
+  for (int round = 0; round < 2; ++round) scattered.add_keys(capacity);
   scattered.expect_short_searches("random keys");
   Churn halves(capacity, [](uint64_t number) { return number << 32 | number; });
   halves.add_keys(capacity);

@@ -1,8 +1,10 @@
 // Ways to run the CPU's workers, and a problem that gives them all something to do.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -38,6 +40,16 @@ inline void in_turn(int workers, Task task) {
 
 inline void in_reverse(int workers, Task task) {
   while (workers-- > 0) task(workers);
+}
+
+// A parallel-for that counts its calls from 0 in `calls`. In the call `failing_call`, it runs at
+// most `workers_run` workers and then throws std::domain_error.
+inline ParallelFor failing_at(int failing_call, int workers_run, int& calls) {
+  return [=, &calls](int workers, Task task) {
+    if (calls++ != failing_call) return in_turn(workers, task);
+    in_turn(std::min(workers, workers_run), task);
+    throw std::domain_error("the pool failed");
+  };
 }
 
 // Large enough to split among workers. It has hot rows, rows seen once and sums in several levels.

@@ -14,8 +14,7 @@ need_toolkit() {
 
 test_is_found_through_a_wrapper() {
   need_toolkit
-  printf '#!/bin/sh\nexec "%s" "$@"\n' "$toolkit/bin/nvcc" >bin/nvcc
-  chmod +x bin/nvcc
+  mock bin/nvcc "exec '$toolkit/bin/nvcc' \"\$@\""
   succeeds find_toolkit "$scratch/bin/nvcc"
   prints "^$toolkit$"
 

@@ -19,6 +19,13 @@ skip() {
   exit 77
 }
 
+# mock FILE SCRIPT: a program that runs this shell script.
+mock() {
+  mkdir -p "$(dirname "$1")"
+  printf '#!/bin/sh\n%s\n' "$2" >"$1"
+  chmod +x "$1"
+}
+
 # stand_in_runtime FILE: an empty library that calls itself a HIP runtime of version 99.
 stand_in_runtime() { "${CXX:-c++}" -shared -x c++ /dev/null -Wl,-soname,libamdhip64.so.99 -o "$1"; }
 
@@ -36,3 +43,11 @@ refuses() {
 prints() { grep -Eq -- "$1" <<<"$output" || fail "no line matches '$1'"; }
 
 omits() { ! grep -Eq -- "$1" <<<"$output" || fail "a line matches '$1'"; }
+
+# page_shows PAGE FILE LINES: the page's first C++ block is the file, of at most so many lines.
+page_shows() {
+  # shellcheck disable=SC2016 # the backticks are Markdown's
+  sed -n '/^```cpp$/,$ { /^```cpp$/d; /^```$/q; p; }' "$root/$1" >shown.cpp
+  succeeds diff -u shown.cpp "$root/$2"
+  (($(wc -l <shown.cpp) <= $3)) || fail "$2 is longer than $3 lines"
+}

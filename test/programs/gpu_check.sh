@@ -5,13 +5,6 @@ program=$(readlink -f "$1")
 # shellcheck source=test/programs/expect.sh
 source "$(dirname "${BASH_SOURCE[0]}")/expect.sh"
 
-# mock NAME SCRIPT
-mock() {
-  mkdir -p "$(dirname "$1")"
-  printf '#!/bin/sh\n%s\n' "$2" >"$1"
-  chmod +x "$1"
-}
-
 real_cmake=$(command -v cmake)
 real_python=$(python3 -c 'import sys; print(sys.executable)' 2>/dev/null) || true
 mock bin/nvidia-smi 'exit 9'

@@ -7,9 +7,7 @@ resolve() { cmake -DTARGETS="$*" -P "$root/cmake/GpuTargets.cmake"; }
 
 # Stands in for a vendor's program that lists GPUs: fake NAME STATUS LINES...
 fake() {
-  mkdir -p bin
-  printf '#!/bin/sh\nprintf "%%s\\n" %s\nexit %s\n' "${*:3}" "$2" >"bin/$1"
-  chmod +x "bin/$1"
+  mock "bin/$1" "printf '%s\\n' ${*:3}; exit $2"
   PATH=$scratch/bin:$PATH
 }
 
