@@ -70,11 +70,10 @@ def _parse() -> tuple[list[Case], argparse.Namespace]:
 def _run_ours(case: Case, options: argparse.Namespace) -> Run | None:
     if not options.early_plan:
         return fastest(case, [OURS])
-    run = fastest(case, [f"{OURS}:early"])
-    if (
-        run
-        and not (run := run._replace(passes=with_early_plan_apart(run.passes))).passes["early plan"]
-    ):
+    if not (run := fastest(case, [f"{OURS}:early"])):
+        return None
+    run = run._replace(passes=with_early_plan_apart(run.passes))
+    if not run.passes["early plan"]:
         print(f"  {OURS} started no plan at forward time, so it is still in backward")
     return run
 
@@ -100,11 +99,9 @@ def _compare(case: Case, batch: Batch, options: argparse.Namespace) -> tuple[dic
     for side in wanted:
         if reason := sides.why_not(side, case):
             print(f"  {side} cannot run this: {reason}")
-        elif (
-            run := _run_ours(case, options)
-            if side == OURS
-            else _run_peer(side, case, batch, options)
-        ):
+            continue
+        run = _run_ours(case, options) if side == OURS else _run_peer(side, case, batch, options)
+        if run:
             runs[side] = run
         else:
             print(f"  {side} FAILED")
@@ -123,7 +120,8 @@ def main() -> None:
     costs, counts, failed = {}, {}, []
     for case in cases:
         if options.keyed:
-            failed += [] if keyed.compare(case, options.keyed, options.kernels) else [case.name]
+            if not keyed.compare(case, options.keyed, options.kernels):
+                failed.append(case.name)
             continue
         print(case.describe())
         batch = make_batch(case)

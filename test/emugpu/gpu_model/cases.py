@@ -32,9 +32,14 @@ class Case(NamedTuple):
         return f"{self.name}, {settings}, on 1/{self.parts} of the chip"
 
 
+def mean_lookups(workload: Workload) -> float:
+    """How many lookups a batch has, if its bags' lengths are uniform."""
+    return workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in workload.tables) / 2
+
+
 def _default_slice(workload: Workload) -> int:
     """Into how many parts to cut the chip and the batch, to leave about a million ids."""
-    ids = workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in workload.tables) / 2
+    ids = mean_lookups(workload)
     return 12 if ids > 8e6 else 6 if ids > 2e6 else 1
 
 

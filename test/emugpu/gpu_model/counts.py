@@ -15,7 +15,7 @@ from .launches import (
     total,
 )
 
-_LONG_ROW = 31  # a row with more lookups is long: long_length in src/gpu/workspace.hpp
+_LONG_LENGTH = 32  # the fewest lookups of a long row: long_length in src/gpu/workspace.hpp
 _SECTOR = 32
 
 
@@ -45,7 +45,7 @@ def counts_of(case: Case, batch: Batch, passes: Passes) -> dict[str, float | Non
         return total(launches, "instructions") / units if launches and units else None
 
     repeats = np.concatenate([np.unique(ids, return_counts=True)[1] for ids in batch.ids])
-    lookups, long_lookups = int(repeats.sum()), int(repeats[repeats > _LONG_ROW].sum())
+    lookups, long_lookups = int(repeats.sum()), int(repeats[repeats >= _LONG_LENGTH].sum())
     backward = passes["backward"]
     plan = named(passes.get("early plan", []) + backward, PLAN_KERNELS)
     dram = total(backward[plan_span(backward).stop :], "dram_read", "dram_written")

@@ -16,7 +16,7 @@ def _whole_step(run: Run, case: Case) -> Cost:
 
 
 def compare(case: Case, manners: list[str], with_kernels: bool) -> bool:
-    """Returns whether all ran, and whether those with no new keys gave the plain step's bits."""
+    """Returns whether all ran, and just those with no new keys gave the plain step's bits."""
     print(case.describe())
     runs = {each: run for each in ("plain", *manners) if (run := fastest(case, [f"keyed:{each}"]))}
     figures.print_costs({each: run.passes for each, run in runs.items()}, case.parts, with_kernels)
@@ -30,7 +30,8 @@ def compare(case: Case, manners: list[str], with_kernels: bool) -> bool:
             f"{ours.instructions / base.instructions:.2f} in instructions"
         )
         agrees = np.array_equal(run.output, plain.output) and np.array_equal(run.rows, plain.rows)
-        if agrees == ("+" in manner):
+        has_new_keys = manner.endswith("+misses")
+        if agrees == has_new_keys:
             print(f"  {manner} {'agrees with' if agrees else 'DIFFERS from'} plain")
             is_sound = False
     print()

@@ -1,6 +1,6 @@
 """Who runs a case, and in which ways."""
 
-from .cases import Case
+from .cases import Case, mean_lookups
 
 OURS = "rowgrad"
 PEERS = ("fbgemm", "torch")
@@ -15,11 +15,10 @@ def ways(side: str, case: Case) -> list[str]:
     """The ways in which the side can take the step. All are run, and the fastest is reported."""
     if side != "torch":
         return [side]
-    tables = case.workload.tables
-    lookups = case.workload.batch_size * sum(t.shortest_bag + t.longest_bag for t in tables) / 2
+    rows = sum(table.rows for table in case.workload.tables)
     # A dense gradient moves four rows for each in the table, and a sparse one four for each id.
     # Dense Adam is another optimizer: it moves the rows that have no gradient.
-    may_be_dense = sum(table.rows for table in tables) <= 2 * lookups and case.optimizer != "adam"
+    may_be_dense = rows <= 2 * mean_lookups(case.workload) and case.optimizer != "adam"
     return ["torch:sparse"] + ["torch:dense"] * may_be_dense
 
 

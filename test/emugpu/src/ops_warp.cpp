@@ -121,7 +121,7 @@ std::function<Row(const Warp&)> special_register(const std::string& name) {
   if (name == "SR_GTMASK") return fixed([](int l) { return -(2u << l); });
   if (name == "SR_GEMASK") return fixed([](int l) { return -(1u << l); });
   if (name == "SR_VIRTUALSMID")
-    return [](const Warp& w) { return broadcast(w.block->slot % chip::sm_count()); };
+    return [](const Warp& w) { return broadcast(w.block->place % chip::sm_count()); };
   if (name == "SR_CLOCKLO" || name == "SR_GLOBALTIMERLO")
     return [](const Warp& w) { return broadcast(w.launch->instructions); };
   throw Unknown{"special register " + name};
