@@ -8,7 +8,7 @@ namespace {
 
 ROWGRAD_SUITE(Edge, all_targets());
 
-// Past three levels of runs of 64.
+// More than 64 * 64 * 64, so that a sum of so many has four levels of runs.
 constexpr int64_t crowd = 262144 + 4096 + 65;
 
 void expect_reference_bits(const Context& context, const Problem& problem) {
@@ -45,12 +45,12 @@ TEST_P(Edge, RowsAroundOneRunAndOneRunOfRuns) {
   expect_reference_step(context(), rows_seen(counts, {0, 40}, 7, OptimizerKind::rowwise_adagrad));
 }
 
-TEST_P(Edge, ARowWithThreeLevelsOfRuns) {
+TEST_P(Edge, ARowWithFourLevelsOfRuns) {
   const Integers counts = {3, crowd, 70, 262144};
   expect_reference_step(context(), rows_seen(counts, {0, 2}, 50, OptimizerKind::adagrad));
 }
 
-TEST_P(Edge, ABagWithThreeLevelsOfRuns) {
+TEST_P(Edge, ABagWithFourLevelsOfRuns) {
   Problem problem =
       random_problem({{1000, 4, DType::fp16}, {1000, 12}}, 1, crowd, OptimizerKind::sgd);
   problem.features[0].pooling = problem.features[1].pooling = Pooling::mean;
@@ -61,7 +61,7 @@ TEST_P(Edge, ABagWithThreeLevelsOfRuns) {
   expect_reference_step(context(), problem);
 }
 
-TEST_P(Edge, TheNormOfRowsWithThreeLevelsOfRuns) {
+TEST_P(Edge, TheNormOfRowsWithFourLevelsOfRuns) {
   const Problem problem = rows_seen(Integers(crowd, 1), {0, 1}, 50, OptimizerKind::sgd);
   const auto norm = [&](const Context& where) {
     Instance instance(where, problem);

@@ -96,7 +96,8 @@ int64_t expect_caches_match(const Context& context, uint64_t seed, Scope scope) 
     Table& table = cached.tables[index];
     table = cached_table(whole, random.one_in(4) ? random.between(least, whole.rows) : least,
                          random.pick({Eviction::lru, Eviction::lfu}));
-    // The cache takes the table's place, with its gaps, and needs one row more than its slots.
+    // The cache keeps the table's placement, and has one row more than its slots. If that is more
+    // than fits at a fixed offset, the table stays plain.
     if (table.rows > whole.rows && whole.weights.offset) table = whole;
     table.weights = whole.weights;
     table.state = whole.state;

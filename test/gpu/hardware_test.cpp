@@ -1,4 +1,4 @@
-// These need a real GPU, and skip without one.
+// These need a GPU or the emulator, and skip without one.
 #include "gpu_check/cases.hpp"
 #include "kit/gpu/gpu.hpp"
 #include "support/support.hpp"
@@ -35,7 +35,7 @@ TEST_P(Hardware, AStreamServesAgainAfterAFailedCapture) {
   EXPECT_EQ(target.read(), (Floats{1, 2}));
 }
 
-// So many keys of 26 bits take a sort of their own on CUDA, and the sums show whether it is stable.
+// On CUDA, so many sort keys of 26 bits take a sort of their own. The sums show if it is stable.
 TEST_P(Hardware, ManyLookupsOfManyRowsKeepTheirOrder) {
   constexpr int64_t lookups = 530'000;
   constexpr int64_t distinct = 5'000;

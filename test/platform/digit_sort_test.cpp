@@ -14,9 +14,9 @@ class DigitSortTest : public testing::TestWithParam<int> {
  protected:
   // The payloads are the positions, so they show whether equal sort keys kept their order.
   template <class SortKey>
-  void check(const std::vector<SortKey>& keys, int bits, int64_t blocks = most_sort_blocks) {
-    const int64_t count = count_of(keys);
-    SCOPED_TRACE(join(count, " keys of ", bits, " bits, in at most ", blocks, " blocks"));
+  void check(const std::vector<SortKey>& sort_keys, int bits, int64_t blocks = most_sort_blocks) {
+    const int64_t count = count_of(sort_keys);
+    SCOPED_TRACE(join(count, " sort keys of ", bits, " bits, in at most ", blocks, " blocks"));
     const Allocation arrays[] = {allocate(count * sizeof(SortKey)),
                                  allocate(count * sizeof(SortKey)), allocate(count * 4),
                                  allocate(count * 4)};
@@ -25,12 +25,13 @@ class DigitSortTest : public testing::TestWithParam<int> {
         {static_cast<uint32_t*>(arrays[2].data()), static_cast<uint32_t*>(arrays[3].data())},
         static_cast<int32_t>(count),
         bits};
-    std::copy(keys.begin(), keys.end(), job.sort_keys[0]);
+    std::copy(sort_keys.begin(), sort_keys.end(), job.sort_keys[0]);
     std::iota(job.payloads[0], job.payloads[0] + count, 0u);
     std::vector<uint32_t> order(job.payloads[0], job.payloads[0] + count);
     const SortKey mask = ~SortKey{0} >> (8 * sizeof(SortKey) - bits);
-    std::stable_sort(order.begin(), order.end(),
-                     [&](uint32_t a, uint32_t b) { return (keys[a] & mask) < (keys[b] & mask); });
+    std::stable_sort(order.begin(), order.end(), [&](uint32_t a, uint32_t b) {
+      return (sort_keys[a] & mask) < (sort_keys[b] & mask);
+    });
 
     const DigitSort<SortKey> sort(job, blocks);
     const Allocation scratch = allocate(sort.scratch_bytes());
@@ -40,17 +41,17 @@ class DigitSortTest : public testing::TestWithParam<int> {
     EXPECT_EQ(runtime.blocking_calls(), blocking_calls);
     for (int64_t at = 0; at < count; ++at) {
       ASSERT_EQ(job.payloads[job.result][at], order[at]) << "at " << at;
-      ASSERT_EQ(job.sort_keys[job.result][at], keys[order[at]]) << "at " << at;
+      ASSERT_EQ(job.sort_keys[job.result][at], sort_keys[order[at]]) << "at " << at;
     }
   }
 
   // From so many distinct values, which use all the bits of a SortKey.
   template <class SortKey>
   std::vector<SortKey> draw(size_t count, size_t distinct) {
-    std::vector<SortKey> values(distinct), keys(count);
+    std::vector<SortKey> values(distinct), sort_keys(count);
     for (SortKey& value : values) value = static_cast<SortKey>(random());
-    for (SortKey& key : keys) key = values[random() % distinct];
-    return keys;
+    for (SortKey& sort_key : sort_keys) sort_key = values[random() % distinct];
+    return sort_keys;
   }
 
   Allocation allocate(int64_t bytes) { return {runtime, Context{}, bytes}; }

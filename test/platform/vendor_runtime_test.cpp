@@ -203,9 +203,9 @@ TEST_F(VendorRuntimeTest, PinnedMemoryIsZerosThatTheHostCopiesAfterWaiting) {
   memory.write(on(0), data, &value, 1);
   memory.read(on(0), &vendor.pinned[3], &value, 1);
   memory.release(on(0), data, 3);
-  EXPECT_EQ(vendor.pinned[0] * 10 + value, 74);
-  const std::string wait = join("wait ", static_cast<char*>(on(0).stream), 0);
-  EXPECT_EQ(vendor.log, (Log{"get", wait, "get", wait, "get", "unpin"}));
+  EXPECT_EQ(vendor.pinned[0], 7);
+  EXPECT_EQ(value, 4);
+  EXPECT_EQ(vendor.log, (Log{"get", "wait s0", "get", "wait s0", "get", "unpin"}));
 
   vendor.failures = {{"pin", Outcome::no_memory}};
   EXPECT_TRUE(throws(ErrorKind::unavailable, {"pin 4 bytes of host memory", "fakeError"},

@@ -1,3 +1,4 @@
+// Makes simulated GPUs known to the library, so that a Context can name them.
 #pragma once
 
 #include "gpu/device.hpp"

@@ -17,7 +17,7 @@ using detail::join;
 using detail::Queue;
 
 // There is one scheduler and one heap, so calls from several threads take turns.
-std::mutex turn;
+std::mutex mutex;
 
 template <class... Parts>
 void require(bool condition, const Parts&... message) {
@@ -66,7 +66,7 @@ void require_within(const Launch& launch, int64_t value, int64_t most, const cha
 }  // namespace
 
 void Graph::replay() const {
-  const std::lock_guard lock(turn);
+  const std::lock_guard lock(mutex);
   for (const std::function<void()>& node : nodes_) node();
 }
 
@@ -76,19 +76,19 @@ void Runtime::count_blocking_call(Queue queue, const char* call) const {
 }
 
 void* Runtime::allocate(Queue queue, int64_t bytes) const {
-  const std::lock_guard lock(turn);
+  const std::lock_guard lock(mutex);
   count_blocking_call(queue, "an allocation");
   return allocate_region(bytes);
 }
 
 void Runtime::release(Queue, void* data, int64_t bytes) const noexcept {
-  const std::lock_guard lock(turn);
+  const std::lock_guard lock(mutex);
   ++blocking_calls_;
   release_region(data, bytes);
 }
 
 void Runtime::write(Queue queue, void* target, const void* host, int64_t bytes) const {
-  const std::lock_guard lock(turn);
+  const std::lock_guard lock(mutex);
   count_blocking_call(queue, "a copy from the host");
   if (bytes == 0) return;
   bytes_at("the target of a copy", target, bytes).write();
@@ -96,7 +96,7 @@ void Runtime::write(Queue queue, void* target, const void* host, int64_t bytes) 
 }
 
 void Runtime::read(Queue queue, const void* source, void* host, int64_t bytes) const {
-  const std::lock_guard lock(turn);
+  const std::lock_guard lock(mutex);
   count_blocking_call(queue, "a copy to the host");
   if (bytes == 0) return;
   bytes_at("the source of a copy", source, bytes).region();
@@ -107,7 +107,7 @@ void Stream::enqueue(std::function<void()> work) const {
   if (graph_ != nullptr) {
     graph_->nodes_.push_back(std::move(work));
   } else {
-    const std::lock_guard lock(turn);
+    const std::lock_guard lock(mutex);
     work();
   }
 }
@@ -144,21 +144,22 @@ void Stream::mark_unwritten(Span<std::byte> scratch) const {
 
 template <class SortKey>
 void Stream::sort(detail::gpu::SortJob<SortKey>& job, Span<std::byte> scratch) const {
-  constexpr int key_bits = 8 * sizeof(SortKey);
-  require(job.count >= 1, "a sort of ", job.count, " keys");
-  require(job.bits >= 1 && job.bits <= key_bits, "a sort by ", job.bits, " of ", key_bits, " bits");
-  const Array keys[] = {{"the sort's key array", job.sort_keys[0], job.count},
-                        {"its second key array", job.sort_keys[1], job.count}};
-  const Array payloads[] = {{"the sort's payload array", job.payloads[0], job.count},
-                            {"its second payload array", job.payloads[1], job.count}};
+  constexpr int most_bits = 8 * sizeof(SortKey);
+  require(job.count >= 1, "a sort of ", job.count, " sort keys");
+  require(job.bits >= 1 && job.bits <= most_bits, "a sort by ", job.bits, " of ", most_bits,
+          " bits");
+  const Array sort_keys[] = {{"the first array of sort keys", job.sort_keys[0], job.count},
+                             {"the second array of sort keys", job.sort_keys[1], job.count}};
+  const Array payloads[] = {{"the first array of payloads", job.payloads[0], job.count},
+                            {"the second array of payloads", job.payloads[1], job.count}};
   require(scratch.size >= 1, "a sort without scratch");
-  require_apart({keys[0], keys[1], payloads[0], payloads[1],
+  require_apart({sort_keys[0], sort_keys[1], payloads[0], payloads[1],
                  Array("the sort's scratch", scratch.data, scratch.size)});
   job.result = job.bits % 2;
   enqueue([=] {
-    keys[0].read();
+    sort_keys[0].read();
     payloads[0].read();
-    const SortKey mask = ~SortKey{0} >> (key_bits - job.bits);
+    const SortKey mask = ~SortKey{0} >> (most_bits - job.bits);
     std::vector<std::pair<SortKey, uint32_t>> pairs(job.count);
     for (int32_t index = 0; index < job.count; ++index)
       pairs[index] = {job.sort_keys[0][index], job.payloads[0][index]};
@@ -168,7 +169,7 @@ void Stream::sort(detail::gpu::SortJob<SortKey>& job, Span<std::byte> scratch) c
     for (int32_t index = 0; index < job.count; ++index) {
       std::tie(job.sort_keys[job.result][index], job.payloads[job.result][index]) = pairs[index];
     }
-    for (const Array* pair : {keys, payloads}) {
+    for (const Array* pair : {sort_keys, payloads}) {
       pair[job.result].write();
       pair[1 - job.result].mark_unwritten();
     }

@@ -84,6 +84,7 @@ struct Deposits {
   }
 };
 
+// The jump that a lane must make once it has left its value at a collective.
 struct Arrival {
   Fiber& self;
   Fiber& next;

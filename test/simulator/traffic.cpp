@@ -133,7 +133,8 @@ std::vector<kit::Workload> small_workloads() {
   return workloads;
 }
 
-// Most workloads shrink over a hundred times, and so the device to one of an H100's processors.
+// Most small_workloads are under a hundredth of their full size. To match, these devices have one
+// processor where an H100 has 132.
 void add_metered_devices() {
   constexpr auto tuning = detail::gpu::tuning_for("sm_90", detail::cuda::tuning_table);
   add_device("metered32", "metered", {"sim32", 32, 1, tuning});

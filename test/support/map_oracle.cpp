@@ -92,9 +92,8 @@ std::optional<MapOracle::Overflow> MapOracle::look_up(const Integers& ids,
   rows_.merge(admitted);
 
   const int64_t room = mapping.candidates != 0 ? mapping.candidates : capacity;
-  const Eviction forgetting = mapping.eviction == Eviction::none ? Eviction::none : Eviction::lru;
-  counts_.forgotten +=
-      count_of(make_room(candidates_, room, count_of(waiting), forgetting, 0, needed));
+  const Eviction order = mapping.eviction == Eviction::none ? Eviction::none : Eviction::lru;
+  counts_.forgotten += count_of(make_room(candidates_, room, count_of(waiting), order, 0, needed));
   if (needed != 0) return Overflow{ErrorKind::candidates_full, needed, room};
   candidates_.merge(waiting);
   return {};
