@@ -71,3 +71,15 @@ def needs_vendor_libraries(device):
     """For matrix products and for Inductor's kernels."""
     if device != "cpu" and IS_EMULATED:
         pytest.skip("the emulator has no cuBLAS or Triton")
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A place for tables in files, where there is no folder yet."""
+    return tmp_path / "tables"
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Has even a small table's file filled or copied in several chunks."""
+    monkeypatch.setattr("rowgrad._on_disk._files.CHUNK_BYTES", 1000)

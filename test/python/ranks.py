@@ -12,6 +12,7 @@ another. A rank that raises exits, as it would in a job, and the next call gets 
 """
 
 import atexit
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -19,6 +20,7 @@ import sys
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,6 +53,17 @@ def outcomes(world_size, function, *args, timeout=TIMEOUT, **kwargs):
     else:
         _pools[world_size] = pool
     return results
+
+
+@contextlib.contextmanager
+def alone():
+    """Makes this process the only rank of a group."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE="1"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 @atexit.register

@@ -1,7 +1,6 @@
 """Saving, copying and moving the table-batched module and the optimizers."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from plain_torch import FEATURES, TABLES, here, make_batch, make_module
+from round_trips import through_a_file, through_a_pickle
 from rowgrad import optim
 from rowgrad.nn import TableBatchedEmbedding
 
@@ -24,20 +24,13 @@ def train(module, steps, optimizer=None):
     return module
 
 
-def stored(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
 def assert_same_state(actual, expected):
     assert_close(dict(actual.state_dict()), dict(expected.state_dict()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("route", ["copy", "assign", "to_empty"])
 def test_a_resumed_fused_run_has_the_bits_of_an_unbroken_one(route):
-    saved = stored(train(make_module(**FUSED), range(3)).state_dict())
+    saved = through_a_file(train(make_module(**FUSED), range(3)).state_dict())
     device = here() if route == "copy" else "meta"
     module = make_module(1, **{**FUSED, "seed": 0, "lr": 5}, device=device)
     if route == "to_empty":
@@ -67,7 +60,7 @@ def test_a_resumed_optimizer_has_the_bits_of_an_unbroken_one(kind, sparse):
         return module, optimizer
 
     unbroken, _ = run(*start(3), range(5))
-    saved = stored([each.state_dict() for each in run(*start(3), range(3))])
+    saved = through_a_file([each.state_dict() for each in run(*start(3), range(3))])
     resumed = start(4)
     for each, state in zip(resumed, saved, strict=True):
         each.load_state_dict(state)
@@ -76,12 +69,12 @@ def test_a_resumed_optimizer_has_the_bits_of_an_unbroken_one(kind, sparse):
 
 def test_the_modules_own_optimizer_loads_into_its_buffers():
     trained, module = train(make_module(**FUSED), range(3)), make_module(**FUSED)
-    module.optimizer.load_state_dict(stored(trained.optimizer.state_dict()))
+    module.optimizer.load_state_dict(through_a_file(trained.optimizer.state_dict()))
     module.weight.detach().copy_(trained.weight)
     assert_same_state(train(module, [3]), train(trained, [3]))
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_pickle])
 @pytest.mark.parametrize("own", [False, True])
 def test_a_copy_trains_alike_and_apart(duplicate, own):
     module = make_module(**(FUSED if own else {}))

@@ -1,8 +1,6 @@
 """One Combined optimizer does what its two parts do when a loop drives them side by side."""
 
 import copy
-import io
-import pickle
 from functools import partial
 
 import pytest
@@ -11,6 +9,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 from plain_torch import make_batch, make_module
+from round_trips import through_a_file, through_a_pickle
 from rowgrad import ArgumentError, nn, optim
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -126,18 +125,18 @@ def test_an_overflow_under_a_grad_scaler_skips_both_parts(device):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def through_a_file(model, optimizer):
-    torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+def from_state_dicts(model, optimizer):
+    states = through_a_file([model.state_dict(), optimizer.state_dict()])
     fresh = Model(dtype=torch.bfloat16)
     parts = fresh, optim.Combined(fresh, optim.Adam, partial(THEIRS, lr=9.0))
-    for part, saved in zip(parts, torch.load(io.BytesIO(file.getvalue())), strict=True):
+    for part, saved in zip(parts, states, strict=True):
         part.load_state_dict(saved)
     return parts
 
 
 @pytest.mark.parametrize(
     "resume",
-    [through_a_file, lambda *a: copy.deepcopy(a), lambda *a: pickle.loads(pickle.dumps(a))],
+    [from_state_dicts, lambda *a: copy.deepcopy(a), lambda *a: through_a_pickle(a)],
 )
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(resume):
     model = Model(dtype=torch.bfloat16)

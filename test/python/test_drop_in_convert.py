@@ -1,13 +1,13 @@
 """rowgrad.nn.convert."""
 
 import copy
-import pickle
 
 import pytest
 import torch
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
+from round_trips import through_a_pickle
 from rowgrad import nn
 
 IDS = torch.tensor([[3, 1, 1], [2, 0, 4]])
@@ -70,7 +70,7 @@ def test_a_forward_of_its_own_is_left_alone():
 
 def test_any_other_subclass_keeps_its_methods_and_can_be_copied():
     module = nn.convert(Ones(5, 4))
-    for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+    for each in (module, copy.deepcopy(module), through_a_pickle(module)):
         assert isinstance(each, Ones) and isinstance(each, nn.Embedding)
         each.reset_parameters()
         output = each(IDS[0])

@@ -1,7 +1,6 @@
 """Embedding and EmbeddingBag under the rest of torch: compilers, transforms, modes and copies."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from round_trips import through_a_pickle
 from rowgrad import IdError, nn
 
 KINDS = ["Embedding", "EmbeddingBag"]
@@ -90,7 +90,7 @@ USES = {
     "inference_mode": after_inference,
     "autocast": autocast,
     "deepcopy": copied(copy.deepcopy),
-    "pickle": copied(lambda m: pickle.loads(pickle.dumps(m))),
+    "pickle": copied(through_a_pickle),
     "in place": lambda m: trained(lambda ids: m(ids).mul_(2), m),
     "meta": lambda m: [each.shape for each in trained(m.to("meta"), m, IDS.to("meta"))],
 }

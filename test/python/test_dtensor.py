@@ -2,8 +2,6 @@
 
 import inspect
 import itertools
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
+import manual
 import ranks
 from meshes import COLUMNS, ROWS, WHOLE, mesh_of, sharded, spread, watch, whole
 from rowgrad import ArgumentError, IdError, nn
@@ -313,17 +312,14 @@ def test_torchs_tensor_parallel_styles():
     ranks.run(2, compare_styles)
 
 
-def run_examples(examples):
-    names = {"__name__": "__main__"}
-    for example in examples:
-        exec(example, names)
+def run_the_manual():
+    names = manual.run_examples(manual.ROOT / "docs/dtensor.md", "py", __name__="__main__")
     assert names["bags"].weight.grad.placements == (Partial(), ROWS)
 
 
 @needs_grad_placements
 def test_the_manuals_examples_run():
-    page = (Path(__file__).parents[2] / "docs/dtensor.md").read_text()
-    ranks.run(4, run_examples, re.findall(r"^```py\n(.*?)^```", page, re.M | re.S))
+    ranks.run(4, run_the_manual)
 
 
 def meet_mistakes():

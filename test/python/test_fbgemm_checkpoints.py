@@ -1,8 +1,6 @@
 """rowgrad.fbgemm resumes from its own checkpoints, and from FBGEMM's."""
 
 import copy
-import io
-import pickle
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ from torch.testing import assert_close
 
 import rowgrad
 from fbgemm_tables import build, train
+from round_trips import through_a_file, through_a_pickle
 from rowgrad.fbgemm import (
     OptimType,
     SparseType,
@@ -27,11 +26,10 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(way, device):
     if way == "deepcopy":
         second = copy.deepcopy(first)
     elif way == "pickle":
-        second = pickle.loads(pickle.dumps(first))
+        second = through_a_pickle(first)
     else:
-        torch.save(first.state_dict(), file := io.BytesIO())
         second = half_adam(device="meta").to_empty(device=device) if way == "meta" else half_adam()
-        second.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        second.load_state_dict(through_a_file(first.state_dict()))
     assert_close(train(second, 2).state_dict(), train(first, 2).state_dict(), atol=0, rtol=0)
     assert second.step == 5
     # The seed is part of that.

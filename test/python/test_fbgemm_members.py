@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 
 import rowgrad
 from fbgemm_tables import batch, build, train
+from round_trips import through_a_pickle
 from rowgrad.fbgemm import DenseTableBatchedEmbeddingBagsCodegen as Dense
 from rowgrad.fbgemm import OptimType, PoolingMode, SparseType, WeightDecayMode
 
@@ -107,7 +107,7 @@ def test_the_dense_module_is_copied_cast_and_built_on_meta(device):
     with torch.device("meta"):
         empty = dense(SHAPES, output_dtype=SparseType.FP16)
     empty.load_state_dict(module.state_dict(), assign=True)
-    for other in (empty, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+    for other in (empty, copy.deepcopy(module), through_a_pickle(module)):
         assert torch.equal(other(*batch()), module(*batch()))
     assert module.bfloat16().weights_precision is SparseType.BF16
     assert module(*batch()).dtype is torch.float16

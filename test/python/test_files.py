@@ -16,7 +16,6 @@ from torch import tensor
 
 import rowgrad
 from rowgrad import optim
-from rowgrad._on_disk import _files
 from rowgrad.nn import Table, TableBatchedEmbedding, grow
 from tables_in_files import (
     ADAGRAD,
@@ -31,15 +30,7 @@ from tables_in_files import (
     train,
 )
 
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(_files, "CHUNK_BYTES", 1000)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "tables"
+pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -15,7 +15,7 @@ import torch
 
 import rowgrad
 from rowgrad import optim
-from rowgrad._on_disk import _files, _folder
+from rowgrad._on_disk import _folder
 from rowgrad.nn import KeyedTable, grow
 from tables_in_files import (
     ADAGRAD,
@@ -29,15 +29,7 @@ from tables_in_files import (
     train,
 )
 
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(_files, "CHUNK_BYTES", 1000)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "tables"
+pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 @contextlib.contextmanager

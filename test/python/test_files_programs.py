@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import ranks
 import rowgrad
+from plain_torch import OPTIMIZERS
 from rowgrad import optim
 from rowgrad._on_disk import _files, _folder
 from rowgrad.nn import grow
@@ -32,11 +33,6 @@ from tables_in_files import (
 )
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "tables"
-
-
 def test_a_users_files_in_the_folder_are_kept(path):
     build(path, optimizer=ADAGRAD).close()
     theirs = ["notes.txt", "backup-1.rowgrad", "old_weight-1.rowgrad", "weight-1.rowgrad.bak"]
@@ -47,8 +43,7 @@ def test_a_users_files_in_the_folder_are_kept(path):
 
 
 def test_every_state_has_a_name_that_a_folder_knows():
-    classes = [getattr(optim, name) for name in optim.__all__ if name != "Combined"]
-    for each in classes:
+    for each in OPTIMIZERS:
         for names in (each._state_names, *each._other_kinds.values()):
             assert all(_folder._ARRAY.fullmatch(f"{name}-1.rowgrad") for name in names)
 
@@ -259,7 +254,6 @@ def test_a_loaders_workers_neither_close_the_folder_nor_keep_it_locked(path):
 
 @pytest.mark.parametrize("is_own", [True, False])
 def test_compiled_steps_reach_the_files_until_they_close(path, is_own):
-    torch.compiler.reset()
     plain, tables = (build(place, optimizer=ADAGRAD if is_own else None) for place in (None, path))
     wanted, optimizer = (None if is_own else ADAGRAD(each.parameters()) for each in (plain, tables))
     compiled = torch.compile(tables, backend="aot_eager", fullgraph=True)

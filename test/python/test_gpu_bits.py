@@ -8,7 +8,6 @@ import copy
 import functools
 import gc
 import inspect
-import io
 import os
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from plain_torch import FEATURES, OPTIMIZERS, TABLES, make_batch, make_module
+from round_trips import through_a_file
 from rowgrad import fbgemm, nn, optim
 
 pytestmark = pytest.mark.gpu
@@ -271,8 +271,7 @@ def test_a_run_moves_between_devices(device, way, route):
 
     module, optimizer = start("cpu")
     for step, place in enumerate([device, "cpu", device]):
-        torch.save([module.state_dict(), optimizer.state_dict()], file := io.BytesIO())
-        saved = torch.load(io.BytesIO(file.getvalue()))
+        saved = through_a_file([module.state_dict(), optimizer.state_dict()])
         if way == "copy":
             module, optimizer = copy.deepcopy((module, optimizer))
             module.to(place)

@@ -1,16 +1,17 @@
 """Whatever a loop does between backward and the step, the result is plain torch's, or it raises."""
 
 import functools
-import io
 
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.testing import assert_close
 
+import ranks
 import rowgrad
 from deferred_gradients import loss_of, row, zeros
 from plain_torch import PlainTables, assert_same_tables, make_batch, make_module
+from round_trips import through_a_file
 from rowgrad import optim
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -180,8 +181,7 @@ def test_the_norm_reads_as_a_number_and_keeps_it_after_the_step(pair):
         5,
     )
     assert_close(norm, torch.tensor([5.0]))
-    torch.save(norm, file := io.BytesIO())
-    assert torch.load(io.BytesIO(file.getvalue())) == 5 and "5." in repr(norm)
+    assert through_a_file(norm) == 5 and "5." in repr(norm)
     optimizer.step()
     assert unread.mul_(2).item() == 10 and row(tables) == [-3, -4]
     loss_of(tables).backward()
@@ -253,16 +253,11 @@ def test_a_step_by_hand_through_a_buffer_is_noticed(pair):
         loss_of(tables).backward()
 
 
-def test_an_all_reduce_raises(pair, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed = torch.distributed
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
+def test_an_all_reduce_raises(pair):
+    with ranks.alone():
         loss_of(pair[0]).backward()
         with pytest.raises(rowgrad.ArgumentError, match="retain_grad"):
-            distributed.all_reduce(pair[0].gradient_norm.grad.data)
-    finally:
-        distributed.destroy_process_group()
+            torch.distributed.all_reduce(pair[0].gradient_norm.grad.data)
 
 
 @pytest.mark.parametrize("given", [lambda w: w, lambda w: [w], lambda w: iter([w])])

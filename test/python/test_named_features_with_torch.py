@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -28,6 +27,7 @@ from named_features import (
     in_form,
     make_module,
 )
+from round_trips import through_a_pickle
 from rowgrad import optim
 from rowgrad.nn import Bags, NamedOutputs
 
@@ -102,19 +102,18 @@ def test_a_bad_keyed_jagged_tensor_is_refused(keys, lengths, words):
 def test_copies_keep_the_names_and_older_pickles_use_the_tables(device):
     module, inputs = make_module(optimizer=optim.SGD), {name: tensor([1, 3]) for name in MIXED}
     wanted = module(inputs)
-    for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+    for other in (copy.deepcopy(module), through_a_pickle(module)):
         assert_close(other(inputs), wanted)
     older = make_module(["item", ("user", "mean")])
     assert not [name for name in vars(older) if "names" in name]
-    assert list(
-        pickle.loads(pickle.dumps(older))({"user": inputs["user"], "item": inputs["user"]})
-    ) == ["item", "user"]
+    outputs = through_a_pickle(older)(dict.fromkeys(["user", "item"], inputs["user"]))
+    assert list(outputs) == ["item", "user"]
 
 
 def test_the_outputs_are_a_pytree():
     with torch.no_grad():
         outputs = make_module()(dict.fromkeys(MIXED, TWO))
-    for other in (_pytree.tree_map(torch.clone, outputs), pickle.loads(pickle.dumps(outputs))):
+    for other in (_pytree.tree_map(torch.clone, outputs), through_a_pickle(outputs)):
         assert type(other) is NamedOutputs and torch.equal(other.pooled, outputs.pooled)
         assert_close(other, outputs)
     for path, leaf in _pytree.tree_leaves_with_path(outputs):

@@ -1,7 +1,6 @@
 """Momentum, weight decay, SparseAdam and bias correction by row, against torch and the formulas."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from plain_torch import (
     make_module,
     touched_rows,
 )
+from round_trips import through_a_pickle
 from rowgrad import ArgumentError, nn, optim
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -170,7 +170,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(kind, settings, way):
         loss_of(each, 0).backward()
     optimizer.step()
     if way == "pickle":
-        copies = pickle.loads(pickle.dumps((module, optimizer, fused)))
+        copies = through_a_pickle((module, optimizer, fused))
     else:
         other = make_module(1, dtype=torch.bfloat16)
         own = make_module(1, dtype=torch.bfloat16, optimizer=kind, **settings)

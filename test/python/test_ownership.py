@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import subprocess
 import sys
 import weakref
@@ -12,6 +11,8 @@ import torch
 from torch.testing import assert_close
 
 import rowgrad
+from line_counts import lines_run
+from round_trips import through_a_file
 from rowgrad import fbgemm, optim
 from rowgrad.nn import Table, TableBatchedEmbedding
 
@@ -32,11 +33,6 @@ def step(module, optimizer, size=1):
 
 def sum_of(module):
     return module.optimizer_state("a")["sum"][1, 0].item()
-
-
-def stored(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
 
 
 @routes
@@ -62,7 +58,7 @@ def test_two_optimizers_never_share_what_one_has_loaded(device):
 
 
 @routes
-@pytest.mark.parametrize("carry", [lambda each: each, stored])
+@pytest.mark.parametrize("carry", [lambda each: each, through_a_file])
 def test_state_is_never_loaded_onto_another_table(own, carry):
     first = start(own, {"a": Table(4, 8), "b": Table(4, 8, frozen=True), "c": Table(4, 8)})
     second = start(own, {"a": Table(4, 8, frozen=True), "b": Table(4, 8), "c": Table(4, 8)})
@@ -89,7 +85,7 @@ def test_torchs_other_ways_to_convert_parameters(own, setting):
     step(module, optimizer)
     turn(True)
     try:
-        module.to("cpu").half().load_state_dict(stored(module.state_dict()))
+        module.to("cpu").half().load_state_dict(through_a_file(module.state_dict()))
     finally:
         turn(False)
     step(module, module.optimizer or (optimizer := optim.Adagrad(module.parameters())))
@@ -107,7 +103,8 @@ def test_a_new_weight_may_be_assigned(device, own):
 @routes
 def test_a_weight_is_saved_as_a_plain_parameter(own):
     module, _optimizer = start(own)
-    assert type(stored(module.weight)) is type(stored(start({})[0].weight)) is torch.nn.Parameter
+    for weight in (module.weight, start({})[0].weight):
+        assert type(through_a_file(weight)) is torch.nn.Parameter
 
 
 def test_equal_modules_count_their_own_skipped_ids(device):
@@ -188,23 +185,6 @@ print([model(torch.tensor([2, 3]), torch.tensor([0, 2])).tolist() for model in m
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert served.stdout.strip() == str(right), served.stderr
-
-
-def lines_run(work):
-    count = 0
-
-    def trace(*_):
-        nonlocal count
-        count += 1
-        return trace
-
-    earlier = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(earlier)
-    return count
 
 
 def use_tables(count):

@@ -6,7 +6,6 @@ They are few and always the same, unless ROWGRAD_PROGRAMS asks for a number of n
 import copy
 import math
 import os
-import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +25,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import rowgrad
 from gradient_edits import ASSIGNMENTS, EDITS, HOOKS, MEASURES
+from round_trips import through_a_pickle
 from twin_models import (
     CHECKPOINTS,
     HEADS,
@@ -374,7 +374,7 @@ class Programs(RuleBasedStateMachine):
             self.ours.load(ours.save())
             self.plain.load(plain.save())
         else:
-            clone = copy.deepcopy if way == "deepcopy" else lambda x: pickle.loads(pickle.dumps(x))
+            clone = copy.deepcopy if way == "deepcopy" else through_a_pickle
             self.ours, self.plain = clone(ours), clone(plain)
 
     @rule(

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import pickle
 import weakref
 
 import pytest
@@ -17,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ranks
 from meshes import watch
+from round_trips import through_a_pickle
 from rowgrad import ArgumentError, nn, optim
 
 FEATURES = ["a", ("b", "mean"), ("a", "max")]
@@ -247,7 +247,7 @@ def test_the_optimizer_may_change_even_after_a_forward_pass():
 def copied(model):
     parallel = DistributedDataParallel(model)
     parallel(grids(0)[dist.get_rank()])["loss"].backward()
-    return [copy.deepcopy(parallel), pickle.loads(pickle.dumps(parallel))]
+    return [copy.deepcopy(parallel), through_a_pickle(parallel)]
 
 
 def train_copies():
@@ -386,11 +386,9 @@ def test_what_would_drift_is_refused():
 
 
 @pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
+def one_rank():
+    with ranks.alone():
+        yield
 
 
 @pytest.mark.brief

@@ -1,7 +1,6 @@
 """Sequences beside pooled features, and frozen rows, through the flat call that modules make."""
 
 import json
-import pickle
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import rowgrad
+from round_trips import through_a_pickle
 from rowgrad._kernels import Batch
 from rowgrad._layout import FeatureSpec, Layout, TableSpec, find_layout
 from rowgrad.nn._flat_tables import FlatTables
@@ -196,10 +196,6 @@ def test_frozen_rows_show_in_a_spelling_only_where_there_are_some():
     user, item = json.loads(layout.spelling)[0]
     assert user == ["user", 9, 3, None, False, None, 0, 0]
     assert item[-1] == 3
-    assert (
-        pickle.loads(pickle.dumps(layout)).tables
-        == find_layout(layout.spelling).tables
-        == (*TABLES,)
-    )
+    assert through_a_pickle(layout).tables == find_layout(layout.spelling).tables == (*TABLES,)
     thawed = layout.replace(tables=[table._replace(frozen_rows=0) for table in TABLES])
     assert (thawed.shape_mark, thawed.state_mark) == (layout.shape_mark, layout.state_mark)

@@ -1,7 +1,6 @@
 """A table with settings of its own takes the steps that it would take in a module of its own."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 from plain_torch import TABLES, here, make_batch, make_module
+from round_trips import through_a_pickle
 from rowgrad import ArgumentError, optim
 from rowgrad.nn import TableBatchedEmbedding
 
@@ -101,7 +101,7 @@ def test_the_settings_are_saved(route, way):
     module, optimizer = start(route, optim.Adam, **settings)
     train(module, optimizer, range(2), lr_scheduler.ExponentialLR(optimizer, 0.5))
     if way == "pickle":
-        resumed = pickle.loads(pickle.dumps((module, optimizer)))
+        resumed = through_a_pickle((module, optimizer))
     else:
         resumed = start(route, optim.Adam, table_settings={"item": {}})
         resumed[0].load_state_dict(module.state_dict())

@@ -12,12 +12,8 @@ import ranks
 import torchrec_job as jobs
 from torchrec_job import Job, Table, assert_close, assert_equal, mixed, sharded, tables_for
 
-POOLED = ["table", "column", "row", "table_row", "table_column", "replicated", "unfused"]
-SEQUENCES = ["table", "column", "row", "replicated"]
-ALL = [(True, each) for each in POOLED] + [(False, each) for each in SEQUENCES]
 
-
-@pytest.mark.parametrize(("is_pooled", "sharding"), ALL)
+@pytest.mark.parametrize(("is_pooled", "sharding"), jobs.EACH_SHARDING)
 def test_each_sharding_trains_as_one_process_and_as_fbgemm_do(is_pooled, sharding):
     job = Job(tables_for(sharding, is_pooled), is_pooled=is_pooled)
     found = sharded(job)
@@ -106,7 +102,7 @@ def test_sample_weights_get_fbgemms_gradient():
 
 
 @pytest.mark.parametrize(
-    ("is_pooled", "sharding"), [each for each in ALL if "table_" not in each[1]]
+    ("is_pooled", "sharding"), [each for each in jobs.EACH_SHARDING if "table_" not in each[1]]
 )
 def test_each_feature_has_its_own_batch_size(is_pooled, sharding):
     tables = tuple(table._replace(features=2) for table in tables_for(sharding, is_pooled))

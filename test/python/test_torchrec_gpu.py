@@ -5,10 +5,10 @@ import contextlib
 import fbgemm_gpu
 import pytest
 import torch
-import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.types import BoundsCheckMode
 
+import ranks
 import rowgrad
 import torchrec_job as jobs
 import torchrec_keyed_job as keyed
@@ -21,18 +21,12 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:the plan gives"),
 ]
 brief = pytest.mark.brief
-POOLED = ["table", "column", "row", "table_row", "table_column", "replicated", "unfused"]
-SEQUENCES = ["table", "column", "row", "replicated"]
 
 
 @pytest.fixture(autouse=True, scope="module")
 def one_rank():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("LOCAL_WORLD_SIZE", "1")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with ranks.alone():
         yield
-        dist.destroy_process_group()
 
 
 def job_of(*arguments, **options):
@@ -48,10 +42,7 @@ def assert_same_on_both(job):
     assert_equal(run(job), run(job.but(device="cpu")))
 
 
-@pytest.mark.parametrize(
-    ("is_pooled", "sharding"),
-    [(True, each) for each in POOLED] + [(False, each) for each in SEQUENCES],
-)
+@pytest.mark.parametrize(("is_pooled", "sharding"), jobs.EACH_SHARDING)
 def test_each_sharding(is_pooled, sharding):
     assert_same_on_both(job_of(tables_for(sharding, is_pooled), "ADAM", is_pooled))
 

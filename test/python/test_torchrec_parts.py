@@ -1,11 +1,5 @@
 """The sharders beside TorchRec's planner, optimizers, pipeline and managed collisions."""
 
-import gc
-import itertools
-import re
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,8 +10,10 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
+import manual
 import ranks
 import torchrec_job as jobs
+from line_counts import lines_run
 from rowgrad.torchrec._kernel import make_kernel
 from torchrec_job import Job, Table, assert_close, assert_equal, mixed, sharded
 
@@ -209,22 +205,12 @@ def test_on_the_meta_device_only_replicated_tables_take_memory(is_pooled):
 
 
 def _lines_to_build_a_kernel(job):
-    """Python's, as a measure of time that a busy machine does not disturb."""
     (config,) = jobs.shard(job).module._lookups[0].grouped_configs
-    lines = itertools.count()
 
-    def trace(*_):
-        next(lines)
-        return trace
-
-    gc.disable()  # or the finalizers of earlier tests' objects may be counted
-    sys.settrace(trace)
-    try:
+    def build():
         make_kernel(config, dist.group.WORLD, None, None, False).emb_module.split_optimizer_states()
-    finally:
-        sys.settrace(None)
-        gc.enable()
-    return next(lines)
+
+    return lines_run(build)
 
 
 @pytest.mark.parametrize("optimizer", ["EXACT_SGD", "ADAM"])
@@ -240,10 +226,8 @@ def test_building_a_kernel_is_linear_in_its_tables(optimizer):
 def _run_the_manual(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        for name in ("sharding.md", "sharding-keyed.md"):
-            page, names = (Path(__file__).parents[2] / "docs" / name).read_text(), {}
-            for example in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
-                exec(example, names)
+        for page in manual.TORCHREC_PAGES:
+            manual.run_examples(page)
 
 
 def test_the_manuals_examples_run(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import ranks
 from plain_torch import (
     OPTIMIZERS,
     TABLES,
@@ -343,19 +344,13 @@ def test_the_gradient_is_dense_again_once_the_optimizer_is_gone():
     assert module.weight == 9 and module.weight.grad is None
 
 
-def test_distributed_data_parallel_takes_a_dense_gradient(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
+def test_distributed_data_parallel_takes_a_dense_gradient():
+    with ranks.alone():
         module = ten()
         parallel = torch.nn.parallel.DistributedDataParallel(module)
         for _ in range(2):
             look_up(parallel).backward()
         assert module.weight.grad == 2
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def test_backward_to_a_list_of_parameters_trains():

@@ -45,6 +45,10 @@ SHARDINGS = {
     "replicated": lambda *_: sharding_plan.data_parallel(),
     "unfused": lambda index, size: sharding_plan.table_wise(index % size),
 }
+_POOLED = ["table", "column", "row", "table_row", "table_column", "replicated", "unfused"]
+_SEQUENCES = ["table", "column", "row", "replicated"]
+# Each sharding that one host allows, with whether the tables are pooled.
+EACH_SHARDING = [(True, each) for each in _POOLED] + [(False, each) for each in _SEQUENCES]
 
 
 class Table(NamedTuple):
