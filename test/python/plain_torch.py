@@ -40,6 +40,10 @@ def make_batch(seed, size=5, tables=TABLES, features=FEATURES):
     return torch.cat(ids).to(here()), F.pad(torch.cat(lengths).cumsum(0), (1, 0)).to(here())
 
 
+def loss_of(module, seed):
+    return (module(*make_batch(seed)) - 1).square().sum()
+
+
 class PlainTables(torch.nn.Module):
     def __init__(self, module, tables=TABLES, features=FEATURES):
         super().__init__()

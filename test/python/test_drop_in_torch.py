@@ -187,3 +187,30 @@ def test_a_compiled_bag_checks_its_first_offset():
     compiled = torch.compile(nn.EmbeddingBag(5, 4), fullgraph=True, backend="aot_eager")
     with pytest.raises(RuntimeError, match=r"offsets\[0\] is 1"):
         compiled(IDS[0], tensor([1]))
+
+
+def with_gaps(lengths, rows):
+    padded = tensor(rows)
+    offsets = torch.arange(len(padded) + 1) * padded.shape[1]
+    return torch.nested.nested_tensor_from_jagged(padded.flatten(), offsets, lengths)
+
+
+@pytest.mark.parametrize("way", ["kernels", "quantised", "float64 module", "float64 function"])
+def test_every_way_to_pool_leaves_out_the_gaps_of_jagged_ids(way):
+    table = torch.arange(5, dtype=torch.float64 if "float64" in way else torch.float32)[:, None]
+    bags = nn.EmbeddingBag.from_pretrained(table, mode="sum")
+    bags = nn.to_torch(bags, 8) if way == "quantised" else bags
+
+    def pool(ids, weights):
+        if way != "float64 function":
+            return bags(ids, None, weights)
+        return nn.functional.embedding_bag(ids, table, mode="sum", per_sample_weights=weights)
+
+    lengths = tensor([2, 1])
+    ids = with_gaps(lengths, [[1, 2, 4], [3, 4, 4]])
+    weights = with_gaps(lengths, [[1.0, 10, 5], [2, 5, 5]]).to(table.dtype)
+    assert pool(ids, None).tolist() == [[3], [3]]
+    assert pool(ids, weights).tolist() == [[21], [6]]
+    of_other_bags = with_gaps(tensor([1, 2]), [[1.0, 10, 5], [2, 5, 5]]).to(table.dtype)
+    with pytest.raises(ValueError, match="weights"):
+        pool(ids, of_other_bags)

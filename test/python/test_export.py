@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import rowgrad
 from rowgrad.nn import Bags, to_torch
-from test_to_torch import named, packed, same
+from served_tables import make_tables, packed, same
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.*:DeprecationWarning", "ignore::torch.jit.TracerWarning"
@@ -55,7 +55,7 @@ def weighted(bags):
 
 @pytest.mark.parametrize("export", [as_onnx, as_trace, as_program])
 def test_packed_bags(export, tmp_path):
-    tables = named([("b", "sum"), ("a", "mean")], optimizer=rowgrad.optim.SGD, lr=1.0)
+    tables = make_tables([("b", "sum"), ("a", "mean")], optimizer=rowgrad.optim.SGD, lr=1.0)
     # ONNX takes the module itself.
     module = tables if export is as_onnx else to_torch(tables)
     run = export(module, weighted(12), tmp_path / "model.onnx")
@@ -83,7 +83,7 @@ class Query(torch.nn.Module):
     def __init__(self, features, **options):
         super().__init__()
         self.names = ["history", *features]
-        self.tables = named({"history": ("a", "none"), **features}, **options)
+        self.tables = make_tables({"history": ("a", "none"), **features}, **options)
 
     def forward(self, history, ids, lengths):
         forms = {"history": history, "even": history, "ragged": Bags(ids, lengths=lengths)}
@@ -156,9 +156,9 @@ def test_quantised_models_are_served_without_rowgrad(tmp_path):
     has_onnx = all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript")))
     if has_onnx:
         as_onnx(model, example, tmp_path / "query.onnx")
-    by_name, named_batch = to_torch(named({"x": ("a", "sum")})), {"x": tensor([1, 2, 3])}
+    by_name, named_batch = to_torch(make_tables({"x": ("a", "sum")})), {"x": tensor([1, 2, 3])}
     torch.export.save(torch.export.export(by_name, (named_batch,)), tmp_path / "named.pt2")
-    by_offsets, packed_batch = to_torch(named([("b", "mean")]), 4), packed(3)
+    by_offsets, packed_batch = to_torch(make_tables([("b", "mean")]), 4), packed(3)
     torch.jit.script(by_offsets).save(tmp_path / "scripted.pt")
 
     batch = queries(1, 6)

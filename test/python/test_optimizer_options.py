@@ -12,6 +12,7 @@ from plain_torch import (
     PlainTables,
     assert_same_tables,
     formula,
+    loss_of,
     make_batch,
     make_module,
     touched_rows,
@@ -31,10 +32,6 @@ OPTIONS = [
     *((optim.SGD, each) for each in SGD_SETTINGS),
     (optim.Adam, {"rowwise_bias_correction": True, "weight_decay": 0.1}),
 ]
-
-
-def loss_of(module, seed):
-    return (module(*make_batch(seed)) - 1).square().sum()
 
 
 @pytest.mark.parametrize(("kind", "settings"), OPTIONS)

@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
-from plain_torch import TABLES, here, make_batch, make_module
+from plain_torch import TABLES, here, loss_of, make_module
 from round_trips import through_a_pickle
 from rowgrad import ArgumentError, optim
 from rowgrad.nn import TableBatchedEmbedding
@@ -28,7 +28,7 @@ RATES = {"item": {"lr": 0.5}}
 def train(module, optimizer, seeds, scheduler=None):
     """Each table's gradient depends on that table alone."""
     for seed in seeds:
-        (module(*make_batch(seed)) - 1).square().sum().backward()
+        loss_of(module, seed).backward()
         optimizer.step()
         if scheduler is not None:
             scheduler.step()
