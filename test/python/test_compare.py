@@ -96,7 +96,7 @@ def test_replicas_are_timed_beside_sparse_gradients(run):
 
 @pytest.mark.parametrize("workload", ["transe", "mlp"])
 def test_an_optimizer_of_ours_that_skips_its_step_is_not_timed(run, monkeypatch, workload):
-    monkeypatch.setattr(rowgrad.optim.SGD, "step", lambda _: None, raising=False)
+    monkeypatch.setattr(rowgrad.optim.SGD, "step", lambda _: None)
     with pytest.raises(SystemExit, match=f"{workload}: the step of torch"):
         run("--workloads", workload)
 

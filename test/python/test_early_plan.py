@@ -423,7 +423,8 @@ def test_a_captured_graph_has_its_own_plan(first, compare):
             for name, call in calls.items():
                 if name == first:
                     # The graph will read what was made before it.
-                    kept = [*getattr(run.module._owner.queue, "entries", ())]
+                    queue = run.module._owner.queue
+                    kept = [] if queue is None else [*queue.entries]
                     stack.enter_context(torch.cuda.graph(graph, stream=stream))
                 call()
         ids.fill_(1)

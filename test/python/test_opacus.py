@@ -159,8 +159,9 @@ def test_a_trainable_table_batched_module_is_refused(mode, options):
 
 
 def test_fbgemms_dense_module_is_not_trained_in_silence():
+    """Opacus calls a layer that it does not know again, with only its first input."""
     tables = rowgrad.fbgemm.DenseTableBatchedEmbeddingBagsCodegen([(5, 4)], use_cpu=True)
-    with pytest.raises((RuntimeError, TypeError)):
+    with pytest.raises(TypeError, match="missing .* 'offsets'"):
         opacus.GradSampleModule(tables)(tensor([1, 2]), tensor([0, 1, 2])).sum().backward()
 
 

@@ -186,7 +186,7 @@ class Programs(RuleBasedStateMachine):
         with pytest.raises(rowgrad.IdError):
             output = self.ours.model.look_up_one(row)
             output.sum().backward()
-            getattr(rowgrad, "check", self.ours.model.tables.check)()
+            rowgrad.check()
         if output is not None:  # a GPU goes on, and that batch has a gradient of zeros
             self.plain.backward(self.plain.model.look_up_one(1).sum() * 0)
 

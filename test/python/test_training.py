@@ -222,8 +222,7 @@ def test_activation_checkpointing_changes_nothing(reentrant, own):
                 return scale * loss_of(module, 0)
 
         loss = checkpoint(part, scale, use_reentrant=reentrant) if recompute else part(scale)
-        # A reentrant checkpoint is a backward pass of its own, so a fused update would run twice.
-        (loss if own and reentrant else loss + loss_of(module, 1)).backward()
+        (loss + loss_of(module, 1)).backward()
         optimizer.step()
         results.append([module.weight, scale.grad])
     assert_close(*results)
