@@ -1,4 +1,12 @@
-"""What the Python tests share: the devices, and skipping what a machine cannot run."""
+"""What the Python tests share: the devices, and skipping what a machine cannot run.
+
+Many tests are repeated for each *route* by which a table's gradient can reach its step:
+
+    "fused" or "own"          the module has its own optimizer, and steps during backward
+    "deferred" or "outside"   backward queues the gradient for an optimizer from rowgrad.optim
+    "combined"                the same, with that optimizer inside rowgrad.optim.Combined
+    "dense" or "sparse"       backward builds `weight.grad`, as torch's modules do
+"""
 
 import importlib.util
 import os

@@ -11,7 +11,8 @@ from docs_site import cpp_reference, links, python_reference
 from docs_site.__main__ import build
 
 ROOT = Path(__file__).parents[2]
-DOCS = "docs"  # spelled out in a path, it would be checked against the real manual
+# The real link check reads this file too, and would look for the toy's pages in the real manual.
+DOCS = "docs"
 
 HEADER = f"""\
 // What a toy has.

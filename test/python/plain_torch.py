@@ -56,14 +56,14 @@ class PlainTables(torch.nn.Module):
     def forward(self, ids, offsets, per_sample_weights=None, batch_sizes=None):
         sizes = batch_sizes or [(len(offsets) - 1) // len(self.features)] * len(self.features)
         firsts = [0, *itertools.accumulate(sizes)]
-        blocks = [
+        outputs = [
             self.pool(name, mode, ids, offsets[first : last + 1], per_sample_weights)
             for (name, mode), first, last in zip(self.features, firsts, firsts[1:], strict=False)
         ]
         if self.features[0][1] == "none":
             width = max(table.width for table in self.tables.values())
-            return torch.cat([F.pad(block, (0, width - block.shape[1])) for block in blocks])
-        return torch.cat([b.flatten() for b in blocks]) if batch_sizes else torch.cat(blocks, 1)
+            return torch.cat([F.pad(each, (0, width - each.shape[1])) for each in outputs])
+        return torch.cat([o.flatten() for o in outputs]) if batch_sizes else torch.cat(outputs, 1)
 
     def pool(self, name, mode, ids, offsets, sample_weights):
         weight, padding = self.weights[name], self.tables[name].padding_idx

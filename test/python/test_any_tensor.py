@@ -100,9 +100,9 @@ def test_a_step_that_fails_moves_nothing_and_loses_nothing(spoil):
     def start():
         tables, first, last = make_module(), *(torch.ones(3, 2).requires_grad_() for _ in range(2))
         optimizer = optim.Adam([{"params": [first, *tables.parameters()]}, {"params": [last]}])
-        for is_last in (False, True):
+        for takes_step in (True, False):
             (tables(*make_batch(0)).sum() + first.sum() + last.sum()).backward()
-            if not is_last:
+            if takes_step:
                 optimizer.step()
         return optimizer, [tables.weight, first], last
 

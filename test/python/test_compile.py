@@ -18,9 +18,9 @@ def inductor_has_its_libraries(request, device):
         request.getfixturevalue("needs_vendor_libraries")
 
 
-def build(mode):
-    module = make_module(**({"optimizer": optim.Adagrad} if mode == "fused" else {}))
-    kind = optim.Adagrad if mode == "deferred" else torch.optim.Adagrad
+def build(route):
+    module = make_module(**({"optimizer": optim.Adagrad} if route == "fused" else {}))
+    kind = optim.Adagrad if route == "deferred" else torch.optim.Adagrad
 
     def loss(ids, offsets, weights):
         # Two calls that a compiler could take for one, and more in a loop.
@@ -32,13 +32,13 @@ def build(mode):
     return module, kind(module.parameters()), loss
 
 
-@pytest.mark.parametrize("mode", ["fused", "deferred", "dense"])
+@pytest.mark.parametrize("route", ["fused", "deferred", "dense"])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
-def test_compiled_training_matches_eager_at_any_batch_size(backend, mode):
+def test_compiled_training_matches_eager_at_any_batch_size(backend, route):
     counter = CompileCounterWithBackend(backend)
     results = []
     for compiled in (False, True):
-        module, optimizer, loss = build(mode)
+        module, optimizer, loss = build(route)
         if compiled:
             loss = torch.compile(loss, fullgraph=True, dynamic=True, backend=counter)
         gradients = []
@@ -51,7 +51,7 @@ def test_compiled_training_matches_eager_at_any_batch_size(backend, mode):
                 optimizer.step()
                 optimizer.zero_grad()
         results.append([module.weight, *gradients])
-        if mode == "fused":
+        if route == "fused":
             assert module.step == 4
     assert_close(*results, atol=1e-4, rtol=1e-4)
     assert counter.frame_count == 1

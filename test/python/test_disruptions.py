@@ -156,9 +156,9 @@ def test_steps_beside_backward_passes_use_each_gradient_once():
     module.weight.detach().zero_()
     optimizer = optim.SGD(module.parameters(), lr=1)
 
-    def work(turn):
+    def work(number):
         module(IDS, OFFSETS).sum().backward()
-        if turn % 3 == 0:
+        if number % 3 == 0:
             optimizer.step()
 
     with ThreadPoolExecutor(4) as pool:

@@ -27,7 +27,7 @@ needs_from_local_in_while_loop = pytest.mark.skipif(
     torch.__version__ < "2.14", reason="this torch's while_loop raises on DTensor.from_local"
 )
 # The weight's placements, the inputs', then those expected of a bag's output and of the gradient.
-PLANS = {
+SHARDINGS = {
     "rows": ([ROWS], [WHOLE], [Partial()], [ROWS]),
     "columns": ([COLUMNS], [WHOLE], [COLUMNS], [COLUMNS]),
     "rows, a batch each": ([ROWS], [SAMPLES], [Partial()], [ROWS]),
@@ -45,8 +45,8 @@ PLANS = {
 }
 
 
-def run(plan, function, *arguments):
-    return ranks.run(2 * len(PLANS[plan][0]), function, plan, *arguments)
+def run(sharding, function, *arguments):
+    return ranks.run(2 * len(SHARDINGS[sharding][0]), function, sharding, *arguments)
 
 
 def calls(rows, width, samples):
@@ -67,8 +67,8 @@ def calls(rows, width, samples):
     yield nn.EmbeddingBag(*size, mode="sum", include_last_offset=True), (ids, offsets, weights)
 
 
-def compare(plan, module, inputs, wrap=lambda module: module):
-    of_weight, of_inputs, of_output, of_gradient = PLANS[plan]
+def compare(sharding, module, inputs, wrap=lambda module: module):
+    of_weight, of_inputs, of_output, of_gradient = SHARDINGS[sharding]
     ours, our_inputs = sharded(module, of_weight), [spread(each, of_inputs) for each in inputs]
     expected, output = module(*inputs), wrap(ours)(*our_inputs)
     gradient = torch.randn_like(expected)
@@ -85,43 +85,45 @@ def compare(plan, module, inputs, wrap=lambda module: module):
         assert_close(our_inputs[2].grad.full_tensor(), inputs[2].grad)
 
 
-def compare_all(plan, *sizes):
+def compare_all(sharding, *sizes):
     for module, inputs in calls(*sizes):
-        compare(plan, module, inputs)
+        compare(sharding, module, inputs)
 
 
-@pytest.mark.parametrize("plan", PLANS)
-def test_outputs_and_gradients_are_those_of_one_process(plan):
-    run(plan, compare_all, 11, 5, 7)
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_outputs_and_gradients_are_those_of_one_process(sharding):
+    run(sharding, compare_all, 11, 5, 7)
 
 
-@pytest.mark.parametrize("plan", ["rows, a batch each", "columns", "data x rows", "rows x columns"])
-def test_a_rank_may_have_no_rows_no_columns_or_no_samples(plan):
-    run(plan, compare_all, 1, 1, 1)
+@pytest.mark.parametrize(
+    "sharding", ["rows, a batch each", "columns", "data x rows", "rows x columns"]
+)
+def test_a_rank_may_have_no_rows_no_columns_or_no_samples(sharding):
+    run(sharding, compare_all, 1, 1, 1)
 
 
-@pytest.mark.parametrize("plan", ["rows", "data"])
-def test_the_whole_batch_may_be_empty(plan):
-    run(plan, compare_all, 4, 2, 0)
+@pytest.mark.parametrize("sharding", ["rows", "data"])
+def test_the_whole_batch_may_be_empty(sharding):
+    run(sharding, compare_all, 4, 2, 0)
 
 
-def compare_extremes(plan):
+def compare_extremes(sharding):
     inf, nan = torch.inf, torch.nan
     table = tensor([[1, -0.0, nan, -inf, -3], [0, -1, 5, -inf, -2]]).repeat(2, 1)
     table[2, 1] = 0
     module = nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="max")
-    compare(plan, module, [tensor([*itertools.permutations(range(4), 2)])])
+    compare(sharding, module, [tensor([*itertools.permutations(range(4), 2)])])
     # The sum would overflow.
     table = torch.full((4, 2), 60_000, dtype=torch.float16)
     module = nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="mean")
-    compare(plan, module, [tensor([[0, 1, 2, 3]])])
+    compare(sharding, module, [tensor([[0, 1, 2, 3]])])
 
 
 def test_ties_nans_and_large_means_across_shards():
     run("rows", compare_extremes)
 
 
-def compare_partial_gradient(plan):
+def compare_partial_gradient(sharding):
     from rowgrad.nn import _sharded
 
     for sums in {False, _sharded._SUMS_GRADIENTS}:
@@ -170,8 +172,8 @@ def looped_while(look_up, grids):
     return while_loop(lambda step, _: step < STEPS, body, (tensor(0), start))[1]
 
 
-def watch_loop(plan, repeat, backend, mode):
-    of_weight, of_inputs, _, of_gradient = PLANS[plan]
+def watch_loop(sharding, repeat, backend, mode):
+    of_weight, of_inputs, _, of_gradient = SHARDINGS[sharding]
     module, grids = nn.EmbeddingBag(*TABLE, mode=mode), torch.randint(TABLE[0], (STEPS, *BATCH))
     ours, mesh = sharded(module, of_weight), mesh_of(len(of_weight))
 
@@ -209,7 +211,7 @@ def watch_loop(plan, repeat, backend, mode):
 
 
 @pytest.mark.parametrize(
-    "plan, repeat, backend, mode",
+    "sharding, repeat, backend, mode",
     [
         ("rows, a batch each", loop, None, "max"),
         ("data x columns", loop, None, "sum"),
@@ -221,12 +223,12 @@ def watch_loop(plan, repeat, backend, mode):
         pytest.param("rows", looped_while, None, "sum", marks=needs_from_local_in_while_loop),
     ],
 )
-def test_no_rank_gathers_the_table(plan, repeat, backend, mode):
-    run(plan, watch_loop, repeat, backend, mode)
+def test_no_rank_gathers_the_table(sharding, repeat, backend, mode):
+    run(sharding, watch_loop, repeat, backend, mode)
 
 
-def collectives_of_one_call(plan):
-    of_weight, of_inputs, *_ = PLANS[plan]
+def collectives_of_one_call(sharding):
+    of_weight, of_inputs, *_ = SHARDINGS[sharding]
     module = sharded(nn.EmbeddingBag(*TABLE), of_weight)
     with watch() as lookup:
         output = module(spread(torch.randint(TABLE[0], BATCH), of_inputs))
@@ -240,16 +242,16 @@ def collectives_of_one_call(plan):
 
 
 @pytest.mark.parametrize(
-    "plan, expected",
+    "sharding, expected",
     [("rows", []), ("data x rows", []), ("columns, a batch each", [("all_gather", 4)])],
 )
-def test_a_lookup_sends_ids_at_most(plan, expected):
-    assert all(seen == expected for seen in run(plan, collectives_of_one_call))
+def test_a_lookup_sends_ids_at_most(sharding, expected):
+    assert all(seen == expected for seen in run(sharding, collectives_of_one_call))
 
 
-def reset_with_padding(plan):
+def reset_with_padding(sharding):
     for kind, padding in itertools.product((nn.Embedding, nn.EmbeddingBag), (0, 500, 501, -1)):
-        module = sharded(kind(*TABLE, padding_idx=padding), PLANS[plan][0])
+        module = sharded(kind(*TABLE, padding_idx=padding), SHARDINGS[sharding][0])
         with watch() as seen:
             module.reset_parameters()
         assert not seen.collectives
@@ -257,13 +259,13 @@ def reset_with_padding(plan):
         assert is_zero.nonzero().tolist() == [[padding % TABLE[0]]]
 
 
-@pytest.mark.parametrize("plan", ["rows", "columns"])
-def test_a_reset_clears_the_padding_row_where_it_lies(plan):
-    run(plan, reset_with_padding)
+@pytest.mark.parametrize("sharding", ["rows", "columns"])
+def test_a_reset_clears_the_padding_row_where_it_lies(sharding):
+    run(sharding, reset_with_padding)
 
 
-def compare_compiled_sizes(plan):
-    of_weight, of_inputs, *_ = PLANS[plan]
+def compare_compiled_sizes(sharding):
+    of_weight, of_inputs, *_ = SHARDINGS[sharding]
     module = nn.EmbeddingBag(11, 4, padding_idx=2)
     ours = sharded(module, of_weight)
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -282,10 +284,10 @@ def test_compiled_ragged_bags_of_changing_sizes():
     run("rows, a batch each", compare_compiled_sizes)
 
 
-def compare_compiled_kinds(plan):
+def compare_compiled_kinds(sharding):
     unpooled, *_, weighted = calls(11, 5, 7)
     for module, inputs in (unpooled, weighted):
-        compare(plan, module, inputs, torch.compile(fullgraph=True, backend="aot_eager"))
+        compare(sharding, module, inputs, torch.compile(fullgraph=True, backend="aot_eager"))
 
 
 def test_compiled_rows_and_weighted_bags_keep_their_placements():

@@ -132,7 +132,7 @@ def test_each_kind_of_batch(kind, route, compare):
 
 @pytest.mark.parametrize("options", [{}, {"sparse": True}, {"scale_grad_by_freq": True}])
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-def test_replacements_of_one_shape_each_have_a_plan(kind, options, compare):
+def test_drop_ins_of_one_shape_each_have_a_plan(kind, options, compare):
     def train():
         torch.manual_seed(0)
         modules = [kind(9, 4, **options).half().cuda() for _ in range(2)]
@@ -324,7 +324,7 @@ def test_plans_that_go_unused_become_rare_and_come_back(plans, monkeypatch):
     monkeypatch.setattr(_early_plan, "SHORTEST_PAUSE", 1)
     monkeypatch.setattr(_early_plan, "LONGEST_PAUSE", 4)
     run, inputs = Run(), batch(0)
-    starts = [turn for turn in range(16) if run.module(*inputs).grad_fn.early is not None]
+    starts = [call for call in range(16) if run.module(*inputs).grad_fn.early is not None]
     assert starts == [0, 2, 5, 10, 15]
     plans.clear()
     for _ in range(6):

@@ -1,4 +1,4 @@
-"""Each run gives the CPU's bits on a GPU.
+"""Training gives the CPU's bits on a GPU.
 
 Inputs are drawn on the CPU, and the losses are linear, so that none of torch's own sums or
 functions, which differ between devices, comes into a result.

@@ -22,7 +22,11 @@ def gradients(parameters):
 
 
 def on_each(change):
-    return lambda parameters: [change(each) for each in gradients(parameters)] and None
+    def handle(parameters):
+        for each in gradients(parameters):
+            change(each)
+
+    return handle
 
 
 def assigned(change):
@@ -58,6 +62,7 @@ def joined(parameters):
     return torch.cat([each.detach().flatten() for each in gradients(parameters)])
 
 
+# Each takes the parameters. Whatever it returns is compared with torch's too.
 STAY_FUSED = {
     "clip": lambda p: clip_grad_norm_(p, 0.5),
     "clip, one at a time": lambda p: clip_grad_norm_(p, 0.5, foreach=False),

@@ -139,10 +139,10 @@ def test_new_settings_and_batch_sizes_neither_allocate_nor_wait():
     sizes = [[1, 2, 3, 4], [4, 0, 2, 1]]
     batches = [[each.cuda() for each in make_batch(0, own)] for own in sizes]
     graph = torch.cuda.CUDAGraph()
-    for turn, place in enumerate([contextlib.nullcontext(), torch.cuda.graph(graph)]):
-        optimizer.param_groups[0]["betas"] = (0.5 + turn / 4, 0.9)
+    for step, place in enumerate([contextlib.nullcontext(), torch.cuda.graph(graph)]):
+        optimizer.param_groups[0]["betas"] = (0.5 + step / 4, 0.9)
         with place:
-            module(*batches[turn], None, sizes[turn]).sum().backward()
+            module(*batches[step], None, sizes[step]).sum().backward()
             optimizer.step()
     graph.replay()
     assert optimizer.state[module.weight]["step"] == 2

@@ -57,15 +57,17 @@ def problems(draw):
     return draw(st.lists(feature, min_size=1, max_size=5)), draw(st.sampled_from([3, 0, 1, 4]))
 
 
-@pytest.mark.parametrize("mode", ["dense", "deferred", "fused"])
+@pytest.mark.parametrize("route", ["dense", "deferred", "fused"])
 @given(problems())
-def test_a_step_matches_plain_torch(device, mode, problem):
+def test_a_step_matches_plain_torch(device, route, problem):
     described, samples = problem
     features = {f"f{index}": each[:2] for index, each in enumerate(described)}
-    module = make_module(features, **({"optimizer": optim.SGD, "lr": 1} if mode == "fused" else {}))
+    module = make_module(
+        features, **({"optimizer": optim.SGD, "lr": 1} if route == "fused" else {})
+    )
     plain = {name: module.table(name).clone().requires_grad_() for name in TABLES}
     optimizers = [
-        (optim.SGD if mode == "deferred" else torch.optim.SGD)(module.parameters(), lr=1),
+        (optim.SGD if route == "deferred" else torch.optim.SGD)(module.parameters(), lr=1),
         torch.optim.SGD(plain.values(), lr=1),
     ]
     inputs, expected, pairs = {}, {}, []

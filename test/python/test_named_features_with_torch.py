@@ -152,15 +152,15 @@ def in_every_form(samples):
     return inputs | {"either": inputs["either"]._replace(include_last_offset=None)}
 
 
-@pytest.mark.parametrize(("backend", "mode"), [("aot_eager", "deferred"), ("inductor", "fused")])
-def test_every_form_compiles_once_for_any_size(request, device, backend, mode):
+@pytest.mark.parametrize(("backend", "route"), [("aot_eager", "deferred"), ("inductor", "fused")])
+def test_every_form_compiles_once_for_any_size(request, device, backend, route):
     features = EVERY_FORM
     if backend == "inductor":  # which is slow, and sees the same operators in the other forms
         request.getfixturevalue("needs_vendor_libraries")
         features = {name: EVERY_FORM[name] for name in ("2-D", "open", "padded", "counted")}
     counter, results = CompileCounterWithBackend(backend), []
     for is_compiled in (False, True):
-        module = make_module(features, **({"optimizer": optim.Adam} if mode == "fused" else {}))
+        module = make_module(features, **({"optimizer": optim.Adam} if route == "fused" else {}))
         optimizer, call = optim.Adam(module.parameters()), module
         if is_compiled:
             call = torch.compile(module, fullgraph=True, dynamic=True, backend=counter)

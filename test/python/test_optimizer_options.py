@@ -43,6 +43,7 @@ def test_each_option_follows_its_formula_with_the_same_bits_on_every_route(kind,
     counts = dict.fromkeys(TABLES, 0.0)
     rest = [settings.get(key, 0) for key in ("weight_decay", "momentum", "nesterov")]
     for step in range(4):
+        # Compiling is slow, so one case does it for all.
         for module in (fused, compiled if "nesterov" in settings else deferred, plain):
             loss_of(module, step).backward()
         optimizer.step()

@@ -80,15 +80,16 @@ def test_type_casts_neither_state_nor_step(cast):
 @routes
 @pytest.mark.parametrize("setting", ["swap", "overwrite"])
 def test_torchs_other_ways_to_convert_parameters(own, setting):
-    turn = getattr(torch.__future__, f"set_{setting}_module_params_on_conversion")
+    enable = getattr(torch.__future__, f"set_{setting}_module_params_on_conversion")
     module, optimizer = start(own)
     step(module, optimizer)
-    turn(True)
+    enable(True)
     try:
         module.to("cpu").half().load_state_dict(through_a_file(module.state_dict()))
     finally:
-        turn(False)
-    step(module, module.optimizer or (optimizer := optim.Adagrad(module.parameters())))
+        enable(False)
+    optimizer = module.optimizer or optim.Adagrad(module.parameters())
+    step(module, optimizer)
     assert sum_of(module) == (2 if own else 1)
 
 

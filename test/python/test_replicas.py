@@ -68,12 +68,18 @@ def require_equal_replicas(*owners):
             assert all(torch.equal(each, tensor) for each in everyones)
 
 
-def keep(_):
+def synced(_):
+    """The opposite of `DistributedDataParallel.no_sync`."""
     return contextlib.nullcontext()
 
 
-def train_beside(wrap, when="after", hows=("plain",), passes=(keep,), steps=3):
-    """One process takes every rank's batch, with an optimizer outside the module."""
+def train_beside(wrap, when="after", hows=("plain",), passes=(synced,), steps=3):
+    """One process takes every rank's batch, with an optimizer outside the module.
+
+    The ranks' optimizer is made "inside" the module, or outside it "before" or "after" wrapping.
+    The ranks take the values of `hows` in rotation. A step has a backward pass under each context
+    of `passes`.
+    """
     rank, size = dist.get_rank(), dist.get_world_size()
     settings = {"lr": 0.05, "eps": 1e-3}
     model = Model()
@@ -156,10 +162,10 @@ def test_ranks_may_use_the_tables_differently(wrap, hows, when):
 @pytest.mark.parametrize(
     "when, hows, passes",
     [
-        ("inside", ("plain",), (DistributedDataParallel.no_sync,) * 2 + (keep,)),
-        ("after", ("plain",), (DistributedDataParallel.no_sync, keep) * 2),
-        ("after", ("often", "plain"), (keep, DistributedDataParallel.no_sync, keep)),
-        ("after", ("plain", "penalty"), (keep, DistributedDataParallel.no_sync, keep)),
+        ("inside", ("plain",), (DistributedDataParallel.no_sync,) * 2 + (synced,)),
+        ("after", ("plain",), (DistributedDataParallel.no_sync, synced) * 2),
+        ("after", ("often", "plain"), (synced, DistributedDataParallel.no_sync, synced)),
+        ("after", ("plain", "penalty"), (synced, DistributedDataParallel.no_sync, synced)),
     ],
 )
 def test_accumulation(when, hows, passes):
@@ -342,7 +348,7 @@ def count_steps():
     counts.append(int(tables.step))
 
     parallel = DistributedDataParallel(model := Manual(optimizer=optim.SGD))
-    for context in (parallel.no_sync(), keep(parallel)):
+    for context in (parallel.no_sync(), synced(parallel)):
         parallel(grids(0)[0], context)
         counts.append(int(model.tables.step))
     return counts

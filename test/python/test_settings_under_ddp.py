@@ -23,8 +23,8 @@ def test_each_table_keeps_its_settings():
     ranks.run(2, train_a_replica)
 
 
-def grow_between_wrappers(is_fused):
-    if is_fused:
+def grow_between_wrappers(is_batched):
+    if is_batched:
         module, rows = nn.TableBatchedEmbedding({"t": (3, 1)}), {"t": 4}
     else:
         module, rows = nn.EmbeddingBag(3, 1, include_last_offset=True), 4
@@ -45,6 +45,6 @@ def grow_between_wrappers(is_fused):
     assert module.weight.flatten().tolist() == [0, 0, -0.5, -0.5]
 
 
-@pytest.mark.parametrize("is_fused", [False, True])
-def test_a_table_grows_only_between_wrappers(is_fused):
-    ranks.run(2, grow_between_wrappers, is_fused)
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_table_grows_only_between_wrappers(is_batched):
+    ranks.run(2, grow_between_wrappers, is_batched)

@@ -1,4 +1,4 @@
-"""Lookups, gradients and bad input."""
+"""The table-batched module's lookups and gradients, and the bad input that it refuses."""
 
 import pickle
 
@@ -24,24 +24,24 @@ def problems(draw):
         rows = draw(st.integers(1, 12))
         padding = draw(st.none() | st.integers(0, rows - 1))
         tables[name] = Table(rows, draw(st.integers(1, 40)), padding, name == "c")
-    modes = draw(st.sampled_from([["sum", "mean"], ["sum", "mean", "max"], ["none"]]))
-    feature = st.tuples(st.sampled_from(list(tables)), st.sampled_from(modes))
-    features = [("a", modes[-1]), *draw(st.lists(feature, max_size=3))]
+    poolings = draw(st.sampled_from([["sum", "mean"], ["sum", "mean", "max"], ["none"]]))
+    feature = st.tuples(st.sampled_from(list(tables)), st.sampled_from(poolings))
+    features = [("a", poolings[-1]), *draw(st.lists(feature, max_size=3))]
     sizes = draw(st.none() | st.tuples(*[st.integers(1, 5)] * len(features)))
-    weighted = modes == ["sum", "mean"] and draw(st.booleans())
+    weighted = poolings == ["sum", "mean"] and draw(st.booleans())
     return tables, features, sizes, weighted, draw(st.integers(0, 1000))
 
 
 @given(problems(), st.sampled_from(["dense", "deferred", "fused"]), st.sampled_from([1, 2, 70]))
-def test_a_step_matches_plain_torch(problem, mode, uses):
+def test_a_step_matches_plain_torch(problem, route, uses):
     tables, features, sizes, weighted, seed = problem
     # Torch's side makes thousands of launches for 70, which an emulated GPU cannot afford.
     uses = uses if here() == "cpu" else min(uses, 3)
     torch.manual_seed(seed)
-    own = {"optimizer": optim.SGD, "lr": 0.5} if mode == "fused" else {}
+    own = {"optimizer": optim.SGD, "lr": 0.5} if route == "fused" else {}
     module = TableBatchedEmbedding(tables, features, **own)
     plain = PlainTables(module, tables, features)
-    kind = optim.SGD if mode == "deferred" else torch.optim.SGD
+    kind = optim.SGD if route == "deferred" else torch.optim.SGD
     optimizers = [kind(module.parameters(), lr=0.5), torch.optim.SGD(plain.parameters(), lr=0.5)]
 
     loss, pairs = 0, []
@@ -61,7 +61,7 @@ def test_a_step_matches_plain_torch(problem, mode, uses):
     assert_same_tables(module, plain, atol=1e-4, rtol=1e-4)
     for actual, expected in pairs:
         assert_close(actual.grad, expected.grad)
-    assert (module.weight.grad is None) == (mode != "dense")
+    assert (module.weight.grad is None) == (route != "dense")
 
 
 def counting_module(**options):

@@ -110,7 +110,7 @@ def test_each_feature_has_its_own_batch_size(is_pooled, sharding):
     assert_close(sharded(job), jobs.run_whole(job))
 
 
-def test_such_batches_with_weights_and_a_16_bit_output():
+def test_a_batch_size_for_each_feature_with_weights_and_a_16_bit_output():
     tables = (Table("a", 9, "last", features=2), Table("b", 8, "last", pooling="MEAN"))
     job = Job(tables, is_weighted=True, is_deduplicated=True, sizes=(2, 6), steps=range(1))
     job = job.but(options={"output_dtype": SparseType.BF16})

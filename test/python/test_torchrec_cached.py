@@ -146,8 +146,10 @@ def test_parameters_are_never_out_of_date():
 def _prefetched(job):
     collection = jobs.collection_of(job)
     plan = jobs.plan_of(job, collection)
-    for name, share in (("a", 0.5), ("b", 0.75)):
-        plan[name].cache_params = CacheParams(CacheAlgorithm.LFU, share, prefetch_pipeline=True)
+    for name, load_factor in (("a", 0.5), ("b", 0.75)):
+        plan[name].cache_params = CacheParams(
+            CacheAlgorithm.LFU, load_factor, prefetch_pipeline=True
+        )
     model = jobs.shard(job, collection, plan)
     features = jobs.features_of(job, jobs.own_bags(job, 0))
     context = model.module.create_context()

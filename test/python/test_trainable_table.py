@@ -22,15 +22,15 @@ FEATURES = {
     "unpooled": [("user", "none"), ("item", "none")],
     "unread": {"user": ("user", "sum")},
 }
-MODES = ["fused", "deferred", "dense"]
+ROUTES = ["fused", "deferred", "dense"]
 
 
-def build(features, mode, tables=TABLES):
+def build(features, route, tables=TABLES):
     torch.manual_seed(0)
-    own = {"optimizer": optim.Adagrad, "lr": 0.5} if mode == "fused" else {}
+    own = {"optimizer": optim.Adagrad, "lr": 0.5} if route == "fused" else {}
     module = TableBatchedEmbedding(tables, features, **own)
     module.table("item").uniform_(-1, 1)  # the padding row too
-    kind = torch.optim.Adagrad if mode == "dense" else optim.Adagrad
+    kind = torch.optim.Adagrad if route == "dense" else optim.Adagrad
     return module, kind(module.parameters(), lr=0.5)
 
 
@@ -52,10 +52,10 @@ def train(call, module, optimizer):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("features", FEATURES)
-def test_a_tied_head_and_a_penalty_train_as_in_torch(device, features, mode):
-    module, optimizer = build(FEATURES[features], mode)
+def test_a_tied_head_and_a_penalty_train_as_in_torch(device, features, route):
+    module, optimizer = build(FEATURES[features], route)
     plain = {name: module.table(name).clone().requires_grad_() for name in TABLES}
     is_trained = tensor([0, 0, 1, 1, 0, 1, 1])[:, None]
     plain["item"].register_hook(lambda gradient: gradient * is_trained)
@@ -71,15 +71,15 @@ def test_a_tied_head_and_a_penalty_train_as_in_torch(device, features, mode):
 
 
 @pytest.mark.parametrize(
-    ("features", "mode"), [("pooled", "fused"), ("mixed", "deferred"), ("unread", "fused")]
+    ("features", "route"), [("pooled", "fused"), ("mixed", "deferred"), ("unread", "fused")]
 )
-def test_it_compiles(device, features, mode):
+def test_it_compiles(device, features, route):
     results = []
     for call in (
         loss_of,
         torch.compile(loss_of, fullgraph=True, dynamic=True, backend="aot_eager"),
     ):
-        module, optimizer = build(FEATURES[features], mode)
+        module, optimizer = build(FEATURES[features], route)
         train(call, module, optimizer)
         results.append(module.weight)
     assert_close(*results)
@@ -112,9 +112,9 @@ def test_the_step_stays_fused_and_clipping_sees_it(device):
     assert torch.nn.utils.clip_grad_norm_(module.parameters(), 1) == 5
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_frozen_table_passes_the_gradient_on_and_stays(device, mode):
-    module, optimizer = build(None, mode, {"user": (5, 3), "item": Table(7, 3, frozen=True)})
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_frozen_table_passes_the_gradient_on_and_stays(device, route):
+    module, optimizer = build(None, route, {"user": (5, 3), "item": Table(7, 3, frozen=True)})
     hidden, before = torch.ones(3, requires_grad=True), module.table("item").clone()
     head = (hidden * module.trainable_table("item")).sum()
     (head + module({"user": tensor([1]), "item": tensor([1])}).pooled.sum()).backward()
