@@ -13,9 +13,7 @@ import rowgrad
 from rowgrad.nn import Bags, to_torch
 from served_tables import make_tables, packed, same
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*torch.jit.*:DeprecationWarning", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 
 
 def any_sizes(inputs):

@@ -18,7 +18,7 @@ from rowgrad.fbgemm import (
 from rowgrad.nn import Bags, TableBatchedEmbedding, to_torch
 from served_tables import FEATURES, TABLES, make_tables, packed, same
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
 def with_rows_of(plain, tables):

@@ -10,7 +10,7 @@ import rowgrad
 from rowgrad.nn import TableBatchedEmbedding, to_torch
 from served_tables import Holder, make_tables, same
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
 @pytest.mark.parametrize("bits", [8, 4])
