@@ -76,7 +76,7 @@ bool DirectStep::take_parameter(nb::handle parameter, size_t position) {
   kernels->labelled([&, &own = *kernels] { validate(own, update); });
   if (updates_.empty()) {
     updates_.reserve(std::min(nb::len(group_.parameters) - position, usual_parameters));
-    kept_.reserve(5 * updates_.capacity());
+    kept_.reserve(5 * updates_.capacity());  // the kernels, the gradient, the step and two states
   }
   updates_.push_back(update);
   parameters_.append(parameter);
@@ -86,6 +86,7 @@ bool DirectStep::take_parameter(nb::handle parameter, size_t position) {
 std::pair<const Kernels*, nb::object> DirectStep::kernels_and_state(const Tensor& weight,
                                                                     size_t position) {
   const nb::int_ index(nb::cast<size_t>(group_.first_index) + position);
+  // `group_.kernels` keeps each parameter's kernels, with the shape that they were made for.
   const auto fits = [&](const nb::tuple& known) {
     const auto shape = nb::borrow<nb::tuple>(known[1]);
     return static_cast<Element>(nb::cast<const Kernels&>(known[0]).dtype_) == weight.element() &&
@@ -97,9 +98,9 @@ std::pair<const Kernels*, nb::object> DirectStep::kernels_and_state(const Tensor
   nb::object known = entry_of(group_.kernels, index), state = state_of(weight.object());
   if (!known.is_valid() || !fits(nb::borrow<nb::tuple>(known)) || !state.is_valid() ||
       nb::len(state) == 0) {
-    const nb::object met = group_.meet(weight.object(), index);
-    group_.kernels[index] = known = nb::make_tuple(met[0], weight.object().attr("shape"));
-    state = met[1];
+    const nb::object made = group_.kernels_and_state(weight.object(), index);
+    group_.kernels[index] = known = nb::make_tuple(made[0], weight.object().attr("shape"));
+    state = made[1];
   }
   return {&nb::cast<const Kernels&>(kept_.emplace_back(nb::borrow<nb::tuple>(known)[0])), state};
 }
@@ -170,7 +171,8 @@ void DirectStep::validate(const Kernels& kernels, detail::DirectUpdate& update) 
   }
   step_.count = update.step.count;
   update.step = step_;
-  // The numbers are the same for all, so that leaves only a state that could overlap something.
+  // All parameters share the step's numbers, so a later one needs this check only if it has state,
+  // which could overlap something.
   if (is_first || update.storage.state1.size > 0) {
     detail::Dispatch("the step", context_, kernels.tables_).step(update.storage, update.step);
   }

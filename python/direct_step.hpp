@@ -27,7 +27,8 @@ class DirectStep {
 
  private:
   struct Group {
-    nb::object parameters, first_index, settings, rate, clamp, state_names, states, kernels, meet;
+    nb::object parameters, first_index, settings, rate, clamp, state_names, states, kernels,
+        kernels_and_state;
   };
 
   bool take_parameter(nb::handle parameter, size_t position);
@@ -39,7 +40,7 @@ class DirectStep {
   void validate(const Kernels& kernels, detail::DirectUpdate& update);
 
   Group group_;
-  Py_ssize_t next_state_ = 0;
+  Py_ssize_t next_state_ = 0;  // where state_of looks first in the dict of states
   // These are set for the first parameter that is taken.
   const detail::DirectBackend* backend_ = nullptr;
   Context context_;
@@ -52,7 +53,7 @@ class DirectStep {
   std::vector<Sizes> ids_;        // copies, so that no other thread can change what has passed
 };
 
-// Whether the first row of a sparse tensor's indices, on the CPU, rises at every step.
+// Whether the first row of a sparse tensor's indices, on the CPU, is strictly ascending.
 bool has_ascending_rows(nb::handle indices);
 
 }  // namespace rowgrad::python

@@ -73,8 +73,8 @@ nb::object FewLookups::sparse_parts(const Tensor& gradient) const {
     const detail::FloatMode mode;
     for (int64_t at = 0; at < count_; ++at) {
       if (ids_[at] == table_.padding_id) continue;
-      const int64_t rank = std::lower_bound(begin, end, ids_[at]) - begin;
-      add(row_in(gradient, at), width, values.data<float>() + rank * width);
+      const int64_t row = std::lower_bound(begin, end, ids_[at]) - begin;
+      add(row_in(gradient, at), width, values.data<float>() + row * width);
     }
   }
   return nb::make_tuple(indices.object(), values.object());

@@ -15,7 +15,7 @@ class FewLookups {
  public:
   FewLookups(const detail::TableLayout& table, Tensor& ids);
 
-  // False if there are too many, or if one is bad.
+  // False if there are none or too many, if one is bad, or if this does not serve the table.
   explicit operator bool() const { return count_ > 0; }
 
   // These take tensors that are ready for reading, and of the right shapes.

@@ -20,7 +20,7 @@ struct Names {
              skip = interned("skip"), table_rates = interned("table_rates"), map = interned("map");
 };
 
-// Tables from Kernels::with_settings keep their own.
+// Gives the step these settings, unless Kernels::with_settings has given each table its own.
 Step with_settings(Step step, const Optimizer& settings, const Tables& tables) {
   if (!tables.tables().front().optimizer) step.optimizer = &settings;
   return step;
@@ -118,14 +118,14 @@ Scaling Reduction::scaling(nb::handle factor) const {
 
 // The library takes the root, because torch's is not correctly rounded on the CPU.
 nb::object Reduction::norm(nb::handle map) const {
-  const Span<std::byte> keys = kernels_.take_map(map);
+  const Span<std::byte> map_bytes = kernels_.take_map(map);
   const Context context = kernels_.context();
   const Tensor squared = kernels_.device_.empty({1}, Element::fp32);
   const Tensor root = kernels_.device_.empty({1}, Element::fp32);
   {
     const nb::gil_scoped_release unlocked;
     gradient_norm(context, kernels_.tables_, plan_, gradients_,
-                  {squared.data<float>(), nullptr, root.data<float>(), keys});
+                  {squared.data<float>(), nullptr, root.data<float>(), map_bytes});
   }
   return root.object();
 }

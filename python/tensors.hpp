@@ -93,8 +93,8 @@ class Tensor {
 
   nb::object object_;
   Sizes shape_;
-  std::optional<Place> place_;  // if it came with the shape
-  std::shared_ptr<Sizes> gathered_;
+  std::optional<Place> place_;       // if DLPack has described it
+  std::shared_ptr<Sizes> gathered_;  // the copy that `gather` makes
   Element element_ = Element::other;
   int64_t size_ = 0;
   void* data_ = nullptr;

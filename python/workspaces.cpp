@@ -5,8 +5,8 @@
 namespace rowgrad::python {
 namespace {
 
-// A fresh workspace on the CPU costs a page fault for every page. A GPU's allocator keeps its own.
-// The GIL guards the list, which is never freed.
+// A fresh workspace on the CPU costs a page fault for every page, so a few are kept, in order of
+// size. Torch's allocator does that for a GPU. The GIL guards the list, which is never freed.
 std::vector<Tensor>& spare_workspaces() {
   static auto* const spares = new std::vector<Tensor>;
   return *spares;
