@@ -1,4 +1,4 @@
-"""What can be asked about torch.distributed without importing DTensor."""
+"""Recognises DTensor and DDP without importing DTensor, and words the errors about them."""
 
 from typing import TYPE_CHECKING, TypeGuard
 

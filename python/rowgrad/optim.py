@@ -51,6 +51,7 @@ class SGD(Optimizer):
         nesterov: Uses Nesterov's momentum. It needs a ``momentum`` above zero.
         max_gradient: Clamps each element of the incoming gradient to this magnitude. For a
             table-batched module that is the output's gradient, before it is summed into rows.
+            ``None`` or 0 turns it off.
         stochastic_rounding: Rounds 16-bit parameters up or down at random, in proportion to the
             distance, so that small updates are not lost. Otherwise they are rounded to nearest.
         seed: The seed of that rounding, from 0 to ``2**63 - 1``. The same seed gives the same bits.
@@ -168,7 +169,8 @@ class RowwiseAdagrad(Optimizer):
         weight_decay: The strength of the decay that ``decay`` chooses.
         decay: ``"l2"`` adds ``weight_decay`` times the row to its gradient. ``"decoupled"`` shrinks
             the row itself, and leaves the sum out of it.
-        max_norm: Scales an updated row down to this L2 norm if it is longer.
+        max_norm: Scales an updated row down to this L2 norm if it is longer. ``None`` or 0 turns it
+            off.
 
     Attributes:
         param_groups: As for :class:`SGD`.
@@ -209,10 +211,10 @@ class RowwiseAdagrad(Optimizer):
 
     def _own_settings(self, group: Group) -> dict[str, Any]:
         # With no decay, the kernels need not read the weights to measure the gradient.
-        is_idle = group["weight_decay"] == 0 and group["decay"] == "l2"
+        has_no_decay = group["weight_decay"] == 0 and group["decay"] == "l2"
         return {
             **super()._own_settings(group),
-            "decay": "none" if is_idle else group["decay"],
+            "decay": "none" if has_no_decay else group["decay"],
             "max_norm": group["max_norm"] or 0.0,
         }
 
@@ -264,7 +266,8 @@ class Adam(_WithMoments):
         weight_decay: A step also takes ``lr * weight_decay`` times the row away from it.
         rowwise_bias_correction: Corrects each row's bias by that row's own count of steps, which is
             kept in the state ``row_counter``. Otherwise the whole parameter's count is used, so a
-            row that first appears late takes a step about three times as long as the rate.
+            row that first appears late takes a step about three times as long as the rate. The
+            tables of a module share this setting.
 
     Attributes:
         param_groups: As for :class:`SGD`.

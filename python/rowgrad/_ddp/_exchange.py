@@ -26,8 +26,8 @@ _SHARED = "_rowgrad_is_shared"
 class _Offer(NamedTuple):
     """What a rank has for one weight."""
 
-    entries: list[Any]  # those that only it has
-    shared: int  # the number of the others
+    entries: list[Any]  # the queue's entries that only this rank has
+    shared: int  # how many more an earlier exchange has given to every rank
     is_dense: bool
     has_merged: bool
     settings: list[tuple[str, Any]]

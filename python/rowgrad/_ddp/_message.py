@@ -17,9 +17,9 @@ def _aligned(size: int) -> int:
 
 
 def _view(body: Tensor, start: int, dtype: str, shape: list[int]) -> Tensor:
-    kind: torch.dtype = getattr(torch, dtype)
-    size = torch.Size(shape).numel() * kind.itemsize
-    return body[start : start + size].view(kind).view(shape)
+    element: torch.dtype = getattr(torch, dtype)
+    size = torch.Size(shape).numel() * element.itemsize
+    return body[start : start + size].view(element).view(shape)
 
 
 class Message:
@@ -43,14 +43,15 @@ class Message:
         self, values: list[Any], group: dist.ProcessGroup, device: torch.device
     ) -> list[Any]:
         """Returns each rank's values, in which the tensors are views of one new buffer."""
-        spelled = json.dumps(values, default=operator.index)  # batch sizes may be NumPy's
-        text, ranks = bytearray(spelled.encode()), group.size()
+        as_json = json.dumps(values, default=operator.index)  # batch sizes may be NumPy's
+        text, ranks = bytearray(as_json.encode()), group.size()
+        # The ranks first tell one another where their JSON starts and ends.
         own = torch.tensor([self._size, self._size + len(text)], device=device)
-        spans = own.new_empty(ranks, 2)
-        dist.all_gather([*spans], own, group)
-        texts = spans.tolist()
+        gathered = own.new_empty(ranks, 2)
+        dist.all_gather([*gathered], own, group)
+        spans = gathered.tolist()
 
-        longest = _aligned(max(end for _, end in texts))
+        longest = _aligned(max(end for _, end in spans))
         bodies = torch.empty(ranks, longest, dtype=torch.uint8, device=device).unbind()
         body = bodies[group.rank()]
         for place, tensor, divisor in self._parts:
@@ -58,13 +59,13 @@ class Message:
             view.copy_(tensor) if divisor == 1 else torch.div(tensor, divisor, out=view)
         body[self._size : self._size + len(text)] = torch.frombuffer(text, dtype=torch.uint8)
         if device.type == "cpu":  # gloo's all_gather copies every body twice more
-            parts = [each[:end] for each, (_, end) in zip(bodies, texts, strict=True)]
+            parts = [each[:end] for each, (_, end) in zip(bodies, spans, strict=True)]
             send: Any = functools.partial(dist.broadcast, group=group, async_op=True)
             for work in [send(part, group_src=rank) for rank, part in enumerate(parts)]:
                 work.wait()
         else:
             dist.all_gather([*bodies], body, group)
-        return [_read(each, *span) for each, span in zip(bodies, texts, strict=True)]
+        return [_read(each, *span) for each, span in zip(bodies, spans, strict=True)]
 
 
 def _read(body: Tensor, start: int, end: int) -> Any:

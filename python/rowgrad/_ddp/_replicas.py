@@ -54,7 +54,8 @@ class Replicas:
         self._owners: list[Owner] = []
         self._group: Any = None
         self._round: Callable[[], _Round | None] = lambda: None
-        self._syncs: bool | None = False  # of the latest forward pass; None while it runs
+        # Whether the latest forward pass was outside no_sync, or None while it runs.
+        self._syncs: bool | None = False
         self.has_local_gradient = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,11 +103,12 @@ class Replicas:
             if owner.slots is not None:
                 raise refuse_replicas(owner.layout.label)
             assert owner.norm is not None
-            owner.norm.requires_grad_()  # it stays, so that DDP still sees whether they are used
+            # The norm stays in DDP's care, so that DDP still sees whether the tables are used.
+            owner.norm.requires_grad_()
             tensors.append(weight := owner.weight())
             if (optimizer := owner.own_optimizer()) is not None:
                 tensors += optimizer.state[weight].values()
-        # The new reducer must also cover those that have been frozen since, and may thaw.
+        # The new reducer must also cover parameters that have been frozen since, and may thaw.
         named = dict(ddp.module.named_parameters())
         frozen = [named[k] for k in self._trained if k in named and not named[k].requires_grad]
         try:
@@ -132,7 +134,7 @@ class Replicas:
         self._group = ddp.process_group
         self._syncs = None
         if _torch_private.current_pass() < 0:
-            self._round = lambda: None  # a traceback may keep one that failed
+            self._round = lambda: None  # a traceback may have kept a failed pass's round alive
 
     # Backward
 
@@ -195,7 +197,7 @@ def _trains(owner: Owner) -> bool:
     return owner.is_stepped() and bool(owner.weight().requires_grad)
 
 
-def _meet_module(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+def _notice_ddp(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
     """Notices a new DDP, which tells a module nothing except by making it a child."""
     if isinstance(parent, DistributedDataParallel) and name == "module" and module is not None:
         averaged = {*map(id, _torch_private.parameters_in_reducer(parent))}
@@ -212,4 +214,4 @@ def _meet_module(parent: torch.nn.Module, name: str, module: torch.nn.Module | N
 
 
 def watch() -> None:
-    register_module_module_registration_hook(_meet_module)
+    register_module_module_registration_hook(_notice_ddp)

@@ -148,7 +148,7 @@ class Optimizer(OptimizerBase):
             first += len(parameters)
 
     def _direct_group(self, group: Group, first: int, settings: Settings) -> DirectGroup | None:
-        """Describes a group for DirectStep, or returns None if its rate is on a GPU.
+        """Describes a group for DirectStep, or returns None for a rate such as one on a GPU.
 
         Plain parameters on the CPU need no plan, so neighbouring ones are stepped in one call.
         """
@@ -158,9 +158,11 @@ class Optimizer(OptimizerBase):
                 return None
             rate = float(rate)
         clamp, kind = float(group["max_gradient"] or 0), settings.kind
-        find = functools.partial(self._kernels_and_state, group, kind)
-        own = (self._names_of(kind), self.state, self._direct_kernels[kind], find)
-        return DirectGroup(group["params"], first, settings, rate, clamp, *own)
+        names, kernels = self._names_of(kind), self._direct_kernels[kind]
+        make = functools.partial(self._kernels_and_state, group, kind)
+        return DirectGroup(
+            group["params"], first, settings, rate, clamp, names, self.state, kernels, make
+        )
 
     def _kernels_and_state(
         self, group: Group, kind: str, parameter: Tensor, index: int
@@ -191,7 +193,8 @@ class Optimizer(OptimizerBase):
         if not own:
             return step
         each = [settings if it is group else self._settings(it, settings.kind) for it in own]
-        # A scheduler may write a tensor in place, which would hide the change.
+        # The kernels for these settings are kept until they differ, and a tensor that a scheduler
+        # writes in place would always equal itself.
         each = [it._replace(numbers={k: float(v) for k, v in it.numbers.items()}) for it in each]
         return step._replace(
             table_rates=_table_groups.rates(own, layout, weight.device),

@@ -46,12 +46,12 @@ class OptimizerBase(torch.optim.Optimizer):
     _kind: str
     _state_names: tuple[str, ...] = ()
     _other_kinds: ClassVar[dict[str, tuple[str, ...]]] = {}  # with the names of their state
-    _needs_whole_rows: ClassVar[bool] = True  # for a norm or a mean
+    _needs_whole_rows: ClassVar[bool] = True  # for a row's norm or mean, so no shard may split one
     # The settings that the first release lacked, each with the value that turns it off. A group
     # holds one only if it is given or on, since torch.distributed.checkpoint would otherwise look
     # for its key in older checkpoints too.
     _later_settings: ClassVar[dict[str, Any]] = {}
-    _torch_setting: ClassVar[str | None] = None  # by which a state dict of torch's is known
+    _torch_setting: ClassVar[str | None] = None  # a setting that marks torch's state dicts
 
     def __init__(
         self,
@@ -64,6 +64,7 @@ class OptimizerBase(torch.optim.Optimizer):
         **settings: Any,
     ) -> None:
         self._start()
+        # The ids of the parameters so far, kept only while the constructor adds its groups.
         self._held: set[int] | None = set()
         common = {"lr": lr, "max_gradient": max_gradient, "seed": seed, "format": FORMAT}
         super().__init__(params, {**common, "stochastic_rounding": stochastic_rounding, **settings})
@@ -79,8 +80,9 @@ class OptimizerBase(torch.optim.Optimizer):
         alive.add(self)
 
     def _start(self) -> None:
+        """Sets the attributes that are not pickled, for a new optimizer or a copy."""
         self._claims: dict[Owner, Claim] = {}
-        self._tables: dict[tuple[Any, ...], Tables] = {}  # of the other parameters
+        self._tables: dict[tuple[Any, ...], Tables] = {}  # of the ordinary parameters
         self._direct_kernels: dict[str, dict[int, Any]] = collections.defaultdict(dict)  # by kind
         self._lent = _optimizer_checkpoints.Lent()
         # The homes of cached tables' state, by the weight's index and the state's name.
@@ -249,10 +251,7 @@ class OptimizerBase(torch.optim.Optimizer):
         return tuple(_SETTING_NAMES.intersection(self.defaults))
 
     def _kind_of(self, groups: Sequence[Group]) -> str:
-        """Returns a kind that serves all the groups.
-
-        The first has the settings that tables share.
-        """
+        """Returns a kind that serves all the groups. The first has the settings they share."""
         return self._kind
 
     def _reads_whole_rows(self, group: Group) -> bool:

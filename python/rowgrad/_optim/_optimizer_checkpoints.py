@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 class Lent:
     """The tensors in state dicts that share the state's memory.
 
-    Loading writes the state in place, since views and captured graphs point into it. So those that
-    are still alive then get memory of their own first.
+    Loading writes the state in place, since views and captured graphs point into it. That would
+    change earlier state dicts too, so those that are still alive first get memory of their own.
     """
 
     def __init__(self) -> None:
@@ -73,20 +73,17 @@ def saved(
     others = {index for index, each in enumerate(parameters) if each not in optimizer.state}
     lend = functools.partial(_torch_private.map_only, Tensor, optimizer._lent.lend)
     result = collections.OrderedDict(state_dict)
-    result["state"] = {
+    states = result["state"] = {
         key: state if key in others else lend(state) for key, state in state_dict["state"].items()
     }
     owners = [*map(owner_of, parameters)]
     for index, owner in enumerate(owners):
-        if owner and owner.slots and owner.layout.keyed and index not in others:
-            if index in result["state"]:
-                result["state"][index] = _by_key.saved_state(
-                    owner.slots, optimizer, result["state"][index]
-                )
-        if owner and owner.layout.cached and index not in others and index in result["state"]:
-            result["state"][index] = _home_checkpoints.saved_state(
-                owner, optimizer, result["state"][index]
-            )
+        if owner is None or index in others or index not in states:
+            continue
+        if owner.slots and owner.layout.keyed:
+            states[index] = _by_key.saved_state(owner.slots, optimizer, states[index])
+        if owner.layout.cached:
+            states[index] = _home_checkpoints.saved_state(owner, optimizer, states[index])
     marks = {index: owner.layout.state_mark for index, owner in enumerate(owners) if owner}
     if not marks:
         return dict(result)
@@ -112,17 +109,20 @@ def load(
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     marks = marks_of(state_dict)
     in_files = _stored_state.Loading(optimizer)
-    loaded, restarted, kinds = [], [], set()
-    waiting: dict[Any, State | None] = {}  # for each module's Slots
-    at_home = []
+    loaded = []  # each parameter, the state to write, and the saved values
+    restarted = []  # the state of a module's own optimizer, if the state dict has none for it
+    at_home = []  # the loads of cached tables' state
+    kinds = set()
+    # For each keyed module's Slots, any saved state whose keys the module has yet to load.
+    waiting: dict[Any, State | None] = {}
     for index, (key, parameter) in enumerate(zip(keys, optimizer._parameters(), strict=False)):
-        # A module's own optimizer cannot do without its state, which is the module's buffers.
         owner, state = owner_of(parameter), optimizer.state.get(parameter)
         is_own = owner is not None and owner.own_optimizer() is optimizer
         slots = owner.slots if owner is not None and owner.layout.keyed else None
         if slots is not None:
             waiting[slots] = None
         if not (given := state_dict["state"].get(key)):
+            # A module's own optimizer cannot do without its state, which is the module's buffers.
             if not in_files.takes(parameter, {}) and owner and is_own and state:
                 restarted.append((parameter, state, owner.layout))
             continue
@@ -154,6 +154,7 @@ def load(
         loaded.append((parameter, state, dict(given)))
         kinds.add(kind)
 
+    # Torch checks the groups, and only then is any state written.
     load_groups({**state_dict, "state": {}})
     pairs = [(given[k], state[k]) for _, state, given in (*loaded, *in_files.loads) for k in given]
     optimizer._lent.call_in([*pairs, *(pair for each in at_home for pair in each.in_place)])

@@ -98,7 +98,7 @@ def allocate_state(
 def reset(
     optimizer: "OptimizerBase", state: State, layout: Layout, group: Group, tables: Sequence[Group]
 ) -> None:
-    """Zeroes the state, but for Adagrad's sums.
+    """Gives the state its first values, which are zeros except for Adagrad's sums.
 
     `tables` has each table's settings, if any differ.
     """

@@ -22,9 +22,9 @@ from .._torch_private import outside_graphs
 from ._loss_scaling import warn_of_scaled_steps
 from ._table_groups import holding
 
-# For each optimizer that is in its step, views of frozen rows with their values.
+# For each optimizer that is in its step, views of the frozen rows and copies of their values.
 _frozen: "weakref.WeakKeyDictionary[Any, list[tuple[Tensor, Tensor]]]" = weakref.WeakKeyDictionary()
-_ours: tuple[type, ...] = ()
+_ours: tuple[type, ...] = ()  # the classes that the hooks leave alone
 
 
 def leave_alone(ours: type) -> None:
@@ -44,7 +44,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
     if not torch.compiler.is_compiling():
         warn_of_scaled_steps()
     if weights := _weights_of(optimizer):
-        _lend(optimizer, weights, torch.compiler.is_compiling())
+        _hand_over(optimizer, weights, torch.compiler.is_compiling())
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
@@ -53,7 +53,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 
 
 @outside_graphs
-def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
+def _hand_over(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
     """Prepares the weights for an outside optimizer's step, and saves their frozen rows."""
     kept = _frozen[optimizer] = []
     for weight in weights:
@@ -66,7 +66,7 @@ def _lend(optimizer: Any, weights: list[Tensor], is_compiled: bool) -> None:
         if owner.tables.folder is not None and owner.has_gradient(weight):
             owner.tables.folder.require_in_place(weight)
         owner.is_lent = True
-        if is_compiled:  # it will not ask
+        if is_compiled:  # a compiled step reads `.grad` without our noticing
             owner.release()
         tables = owner.layout.tables
         frozen = [index for index, table in enumerate(tables) if table.untrained_rows]

@@ -75,7 +75,11 @@ def zero_row(parameter: DTensor, row: int) -> None:
 def own_part(
     parameter: DTensor, gradient: Tensor, state: Mapping[str, Tensor], gathers: bool
 ) -> Iterator[Part]:
-    """Yields plain tensors to step. With `gathers`, each rank steps a whole copy of a small one."""
+    """Yields plain tensors to step.
+
+    With `gathers`, which is for a parameter that is one row, each rank steps a copy of the whole
+    and then keeps its own shard of the result.
+    """
     mesh = parameter.device_mesh
     whole = (Replicate(),) * mesh.ndim if gathers else None
     placements = whole or parameter.placements

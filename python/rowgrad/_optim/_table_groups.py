@@ -19,7 +19,7 @@ Group = dict[str, Any]
 
 # One update serves all the tables, so they take these from their weight's group.
 SHARED = ("max_gradient", "nesterov", "rowwise_bias_correction", "seed", "stochastic_rounding")
-_NO_RATE = -1.0
+_NO_RATE = -1.0  # is saved for a table that has no group
 
 
 def assign(group: Group, name: str, value: Any) -> None:

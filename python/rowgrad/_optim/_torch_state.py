@@ -17,8 +17,8 @@ _KERNELS = ("capturable", "differentiable", "foreach", "fused")
 
 
 def is_torchs(optimizer: "OptimizerBase", state_dict: dict[str, Any]) -> bool:
-    mark = optimizer._torch_setting
-    return all(mark in group and "format" not in group for group in state_dict["param_groups"])
+    setting = optimizer._torch_setting
+    return all(setting in group and "format" not in group for group in state_dict["param_groups"])
 
 
 def converted(optimizer: "OptimizerBase", state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ RankSizes = Sequence[Sequence[int]]  # by feature, then rank
 
 
 def feature_sizes(layout: Layout, sizes: RankSizes, offsets: Tensor) -> list[int]:
+    """Checks the sizes, and returns each feature's number of bags over all the ranks."""
     what = f"{layout.label}: batch_size_per_feature_per_rank"
     if layout.unpooled:
         raise ArgumentError(f"{what} needs pooling, but the mode is NONE")
@@ -41,6 +42,7 @@ def _part_lengths(layout: Layout, sizes: RankSizes) -> list[int]:
 
 
 def by_rank(layout: Layout, output: Tensor, sizes: RankSizes) -> Tensor:
+    """Reorders an output that goes by feature and then rank, to go by rank and then feature."""
     ranks = len(sizes[0])
     if ranks == 1 or len(sizes) == 1:
         return output
@@ -100,10 +102,11 @@ def mask_gradient(
     is_malformed = offsets.dim() != 1 or offsets.numel() == 0 or weights.dim() != 1
     if is_malformed or offsets.device != weights.device or not weights.requires_grad:
         return weights
+    # `bags` gets the first bag of each feature after the first.
     if sizes is None:
         bags = torch.arange(1, features, device=offsets.device) * ((len(offsets) - 1) // features)
     else:
         bags = torch.tensor([*itertools.accumulate(sizes)], device=offsets.device)[:-1]
     positions = torch.arange(len(weights), device=offsets.device)
-    owners = torch.bucketize(positions, offsets[bags].long(), right=True)
-    return torch.where(wanted.to(weights.device)[owners] != 0, weights, weights.detach())
+    feature_of_id = torch.bucketize(positions, offsets[bags].long(), right=True)
+    return torch.where(wanted.to(weights.device)[feature_of_id] != 0, weights, weights.detach())

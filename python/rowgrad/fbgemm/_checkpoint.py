@@ -75,7 +75,8 @@ def _with_cached_rows(weight: Tensor, entries: Entries, layout: Layout) -> Tenso
             f"{layout.label}: the checkpoint has MANAGED_CACHING tables, whose newest rows may lie "
             f"in the cache, but lacks {', '.join(missing)}"
         )
-    # It numbers the rows of all cached tables in turn, and has each feature's first or -1.
+    # FBGEMM numbers the rows of all cached tables consecutively. `numbers` says which row each
+    # place in the cache holds. `firsts` numbers each feature's row 0, or is -1 if it is not cached.
     numbers, rows, firsts = (entries[key].detach().cpu() for key in keys)
     numbers = numbers.flatten()
     if rows.dim() != 2 or len(rows) != len(numbers) or len(firsts) != len(layout.features) + 1:
@@ -87,8 +88,11 @@ def _with_cached_rows(weight: Tensor, entries: Entries, layout: Layout) -> Tenso
     pairs = zip(layout.features, firsts.tolist(), strict=False)
     for index, first in {feature.table: first for feature, first in pairs if first >= 0}.items():
         table = layout.tables[index]
-        is_its = (numbers >= first) & (numbers < first + table.rows)
-        ids, newest = numbers[is_its] - first, rows[is_its, : table.width].to(weight.dtype)
+        is_in_table = (numbers >= first) & (numbers < first + table.rows)
+        ids, newest = (
+            numbers[is_in_table] - first,
+            rows[is_in_table, : table.width].to(weight.dtype),
+        )
         if result is weight and not torch.equal(
             layout.weights.view(weight, index)[ids].cpu(), newest
         ):

@@ -29,7 +29,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(FbgemmModule):
 
     Attributes:
         weights: The flat parameter that holds all the tables.
-        weights_physical_offsets: Where each table starts in ``weights``, and then its length.
+        weights_physical_offsets: Where each table starts in ``weights``, and where the last ends.
         total_D: The sum of the features' widths, which is the width of a pooled output.
         max_D: The width of the widest table.
         output_dtype: The torch dtype of the output.

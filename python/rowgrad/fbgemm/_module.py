@@ -45,7 +45,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
             one feature.
         cache_algorithm: The :class:`CacheAlgorithm` of ``MANAGED_CACHING`` tables.
         cache_load_factor: The fraction of such a table's rows that its cache holds at first.
-        cache_sets: If it is above zero, the caches have 32 rows for each set in all instead.
+        cache_sets: If it is above zero, the caches together hold 32 times this many rows instead.
         weights_precision: The :class:`SparseType` of the tables.
         output_dtype: The :class:`SparseType` of the output.
         optimizer: The :class:`EmbOptimType` that updates the tables.
@@ -167,9 +167,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
             kind, names = self.optimizer._kind, self.optimizer._state_names
             device = _checkpoint.device_of(state_dict, prefix)
             found = _checkpoint.take(state_dict, prefix, self._layout.at_home, kind, names)
-            if not self._layout.cached:  # for `assign`
+            if not self._layout.cached:  # with assign=True these become the module's own tensors
                 found = {name: each.to(device) for name, each in found.items()}
-            # What FBGEMM does not save stays as it is. It saves the step where the update reads it.
+            # What FBGEMM does not save stays as it is. That includes the step, except for the
+            # optimizers with betas, whose checkpoints must have one.
             kept = _state_dict.extra_entries(self)
             kept["gradient_norm"] = torch.zeros(1, dtype=torch.float32, device=device)
             if "betas" not in self.optimizer.param_groups[0]:

@@ -51,7 +51,7 @@ _DECAYS = {
     WeightDecayMode.DECOUPLE: "decoupled",
 }
 _MOMENTS = ("betas", "eps", "weight_decay")
-# With the settings that each reads. Like FBGEMM, it ignores the others.
+# Each class, with the settings that it reads. As in FBGEMM, the others are ignored.
 _OPTIMIZERS: dict[OptimType, tuple[type[Optimizer], tuple[str, ...]]] = {
     OptimType.EXACT_SGD: (optim.SGD, ()),
     OptimType.EXACT_ADAGRAD: (optim.Adagrad, ("eps",)),
@@ -67,7 +67,7 @@ _OPTIMIZERS: dict[OptimType, tuple[type[Optimizer], tuple[str, ...]]] = {
     OptimType.FTRL: (optim.FTRL, ("l1", "l2", "beta")),
 }
 _READ = {
-    kind: (*names, "max_gradient", "stochastic_rounding") for kind, names in _OPTIMIZERS.values()
+    ours: (*names, "max_gradient", "stochastic_rounding") for ours, names in _OPTIMIZERS.values()
 }
 
 
@@ -118,11 +118,11 @@ def in_use(given: OptimizerArgs, optimizer: Optimizer) -> OptimizerArgs:
 
 
 def optimizer_maker(options: Options) -> Callable[[list[Tensor]], Optimizer]:
-    kind, _ = _OPTIMIZERS[pick("optimizer", options.optimizer, _OPTIMIZERS)]
+    ours, _ = _OPTIMIZERS[pick("optimizer", options.optimizer, _OPTIMIZERS)]
     settings = settings_of(given_in(options))
-    if settings["rowwise_bias_correction"] and kind is not optim.Adam:
-        raise ArgumentError(f"use_rowwise_bias_correction is for ADAM, not for {kind.__name__}")
+    if settings["rowwise_bias_correction"] and ours is not optim.Adam:
+        raise ArgumentError(f"use_rowwise_bias_correction is for ADAM, not for {ours.__name__}")
     settings.update(l1=options.ftrl_l1_reg, l2=options.ftrl_l2_reg, beta=options.ftrl_beta)
-    chosen = {name: settings[name] for name in _READ[kind]}
+    chosen = {name: settings[name] for name in _READ[ours]}
     seed = torch.initial_seed() % 2**63
-    return functools.partial(kind, lr=float(options.learning_rate), seed=seed, **chosen)
+    return functools.partial(ours, lr=float(options.learning_rate), seed=seed, **chosen)

@@ -92,10 +92,10 @@ def locations_in(specs: Sequence[Spec]) -> list[EmbeddingLocation]:
         EmbeddingLocation.MANAGED_CACHING: ComputeDevice.CUDA,
     }
     found = []
-    for index, (_, _, location, device) in enumerate(specs):
+    for index, (_, _, given, device) in enumerate(specs):
         what = f"embedding_specs[{index}]"
-        found.append(home := pick(f"the location in {what}", location, computed_on))
-        pick(f"the compute device for {home.name} in {what}", device, [computed_on[home]])
+        found.append(location := pick(f"the location in {what}", given, computed_on))
+        pick(f"the compute device for {location.name} in {what}", device, [computed_on[location]])
     return found
 
 

@@ -18,7 +18,7 @@ from ._enums import EmbeddingLocation
 from ._optimizer_args import OptimizerArgs
 from ._tables import FbgemmModule
 
-# For each module's Owner, by table, name and id.
+# The views of uncached tables that callers hold: for each module's Owner, by table, name and id().
 _views: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -34,16 +34,12 @@ class SplitTables(FlatTables, FbgemmModule):
         layout: Layout,
         make_optimizer: Callable[[list[Tensor]], Optimizer] | None,
     ) -> None:
-        specs, precision, device = (
-            options.embedding_specs,
-            options.weights_precision,
-            options.device,
-        )
+        specs, precision = options.embedding_specs, options.weights_precision
         location = _options.common_location(specs)
         dtype = _options.dtype_of("weights_precision", precision)
         output_dtype = _options.dtype_of("output_dtype", options.output_dtype)
-        device = _options.default_device(location) if device is None else torch.device(device)
-        super().__init__(layout, make_optimizer, device, dtype)
+        device = _options.default_device(location) if options.device is None else options.device
+        super().__init__(layout, make_optimizer, torch.device(device), dtype)
 
         # These keep the caller's own enums, which it may compare with others of its own.
         self.embedding_specs = list(specs)
@@ -233,7 +229,8 @@ class FusedTables(SplitTables):
 
     optimizer: Optimizer
     _given_args = OptimizerArgs()  # for a pickle from before they were kept
-    _counts_misses, _misses = False, (0, 0)
+    _counts_misses = False
+    _misses = (0, 0)  # the calls that have missed, and the rows that they fetched
 
     def __init__(self, options: _options.Options, layout: Layout) -> None:
         _options.refuse_lacking(options)
@@ -284,10 +281,7 @@ class FusedTables(SplitTables):
         self._set_settings(OptimizerArgs(**arguments._asdict()))
 
     def _set_settings(self, arguments: OptimizerArgs, **changes: Any) -> None:
-        """Changes all the settings or none.
-
-        Those that the optimizer does not read have no effect.
-        """
+        """Changes all the settings or none. Those that the optimizer lacks have no effect."""
         if arguments.use_rowwise_bias_correction != self._given_args.use_rowwise_bias_correction:
             raise ArgumentError("use_rowwise_bias_correction cannot change once a module is built")
         read, group = _optimizer_args.read_by(self.optimizer), self.optimizer.param_groups[0]
@@ -365,4 +359,5 @@ class FusedTables(SplitTables):
                 tensor.index_fill_(0, rows.to(tensor.device), 0)
 
     def _logical_tables(self) -> Sequence[int]:
+        """Returns the table that each value of `logical_table_ids` stands for."""
         return self.feature_table_map

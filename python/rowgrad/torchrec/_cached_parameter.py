@@ -8,7 +8,8 @@ from torchrec.distributed.composable.table_batched_embedding_slice import TableB
 
 from ._tables import ShardTables
 
-# A training loop may ask for these in every step. Of the attributes, only a few give values.
+# These read no values, and a training loop may call them in every step. `__get__` stands for every
+# attribute, of which only those in _VIEWS give values.
 _WITHOUT_VALUES = frozenset(
     "__get__ __set__ __len__ dim element_size get_device is_complex is_contiguous "
     "is_floating_point ndimension nelement numel requires_grad_ size stride".split()
@@ -35,7 +36,7 @@ class CachedParameter(TableBatchedEmbeddingSlice):
 
     @property
     def data(self) -> Tensor:
-        """A live view, since nothing would count the writes to a watched one through `.data`."""
+        """A view that every step keeps up to date, since a write through `.data` goes unnoticed."""
         assert self._tables is not None and self._tables._homes is not None
         whole = self._tables._homes.view(None, "weight", None, "live", on_device=True)
         return whole[self._start_offset : self._end_offset].view(self.shape)

@@ -1,7 +1,7 @@
 """The state dict entries of tables in host memory, which follow the training as plain ones do.
 
-TorchRec hands out the same sharded tensors every time, and keeps them for ever. New ones tell the
-tables for how long a user has them.
+That is slow, so it should last only while a user holds an entry. TorchRec hands out the same
+sharded tensors every time and never frees them, so each state dict gets new ones instead.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""What TorchRec calls a compute kernel. With a pooling of NONE, these serve sequences too."""
+"""What TorchRec calls a compute kernel: the module that looks up a rank's shards of some tables.
+
+With a pooling of NONE, these serve sequences too.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +22,7 @@ from ..fbgemm._split_tables import SplitTables
 from . import _ids
 from ._cached_parameter import CachedParameter
 from ._optimizer import FusedOptimizer, optimizers_by_table
-from ._tables import Kind, ShardTables, is_dense, make_tables, skips_bad_ids
+from ._tables import ShardTables, TablesClass, is_dense, make_tables, skips_bad_ids
 
 
 def make_kernel(
@@ -34,8 +37,8 @@ def make_kernel(
     if is_dense(config) and device.type == "meta":
         # As in TorchRec: DistributedDataParallel wraps it at once, and needs real weights.
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind = _DenseKernel if is_dense(config) else _FusedKernel
-    return kind(config, group, device, sharding_type, senders_check and device.type == "cuda")
+    make = _DenseKernel if is_dense(config) else _FusedKernel
+    return make(config, group, device, sharding_type, senders_check and device.type == "cuda")
 
 
 class _UnlessRewritten(torch.autograd.Function):
@@ -54,6 +57,11 @@ class _UnlessRewritten(torch.autograd.Function):
 
 
 class _Kernel(BaseBatchedEmbeddingBag):
+    """The base of our kernels.
+
+    With `skips` the tables leave bad ids out, since the rank that sent those has reported them.
+    """
+
     def __init__(
         self,
         config: GroupedEmbeddingConfig,
@@ -61,11 +69,12 @@ class _Kernel(BaseBatchedEmbeddingBag):
         device: torch.device,
         sharding_type: ShardingType | None,
         skips: bool,
-        kind: Kind = ShardTables,
+        tables_class: TablesClass = ShardTables,
     ) -> None:
         super().__init__(config, group, device, sharding_type)
-        self._emb_module = make_tables(config, self._pooling, device, skips, kind)
-        # Until a sender is seen to check. Managed collisions send the ids themselves.
+        self._emb_module = make_tables(config, self._pooling, device, skips, tables_class)
+        # It checks the ids itself until `trust_senders` is called. Behind managed collisions that
+        # never happens, since they send the ids without our checks.
         self._own_limits = [
             (shard.local_rows, shard.name)
             for shard in config.embedding_tables
@@ -117,11 +126,13 @@ class _Kernel(BaseBatchedEmbeddingBag):
         for table, start in zip(layout.tables, layout.weights.offsets, strict=True):
             end = start + table.rows * table.width
             spans[table.name] = starts.setdefault(table.name, start), end, -1, table.width
-        kind = CachedParameter if self._emb_module._layout.cached else TableBatchedEmbeddingSlice
-        return {name: kind(flat, *span) for name, span in spans.items()}
+        make = CachedParameter if self._emb_module._layout.cached else TableBatchedEmbeddingSlice
+        return {name: make(flat, *span) for name, span in spans.items()}
 
 
 class _FusedKernel(_Kernel, FusedOptimizerModule):
+    """Tables that their own optimizer updates during backward."""
+
     _emb_module: ShardTables
 
     def __init__(self, *arguments: Any) -> None:
@@ -130,7 +141,8 @@ class _FusedKernel(_Kernel, FusedOptimizerModule):
         self._optim = FusedOptimizer(
             self._config, tables, self._pg, range(len(tables.embedding_specs))
         )
-        # Autograd counts the writes to `data` apart from the weight's, and so from our updates.
+        # `data` has a version counter of its own, so the witness sees writes to the tables'
+        # parameters, and not our updates of the weight.
         flat = tables.weight.data if tables._homes is None else tables.weights_uvm
         self._witness = flat[:0]
         self._param_per_table = self._slices_of(flat)
@@ -162,6 +174,8 @@ class _FusedKernel(_Kernel, FusedOptimizerModule):
 
 
 class _DenseKernel(_Kernel):
+    """Data-parallel tables, which get an ordinary gradient."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._param_per_table = self._slices_of(self._emb_module.weight)

@@ -32,8 +32,11 @@ def overlapping(shard: int, shards: int, others: int) -> range:
 
 
 class KeyDist(RwSparseFeaturesDist):
-    """TorchRec divides ids among the ranks by their size. So it is shown each key's rank, as an id
-    in a table with a row on each, and the keys are put back afterwards."""
+    """TorchRec's row-wise distribution, for features of which some have keys.
+
+    TorchRec gives each rank a range of ids. So it is shown each key's rank, as an id in a table
+    with one row on each rank, and the keys are put back afterwards.
+    """
 
     def __init__(
         self, sharding: BaseRwEmbeddingSharding, keyed: Collection[str], is_sequence: bool

@@ -133,7 +133,7 @@ def _taken_from(
             shape += value.shape[1:]
         return require_entry(f"{name}.{source.name}.{field}", value, shape, is_float).cpu()
 
-    def own(keys: Tensor) -> Tensor:
+    def is_for_shard(keys: Tensor) -> Tensor:
         if len(strays := keys[shard_of(keys, source.shards) != source.number]):
             raise ArgumentError(
                 f"table '{name}': the checkpoint's shard {source.name} has the key "
@@ -142,12 +142,13 @@ def _taken_from(
         return shard_of(keys, shard.shards) == shard.number
 
     keys, candidates = checked("keys", None), checked("candidates", 3, None)
-    is_own = own(keys)
+    is_own = is_for_shard(keys)
     kept = {field: checked(field, len(keys))[is_own] for field in listed}
-    kept["candidates"] = candidates[:, own(candidates[0])]
+    kept["candidates"] = candidates[:, is_for_shard(candidates[0])]
     kept["counts"] = checked("counts", len(Counts._fields)).clone()
     if source.number * shard.shards // source.shards != shard.number:
-        kept["counts"][1:] = 0  # one shard inherits them, so their sum over the ranks holds
+        # Only one shard inherits the counts after the clock, so their sum over the ranks holds.
+        kept["counts"][1:] = 0
     return kept | {field: checked(field) for field in ("seed", "most_ids")}
 
 

@@ -29,7 +29,9 @@ from ._tables import ShardTables
 
 
 class KeyedTables(ShardTables):
-    # With one, each bag's sum is divided by the number of its keys that have a row on any rank.
+    """One rank's shards of keyed tables."""
+
+    # If it is set, each bag's sum is divided by the number of its keys that have a row on any rank.
     mean_group: dist.ProcessGroup | None = None
 
     def __init__(
@@ -80,8 +82,8 @@ class KeyedKernel(_Kernel, FusedOptimizerModule):
         sharding_type: ShardingType | None,
         configs: Mapping[str, KeyedConfig],
     ) -> None:
-        device, kind = device or torch.device("cpu"), functools.partial(KeyedTables, configs)
-        super().__init__(config, group, device, sharding_type, False, kind)
+        device, make = device or torch.device("cpu"), functools.partial(KeyedTables, configs)
+        super().__init__(config, group, device, sharding_type, False, make)
         tables, self._is_trusting = self._emb_module, False
         if sharding_type is ShardingType.ROW_WISE and config.pooling is PoolingType.MEAN:
             tables.mean_group = group

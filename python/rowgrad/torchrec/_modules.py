@@ -23,7 +23,8 @@ from ._keyed_module import WithKeyedTables
 from ._lookups import PooledLookup, SequenceLookup
 from ._tables import is_dense, make_tables, skips_bad_ids, split_by_memory
 
-# With what a kernel is told of each: it must then sum, and TorchRec divides for a mean.
+# The shardings that split a table's rows, each with the type that its kernels are told. Such a
+# kernel only sums, and a mean is taken once the ranks' sums have been added.
 _SPLIT_BY_ROWS = {
     ShardingType.ROW_WISE.value: ShardingType.ROW_WISE,
     ShardingType.TABLE_ROW_WISE.value: ShardingType.TABLE_ROW_WISE,
@@ -46,7 +47,7 @@ def _warn_of_unfused(configs: Iterable[GroupedEmbeddingConfig]) -> None:
         )
 
 
-def _finished(ctx: Any, awaitable: Any) -> Any:
+def _without_padding(ctx: Any, awaitable: Any) -> Any:
     # A module that wraps this one may have distributed the input itself.
     if getattr(ctx, "is_padded", False):
         awaitable.callbacks.append(_repairs.unpadded)
@@ -84,7 +85,7 @@ class _ShardedModule(WithKeyedTables):
         super().__init__(*arguments, **options)
         self.register_state_dict_post_hook(_make_shards_live)  # type: ignore[attr-defined]
 
-    def _plan_checks(self, dedups: bool) -> None:
+    def _choose_checks(self, dedups: bool) -> None:
         """If TorchRec renumbers any ids, all are checked before they are sent."""
         pairs = [*self._shardings()]
         split = _shards_in(sharding for kind, sharding in pairs if kind in _SPLIT_BY_ROWS)
@@ -93,14 +94,14 @@ class _ShardedModule(WithKeyedTables):
         self._uneven_cut = _ids.uneven_cut(split)
         self._wary_kernels = []
 
-    def _add_lookup(self, sharding: EmbeddingSharding, kind: type, **options: Any) -> None:
-        everyones = _groups_in(sharding)
+    def _add_lookup(self, sharding: EmbeddingSharding, lookup_class: type, **options: Any) -> None:
+        of_all_ranks = _groups_in(sharding)
         # What one rank would refuse, all do, so that none is left waiting for it.
-        for config in split_by_memory(everyones):
+        for config in split_by_memory(of_all_ranks):
             make_tables(config, pooling_type_to_pooling_mode(config.pooling), torch.device("meta"))
-        _warn_of_unfused(everyones)
+        _warn_of_unfused(of_all_ranks)
         own = split_by_memory(sharding._grouped_embedding_configs_per_rank[self._env.rank])
-        lookup = kind(
+        lookup = lookup_class(
             own,
             pg=self._env.process_group,
             device=self._device,
@@ -111,13 +112,15 @@ class _ShardedModule(WithKeyedTables):
         )
         self._wary_kernels += lookup._emb_modules
         # A rank with no table sends this, and sizes by it what it receives.
-        precision = (everyones[0].fused_params or {}).get("output_dtype", SparseType.FP32)
+        precision = (of_all_ranks[0].fused_params or {}).get("output_dtype", SparseType.FP32)
         dtype = _options.dtype_of("output_dtype", precision)
         lookup._dummy_embs_tensor = lookup._dummy_embs_tensor.detach().to(dtype).requires_grad_()
         self._lookups.append(lookup)
 
     def _prepared(self, ctx: Any, features: Any) -> Any:
-        # Not at construction: managed collisions send the ids themselves, and may cut unevenly.
+        """Checks a batch before its ids are sent, and pads an empty one."""
+        # The constructor cannot raise this, since managed collisions send the ids themselves and
+        # may cut unevenly.
         if self._uneven_cut:
             raise ArgumentError(self._uneven_cut)
         if not torch.compiler.is_compiling():
@@ -132,10 +135,10 @@ class _ShardedModule(WithKeyedTables):
         return features
 
     def output_dist(self, ctx: Any, output: Any) -> Any:
-        return _finished(ctx, super().output_dist(ctx, output))  # type: ignore[misc]
+        return _without_padding(ctx, super().output_dist(ctx, output))  # type: ignore[misc]
 
     def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
-        return _finished(ctx, super().compute_and_output_dist(ctx, input))  # type: ignore[misc]
+        return _without_padding(ctx, super().compute_and_output_dist(ctx, input))  # type: ignore[misc]
 
     def reset_parameters(self) -> None:
         for lookup in self._lookups:
@@ -170,7 +173,7 @@ class ShardedEmbeddingBagCollection(_ShardedModule, embeddingbag.ShardedEmbeddin
         return zip(self._sharding_types, self._embedding_shardings, strict=True)
 
     def _create_lookups(self) -> None:
-        self._plan_checks(dedups=False)
+        self._choose_checks(dedups=False)
         for kind, sharding in self._shardings():
             self._add_lookup(
                 sharding,
@@ -206,7 +209,7 @@ class ShardedEmbeddingCollection(_ShardedModule, embedding.ShardedEmbeddingColle
             raise ArgumentError(
                 f"use_index_dedup is set, but it would renumber the keys of {[*self._keyed]}"
             )
-        self._plan_checks(self._use_index_dedup)
+        self._choose_checks(self._use_index_dedup)
         for sharding in self._sharding_type_to_sharding.values():
             self._add_lookup(sharding, SequenceLookup)
 

@@ -48,8 +48,11 @@ def _require_support(
 
 
 class _Parameters(dict[str, torch.nn.Parameter]):
-    """The planner asks a sharder what it offers without naming a table, but does so as it goes
-    through these items. So they tell the sharder when a keyed table's turn has come."""
+    """The tables' weights, which tell the sharder when the planner has come to a keyed table.
+
+    The planner asks a sharder what it offers without naming a table, but does so as it goes through
+    these items.
+    """
 
     def __init__(self, every: Mapping[str, Any], keyed: Iterable[str], sharder: "_Sharder") -> None:
         super().__init__(every)

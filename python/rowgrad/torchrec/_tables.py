@@ -31,7 +31,7 @@ from ..fbgemm import (
 )
 from ..fbgemm._split_tables import FusedTables, SplitTables
 
-_HOMES = {
+_LOCATIONS = {
     "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU),
     "meta": (EmbeddingLocation.HOST, ComputeDevice.CPU),
     "cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA),
@@ -60,7 +60,7 @@ class ShardTables(FusedTables):
         return range(len(self.embedding_specs))
 
 
-Kind = Callable[[_options.Options, Layout], ShardTables]
+TablesClass = Callable[[_options.Options, Layout], ShardTables]
 
 
 class DenseTables(SplitTables):
@@ -100,26 +100,27 @@ def make_tables(
     pooling: Enum,
     device: torch.device,
     skips: bool = False,
-    kind: Kind = ShardTables,
+    tables_class: TablesClass = ShardTables,
 ) -> SplitTables:
-    """Builds a group's tables.
-
-    With `skips` they leave bad ids out, as something else reports them.
-    """
+    """Builds a group's tables. With `skips` they leave bad ids out, for another to report."""
     try:
-        return _make_tables(config, pooling, device, skips, kind)
+        return _make_tables(config, pooling, device, skips, tables_class)
     except ArgumentError as error:
         raise ArgumentError(f"table '{config.embedding_tables[0].name}': {error}") from None
 
 
 def _make_tables(
-    config: GroupedEmbeddingConfig, pooling: Enum, device: torch.device, skips: bool, kind: Kind
+    config: GroupedEmbeddingConfig,
+    pooling: Enum,
+    device: torch.device,
+    skips: bool,
+    tables_class: TablesClass,
 ) -> SplitTables:
-    if device.type not in _HOMES:
-        raise ArgumentError(f"the device is {device}, but must be one of {', '.join(_HOMES)}")
+    if device.type not in _LOCATIONS:
+        raise ArgumentError(f"the device is {device}, but must be one of {', '.join(_LOCATIONS)}")
     shards = config.embedding_tables
     described = {
-        "embedding_specs": [(s.local_rows, s.local_cols, *_home_of(s, device)) for s in shards],
+        "embedding_specs": [(s.local_rows, s.local_cols, *_location_of(s, device)) for s in shards],
         "feature_table_map": [i for i, s in enumerate(shards) for _ in s.feature_names],
         "pooling_mode": pooling,
         "weights_precision": data_type_to_sparse_type(config.data_type),
@@ -139,9 +140,9 @@ def _make_tables(
         layout = layout.replace(bad_ids="skip")
     if is_dense(config):
         return DenseTables(options, layout)
-    # The planner has counted each table's own. The group's is their mean.
+    # The planner has counted on each table's own load factor, where the group has only their mean.
     load_factors = [(_DEFAULTS | (s.fused_params or {}))["cache_load_factor"] for s in shards]
-    tables = kind(options, _caches.with_caches(layout, options, load_factors))
+    tables = tables_class(options, _caches.with_caches(layout, options, load_factors))
     read = _optimizer_args.read_by(tables.optimizer)
     _refuse_unread(given, read, type(tables.optimizer).__name__)
     # Each rank seeds torch in its own way, but the shards of a table must round alike.
@@ -149,10 +150,10 @@ def _make_tables(
     return tables
 
 
-def _home_of(shard: ShardedEmbeddingTable, device: torch.device) -> tuple[Enum, Enum]:
+def _location_of(shard: ShardedEmbeddingTable, device: torch.device) -> tuple[Enum, Enum]:
     if (location := _IN_HOST_MEMORY.get(shard.compute_kernel)) is not None:
         return location, ComputeDevice.CUDA
-    return _HOMES[device.type]
+    return _LOCATIONS[device.type]
 
 
 def _place_of(shard: ShardedEmbeddingTable) -> tuple[int, int, int, int]:
