@@ -40,7 +40,8 @@ add_library(
   behaviour/extreme_test.cpp behaviour/lookup_test.cpp behaviour/map_bits_test.cpp
   behaviour/map_contents_test.cpp behaviour/map_oracle_test.cpp behaviour/map_test.cpp
   behaviour/oracle_test.cpp behaviour/order_test.cpp behaviour/pinned_test.cpp
-  behaviour/rounding_test.cpp behaviour/sequence_test.cpp behaviour/training_test.cpp)
+  behaviour/rounding_test.cpp behaviour/sequence_test.cpp behaviour/training_test.cpp
+  behaviour/workspace_test.cpp)
 target_link_libraries(rowgrad_behaviour_objects PUBLIC rowgrad_test_support)
 rowgrad_test_options(rowgrad_behaviour_objects)
 

@@ -60,6 +60,9 @@ inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batc
                  dispatch.backend().least_workspace_size(dispatch.call, plan.size), 1,
                  "the workspace", " bytes");
   plan.workspace = workspace;
+  for (size_t index = 0; index < static_cast<size_t>(batches.size()); ++index) {
+    dispatch.outside(plan, plan.batches[index], plan.shapes[index]);
+  }
   plan.backend = dispatch.choice.kernel->backend;
   plan.fingerprint = dispatch.layout().fingerprint;
   plan.serial = next_plan_serial();
@@ -69,7 +72,8 @@ inline void describe_plan(const Dispatch& dispatch, const OneOrMore<Batch>& batc
 }  // namespace detail
 
 /// Returns the bytes of workspace that serve any plan() or map_keys() within the capacity. A
-/// workspace lies in the back end's memory, and needs no alignment and no clearing.
+/// workspace lies in the back end's memory, and needs no alignment and no clearing. It must not
+/// overlap any other array of a call.
 inline int64_t workspace_size(const Context& context, const Tables& tables,
                               const Capacity& capacity) {
   const detail::Dispatch dispatch("workspace_size", context, tables);
@@ -122,6 +126,7 @@ inline void update(const Context& context, const Tables& tables, const Storage& 
                    const Plan& plan, const OneOrMore<Input>& gradients, const Step& step = {}) {
   const detail::Dispatch dispatch("update", context, tables);
   dispatch.step(storage, step);
+  dispatch.outside(detail::data_of(plan), storage);
   dispatch.backend().update(dispatch.call,
                             dispatch.reduction(detail::data_of(plan), gradients, step.scaling),
                             storage, step);
@@ -135,6 +140,7 @@ inline void backward(const Context& context, const Tables& tables, const Storage
   detail::PlanData plan;
   detail::describe_plan(dispatch, batches, workspace, plan);
   dispatch.step(storage, step);
+  dispatch.outside(plan, storage);
   const detail::Reduction reduction = dispatch.reduction(plan, gradients, step.scaling);
   dispatch.backend().plan(dispatch.call, plan);
   dispatch.backend().update(dispatch.call, reduction, storage, step);
@@ -149,6 +155,7 @@ inline void dense_gradient(const Context& context, const Tables& tables, const P
                            const Scaling& scaling = {}) {
   const detail::Dispatch dispatch("dense_gradient", context, tables);
   dispatch.weights(dense, "the dense gradient");
+  dispatch.outside(detail::data_of(plan), dense.data, 0, "the dense gradient");
   dispatch.backend().dense_gradient(
       dispatch.call, dispatch.reduction(detail::data_of(plan), gradients, scaling), dense.data);
 }
@@ -162,8 +169,12 @@ inline void sparse_gradient(const Context& context, const Tables& tables, const 
   dispatch.array(result.rows, plan.max_rows(), "rows");
   dispatch.array(result.table_starts, dispatch.layout().view.table_count + 1, "table_starts");
   SparseGradient filled_in = result;
-  filled_in.values =
-      dispatch.rows(result.values, {plan.max_rows(), tables.max_width(), false}, "values");
+  const detail::Shape shape{plan.max_rows(), tables.max_width(), false};
+  filled_in.values = dispatch.rows(result.values, shape, "values");
+  dispatch.outside(reduction.plan, filled_in.values, shape, "values");
+  dispatch.outside(reduction.plan, {"rows", result.rows.data, 0, plan.max_rows() * 8});
+  dispatch.outside(reduction.plan, {"table_starts", result.table_starts.data, 0,
+                                    (dispatch.layout().view.table_count + int64_t{1}) * 8});
   dispatch.backend().sparse_gradient(dispatch.call, reduction, filled_in);
 }
 

@@ -8,6 +8,7 @@
 
 #include "rowgrad/batch.hpp"
 #include "rowgrad/detail/backend.hpp"
+#include "rowgrad/detail/extent.hpp"
 #include "rowgrad/detail/names.hpp"
 #include "rowgrad/detail/select.hpp"
 #include "rowgrad/limits.hpp"
@@ -190,6 +191,7 @@ class Dispatch {
       require(gradient.dtype == gradients[0].dtype, "gradient ", index, " is ",
               name_of(gradient.dtype), ", but gradient 0 is ", name_of(gradients[0].dtype));
       result.gradients[index] = rows(gradient, plan.shapes[index], "the gradient");
+      outside(plan, result.gradients[index], plan.shapes[index], "the gradient");
     }
     return result;
   }
@@ -244,6 +246,43 @@ class Dispatch {
     apart(home_extents(home), std::array{written[0], written[1], read[0], read[1]});
   }
 
+  // The backward calls write a plan's workspace, so none of their arrays may have a byte in it.
+  void outside(const PlanData& plan, const Extent& other) const {
+    require_outside(!workspace_of(plan).overlaps(other), other.name);
+  }
+
+  template <class Void>
+  void outside(const PlanData& plan, const Values<Void>& values, const Shape& shape,
+               const char* what) const {
+    require_outside(
+        !workspace_of(plan).touches_rows(values.data, {0, values.row_stride}, shape.rows,
+                                         shape.width, size_of(values.dtype)),
+        what);
+  }
+
+  void outside(const PlanData& plan, const BatchView& given, const Shape& output) const {
+    outside(plan, {"the ids", given.ids, 0, given.id_count * int64_t{given.ids_are_int64 ? 8 : 4}});
+    outside(plan, {"the offsets", given.offsets, 0,
+                   (given.bag_count + int64_t{1}) * (given.offsets_are_int64 ? 8 : 4)});
+    if (given.sample_weights != nullptr) {
+      outside(plan, {"sample_weights", given.sample_weights, 0, given.id_count * int64_t{4}});
+    }
+    if (given.winners != nullptr) {
+      outside(plan, {"winners", given.winners, 0, output.rows * output.width * 4});
+    }
+  }
+
+  void outside(const PlanData& plan, const void* tables, size_t buffer, const char* what) const {
+    require_outside(!touches_tables(workspace_of(plan), layout(), tables, buffer), what);
+  }
+
+  void outside(const PlanData& plan, const Storage& given) const {
+    for (size_t buffer = 0; buffer < row_buffers; ++buffer) {
+      outside(plan, buffer_in(given, static_cast<int>(buffer)), buffer, storage_names[buffer]);
+    }
+    outside(plan, {"map", given.map.data, 0, layout().map_bytes});
+  }
+
   // For `grow`, whose target has another layout.
   void apart_from_target(const Storage& own, const Layout& other_layout,
                          const Storage& other) const {
@@ -278,42 +317,14 @@ class Dispatch {
   }
 
  private:
-  // The bytes of a buffer that a call uses.
-  struct Extent {
-    const char* name;
-    intptr_t begin;
-    intptr_t end;
-
-    Extent(const char* what, const void* base, int64_t first, int64_t last)
-        : name(what),
-          begin(reinterpret_cast<intptr_t>(base) + first),
-          end(reinterpret_cast<intptr_t>(base) + last) {}
-
-    Extent(const char* what, const Indices& values)
-        : Extent(what, values.data, 0, values.size * (values.is_int64 ? 8 : 4)) {}
-
-    bool overlaps(const Extent& other) const {
-      return std::max(begin, other.begin) < std::min(end, other.end);
-    }
-  };
-  using Extents = std::array<Extent, row_buffers + 1>;  // the last is the map
-  using Names = std::array<const char*, row_buffers>;
-
-  static constexpr Names storage_names{"weights", "state1", "state2", "state3"};
-  static constexpr Names home_names{"the home's weights", "the home's state1", "the home's state2",
-                                    "the home's state3"};
-
-  static Extents extents_of(const Storage& given, const UsedBytes& used, const Names& names,
-                            int64_t map_bytes) {
-    const auto rows = [&](size_t buffer) {
-      return Extent(names[buffer], buffer_in(given, static_cast<int>(buffer)), used.begin[buffer],
-                    used.end[buffer]);
-    };
-    return {rows(0), rows(1), rows(2), rows(3), Extent("map", given.map.data, 0, map_bytes)};
+  static Extent workspace_of(const PlanData& plan) {
+    return {"the workspace", plan.workspace.data, 0, plan.workspace.size};
   }
-  static Extents extents_of(const Storage& given, const Layout& laid) {
-    return extents_of(given, laid.used, storage_names, laid.map_bytes);
+
+  void require_outside(bool is_outside, const char* what) const {
+    require(is_outside, "the workspace and ", what, " overlap");
   }
+
   Extents home_extents(const Storage& home) const {
     return extents_of(home, layout().used_at_home, home_names, 0);
   }
@@ -337,7 +348,7 @@ class Dispatch {
     }
   }
 
-  void states(const Storage& given, const UsedBytes& used, const Names& names) const {
+  void states(const Storage& given, const UsedBytes& used, const BufferNames& names) const {
     array(given.state1, used.end[1] / 4, names[1]);
     array(given.state2, used.end[2] / 4, names[2]);
     array(given.state3, used.end[3] / 4, names[3]);
