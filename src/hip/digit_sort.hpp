@@ -19,9 +19,9 @@
 namespace rowgrad::detail::ROWGRAD_GPU {
 
 inline constexpr int digit_bits = 8, digits = 1 << digit_bits;
-// Counts are also summed for each team of 32 blocks. So a block finds its place from at most 64
-// rows of counts: those of all teams, and those of the blocks before it in its own.
-inline constexpr uint32_t team_size = 32, most_sort_blocks = team_size * team_size;
+// Counts are also summed for each band of 32 blocks. So a block finds its place from at most 64
+// rows of counts: those of all bands, and those of the blocks before it in its own.
+inline constexpr uint32_t band_size = 32, most_sort_blocks = band_size * band_size;
 
 template <class SortKey>
 struct SortPass {
@@ -32,7 +32,7 @@ struct SortPass {
 
   Array<SortKey> sort_key_arrays[2];  // from, to
   Array<uint32_t> payload_arrays[2];
-  Array<uint32_t> block_counts, team_counts;  // a row of `digits` for each
+  Array<uint32_t> block_counts, band_counts;  // a row of `digits` for each
   uint32_t chunk_size;                        // a multiple of turn_size
   uint32_t shift, mask;
 
@@ -96,7 +96,7 @@ struct CountDigits : SortPass<SortKey> {
     unrolled<copies>([&](int copy) { sum += read(shared.counts + own * copies + copy); });
     const uint32_t block = block_index();
     this->block_counts.set(block * digits + own, sum);
-    atomic_add(this->team_counts.at(block / team_size * digits + own), sum);
+    atomic_add(this->band_counts.at(block / band_size * digits + own), sum);
   }
 };
 
@@ -144,20 +144,20 @@ struct MoveByDigit : SortPass<SortKey> {
     constexpr uint32_t row_threads = digits / 4;
     constexpr uint32_t parts = threads / row_threads;
     const uint32_t own = thread_index(), part = own / row_threads, column = own % row_threads * 4;
-    const uint32_t block = block_index(), team = block / team_size;
-    const auto teams = static_cast<uint32_t>(this->team_counts.size / digits);
+    const uint32_t block = block_index(), band = block / band_size;
+    const auto bands = static_cast<uint32_t>(this->band_counts.size / digits);
     uint32_t all[4]{}, earlier[4]{};
     ROWGRAD_NO_UNROLL
-    for (uint32_t first = part; first < team_size; first += 4 * parts) {
+    for (uint32_t first = part; first < band_size; first += 4 * parts) {
       unrolled<4>([&](int k) {
-        const uint32_t row = first + k * parts, mate = team * team_size + row;
-        const auto of_team =
-            load_if<16>(row < teams, this->team_counts.data + row * digits + column);
+        const uint32_t row = first + k * parts, mate = band * band_size + row;
+        const auto of_band =
+            load_if<16>(row < bands, this->band_counts.data + row * digits + column);
         const auto of_mate =
             load_if<16>(mate < block, this->block_counts.data + mate * digits + column);
         unrolled<4>([&](int j) {
-          all[j] += of_team.words[j];
-          earlier[j] += of_mate.words[j] + (row < team ? of_team.words[j] : 0);
+          all[j] += of_band.words[j];
+          earlier[j] += of_mate.words[j] + (row < band ? of_band.words[j] : 0);
         });
       });
     }
@@ -260,24 +260,24 @@ class DigitSort {
         passes_(divide_up(job.bits, digit_bits)),
         chunk_size_(divide_up<int64_t>(job.count, block_limit * turn_size) * turn_size),
         blocks_(divide_up<int64_t>(job.count, chunk_size_)),
-        team_words_(divide_up<int64_t>(blocks_, team_size) * digits) {}
+        band_words_(divide_up<int64_t>(blocks_, band_size) * digits) {}
 
-  int64_t scratch_bytes() const { return 4 * (passes_ * team_words_ + blocks_ * digits); }
+  int64_t scratch_bytes() const { return 4 * (passes_ * band_words_ + blocks_ * digits); }
 
   // `queue` has a Stream's `zero` and `launch`.
   template <class Queue>
   void run(Queue& queue, void* scratch) const {
     auto* const words = static_cast<uint32_t*>(scratch);
     const int64_t count = job_.count;
-    queue.zero(words, 4 * (passes_ * team_words_));
+    queue.zero(words, 4 * (passes_ * band_words_));
     for (int number = 0, shift = 0; number < passes_; ++number) {
       // With digits of equal width, the most sort keys go to the same place together.
       const int width = divide_up(job_.bits - shift, passes_ - number), from = number % 2;
       const SortPass<SortKey> pass{
           {{job_.sort_keys[from], count}, {job_.sort_keys[1 - from], count}},
           {{job_.payloads[from], count}, {job_.payloads[1 - from], count}},
-          {words + passes_ * team_words_, blocks_ * digits},
-          {words + number * team_words_, team_words_},
+          {words + passes_ * band_words_, blocks_ * digits},
+          {words + number * band_words_, band_words_},
           static_cast<uint32_t>(chunk_size_),
           static_cast<uint32_t>(shift),
           (1u << width) - 1};
@@ -293,7 +293,7 @@ class DigitSort {
 
   gpu::SortJob<SortKey>& job_;
   int passes_;
-  int64_t chunk_size_, blocks_, team_words_;
+  int64_t chunk_size_, blocks_, band_words_;
 };
 
 }  // namespace rowgrad::detail::ROWGRAD_GPU
