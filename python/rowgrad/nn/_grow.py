@@ -70,10 +70,10 @@ def _grow_drop_in(module: DropIn, rows: int, others: list[torch.optim.Optimizer]
     require_no_fewer(table_name(module), len(weight), rows)
     if rows == len(weight):
         return
+    _require_no_ddp(label, weight)
     change = Enlargement(label, weight.shape, torch.Size([rows, *weight.shape[1:]]))
     values = allocate(change.after, weight.dtype, weight.device)
     values[len(weight) :].normal_()
-    _require_no_ddp(label, weight)
     replace = _prepared(weight, values, change, others)
     with Uninterrupted():
         replace()
@@ -108,10 +108,10 @@ def _grow_tables(
                 f"{smaller.label}: a gradient is waiting for its step; grow the table after step() "
                 "or zero_grad()"
             )
+        _require_no_ddp(change.label, weight)
         files = module._files
         zeros = None if files is None else stack.enter_context(files.growing(module, larger))
         values = _new_values(weight, smaller, larger, zeros)
-        _require_no_ddp(change.label, weight)
         replace = _prepared(weight, values, change, others)
         owner.tables.flush()
         with Uninterrupted():
