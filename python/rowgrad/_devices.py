@@ -121,6 +121,13 @@ class LazyCopy:
         )
 
     def __del__(self) -> None:
+        if _torch_private.count_dispatch_modes():  # the collector may come while torch is tracing
+            with _torch_private.without_dispatch_modes():
+                self._stop_sharing()
+        else:
+            self._stop_sharing()
+
+    def _stop_sharing(self) -> None:
         # Torch cannot resize what is marked as shared. Asking for the address ends that.
         if hasattr(self, "tensor"):
             self.tensor.data = self.tensor.new_empty(0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._errors import ArgumentError
+from ._torch_private import increment_versions
 
 # The attribute by which a weight holds its Owner. On the norm it is a weak reference.
 OWNER = "_rowgrad_owner"
@@ -18,6 +19,23 @@ own_gradient: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: i
 # `.data` as torch has it, whose writes autograd does not count.
 values_of: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
 set_values: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class CountsDataWrites(Tensor):
+    """Makes a tensor's version count the writes through `.data` too, so that a guard sees them."""
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.detach(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        earlier = values_of(self)
+        set_values(self, values)
+        # A move or a cast assigns it too, but writes no new values.
+        if values.device == earlier.device and not (values.is_meta or self.is_inference()):
+            if not torch.equal(values, earlier.to(values.dtype)):
+                increment_versions([self])
 
 
 def set_own_gradient(tensor: Tensor, value: Tensor | None) -> None:

@@ -92,7 +92,7 @@ def is_recorded() -> bool:
     return is_exporting() or is_jit_tracing() or any(mode is not None for mode in modes)
 
 
-# Hides the work that only a selective checkpoint's first pass does.
+# Hides work that must not be recorded, such as what only a selective checkpoint's first pass does.
 without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 
 
@@ -212,6 +212,8 @@ set_coalesced = Tensor._coalesced_
 
 # Gives __torch_dispatch__ the operators, and not the Python functions above them.
 no_torch_function = torch._C._disabled_torch_function_impl
+# Lets a __torch_function__ call its function, in a way that torch.compile can follow.
+without_torch_functions = torch._C.DisableTorchFunctionSubclass
 # These walk an operator's nested arguments.
 map_only = _pytree.tree_map_only
 leaves_of = _pytree.tree_leaves
@@ -294,6 +296,11 @@ def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
 
 _CLIPPING, _SCALING = "torch.nn.utils.clip_grad", "torch.amp.grad_scaler"
 _CHECKPOINTING = "torch.utils.checkpoint"
+# These only pass on a call that reads a tensor.
+_PASSING_ON = {
+    *("torch._tensor", "torch.functional", "torch.overrides"),
+    *("rowgrad._gradient._grad_attributes", "rowgrad._gradient._norm_values"),
+}
 
 
 def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -312,6 +319,14 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
 
 def is_called_by_torch() -> bool:
     return next(_callers(), ("", None))[0].startswith("torch.")
+
+
+def is_read_by_user() -> bool:
+    """Whether neither torch nor rowgrad is the caller that reads gradient_norm's value."""
+    for frame in _frames_from(sys._getframe(1)):
+        if (module := frame.f_globals.get("__name__", "")) not in _PASSING_ON:
+            return not module.startswith(("torch.", "rowgrad."))
+    return False
 
 
 def is_clipped_without(other: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import rowgrad
 from rowgrad import optim
 from rowgrad._cached import _homes
+from rowgrad.nn import KeyedTable
 from test_cached import (
     ADAGRAD,
     assert_alike,
@@ -162,23 +163,42 @@ def test_a_clamp_or_an_average_of_the_parameters_is_not_ignored():
             look_up(each, 0)
 
 
-@pytest.mark.parametrize("is_own", [False, True])
-def test_a_write_through_the_weights_data_is_not_ignored(is_own):
-    module = build(1, optimizer=ADAGRAD) if is_own else build(1)
-    optimizer = None if is_own else ADAGRAD(module.parameters(), lr=0.1)
-    train(module, [0], optimizer).weight.data.mul_(0.5)
-    with pytest.raises(rowgrad.ArgumentError, match="holds only the caches"):
+FLAT_WRITES = {
+    "detached": lambda flat: flat.detach().mul_(0.5),
+    "data": lambda flat: flat.data.mul_(0.5),
+    "assigned": lambda flat: setattr(flat, "data", flat.data + 1),
+}
+BESIDE = {"plain": {}, "keyed": {"keyed": KeyedTable(2, 4, seed=0)}}
+
+
+@pytest.mark.parametrize("write", FLAT_WRITES)
+@pytest.mark.parametrize("beside", BESIDE)
+@pytest.mark.parametrize("route", ["none", "own", "outside"])
+def test_a_write_to_the_weight_is_not_ignored(route, beside, write):
+    module = build(1, more=BESIDE[beside], **({"optimizer": ADAGRAD} if route == "own" else {}))
+    if route != "none":
+        train(module, [0], ADAGRAD(module.parameters(), lr=0.1) if route == "outside" else None)
+    module.weight.data = module.weight.data.clone()  # which changes no value
+    look_up(module, 0)
+    FLAT_WRITES[write](module.weight)
+    with pytest.raises(rowgrad.ArgumentError, match="`weight` has been written"):
         look_up(module, 0)
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-def test_a_write_to_an_outside_optimizers_tensors_is_not_ignored(is_loaded):
-    module = build(1)
-    optimizer = ADAGRAD(module.parameters(), lr=0.1)
-    train(module, [0], optimizer)
-    if is_loaded:
+@pytest.mark.parametrize("write", FLAT_WRITES)
+@pytest.mark.parametrize("beside", BESIDE)
+@pytest.mark.parametrize("route", ["own", "outside", "loaded"])
+def test_a_write_to_an_optimizers_tensors_is_not_ignored(route, beside, write):
+    module = build(1, more=BESIDE[beside], **({"optimizer": ADAGRAD} if route == "own" else {}))
+    optimizer = module.optimizer or ADAGRAD(module.parameters(), lr=0.1)
+    train(module, [0], None if route == "own" else optimizer)
+    if route == "loaded":
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    optimizer.state[module.weight]["sum"].zero_()
+        module.load_state_dict(copy.deepcopy(module.state_dict()))
+    state = optimizer.state[module.weight]["sum"]
+    assert type(copy.deepcopy(state)) is type(through_a_file(state)) is torch.Tensor
+    look_up(module, 0)
+    FLAT_WRITES[write](state)
     with pytest.raises(rowgrad.ArgumentError, match="`sum` has been written"):
         look_up(module, 0)
 

@@ -6,6 +6,7 @@ import gc
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
@@ -178,6 +179,9 @@ NORMS = {
     "detach": lambda parameter: parameter.detach().norm(),
     "data": lambda parameter: torch.linalg.vector_norm(parameter.data),
     "norm": lambda parameter: parameter.norm(),
+    "torch.norm": torch.norm,
+    "vector_norm": torch.linalg.vector_norm,
+    "power": lambda parameter: (parameter**2).sum().sqrt(),
 }
 
 
@@ -211,3 +215,54 @@ def test_logging_the_parameters_norms_leaves_the_step_alone(pair, way):
     assert clip_grad_norm_(tables.parameters(), 1) == 5
     optimizer.step()
     assert row(tables) == [-0.6, -0.8]
+
+
+NUMBERS = {
+    "item": lambda parameter: parameter.norm().item(),
+    "float": lambda parameter: float(torch.norm(parameter)),
+    "branch": lambda parameter: 2.0 if parameter.abs().max() > 1 else 1.0,
+    "size": lambda parameter: parameter.numel(),
+}
+
+
+@pytest.mark.parametrize("way", NUMBERS)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_change_by_hand_after_reading_a_number_is_warned_of(pair, way, by_hand, recwarn):
+    tables, optimizer = pair
+    loss_of(tables).backward()
+    with torch.no_grad():
+        for parameter in tables.parameters():
+            if parameter.grad is not None:
+                number = NUMBERS[way](parameter)
+                if by_hand:
+                    parameter.grad.div_(max(number, 1))
+    clip_grad_norm_(tables.parameters(), 1)
+    optimizer.step()
+    assert sum("value or size of gradient_norm" in str(w.message) for w in recwarn) == by_hand
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_loop_that_reads_gradients_between_passes_steps_as_usual(pair, backend):
+    tables, optimizer = pair
+    loss = functools.partial(loss_of, tables)
+    loss = torch.compile(loss, backend=backend, fullgraph=True) if backend else loss
+    for _ in range(2):
+        for _ in range(2):
+            loss().backward()
+            for parameter in tables.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(0.5 * torch.ones_like(parameter).sum())
+        optimizer.step()
+    assert row(tables) == [-4.5, -6]
+
+
+def test_a_gradient_that_is_dropped_during_a_trace_leaves_nothing_in_it(pair):
+    tables, _ = pair
+    loss_of(tables).backward()
+
+    def traced(value):
+        tables.gradient_norm.grad = None
+        return value + 1
+
+    assert "new_empty" not in make_fx(traced)(torch.ones(1)).code

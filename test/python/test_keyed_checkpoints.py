@@ -122,6 +122,22 @@ def test_an_average_through_data_is_refused_however_it_is_read(write, optimizer)
     exactly(bag(average, 1), bag(module, 1))
 
 
+@pytest.mark.parametrize("write", [None, *WRITES])
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_average_in_a_loaded_module_is_warned_of(write, trains, recwarn):
+    module, average = keyed(optimizer=ADAGRAD), keyed(optimizer=ADAGRAD).eval()
+    loss_of(module, 2).backward()
+    average.load_state_dict(module.state_dict())
+    if trains:
+        loss_of(module, 1).backward()
+    if write:
+        WRITES[write](average.weight, module.weight + 1)
+    bag(average, 2), bag(average, 2)
+    assert sum("does not carry its keys" in str(w.message) for w in recwarn) == bool(
+        write and trains
+    )
+
+
 @pytest.mark.parametrize("route", ["own", "outside"])
 def test_a_copy_that_is_only_read_moved_or_grown_is_no_average(route):
     first = start(route, dtype=torch.float32)

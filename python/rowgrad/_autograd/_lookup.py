@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _torch_private
 from .._devices import is_capturing, readable
 from .._gradient import _backward
-from .._gradient._grad_attributes import CachedWeight, Weight
+from .._gradient._grad_attributes import WatchedWeight, Weight
 from .._gradient._owner import Owner, owner_of
 from .._gradient._queue import Entry
 from .._kernels import Batch, emptied_if, shared_tables
@@ -30,7 +30,7 @@ from ._early_plan import EarlyPlan
 # each row divided by the number of its lookups.
 Form = Literal["dense", "sparse", "by_frequency"]
 
-_PLAIN_OR_NONE = {Tensor, torch.nn.Parameter, Weight, CachedWeight, type(None)}
+_PLAIN_OR_NONE = {Tensor, torch.nn.Parameter, Weight, WatchedWeight, type(None)}
 _NO_SIZES = (None, None)
 _calls = itertools.count()
 

@@ -219,8 +219,7 @@ class Homes:
         """Raises for a write to a flat tensor on the device."""
         layout, weight, guard = self.slots.layout, self.slots.owner.weight(), self.guard
         is_whole_written = guard.take_whole_written(weight)
-        # Keyed tables are written there, in a load for one.
-        names = [] if layout.keyed else guard.take_written((n, flat) for _, n, _, flat in pairs)
+        names = guard.take_written((name, flat) for _, name, _, flat in pairs)
         if is_whole_written and self._is_ahead:
             names.append("weights_dev")
         if not names and may_wait and guard.is_filled(layout, weight):

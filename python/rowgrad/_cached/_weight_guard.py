@@ -3,6 +3,7 @@
 Initializers, averages of models and clamps all go through `parameters()`.
 """
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._layout import Layout
-from .._parameters import values_of
-from .._torch_private import increment_versions, version_of
+from .._parameters import CountsDataWrites, values_of
+from .._torch_private import increment_versions, no_torch_function, version_of
 from ._write_counter import WriteCounter
 
 
@@ -30,6 +31,18 @@ def clear_unused_values(layout: Layout, weight: Tensor) -> None:
         values_of(weight)[_unused_values(layout)] = 0
 
 
+class _WatchedState(CountsDataWrites):
+    """An optimizer's flat tensor. Its copies, and all that is computed from it, are plain."""
+
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self.detach(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
 class WeightGuard:
     """Compares autograd's counts of writes with those that rowgrad itself has made."""
 
@@ -44,6 +57,8 @@ class WeightGuard:
         for flat in flats:
             if not flat.is_inference():
                 self._versions[flat] = version_of(flat)
+                if type(flat) is Tensor and flat.is_floating_point():  # the count of steps is not
+                    flat.__class__ = _WatchedState
 
     def accept_step(self, *flats: Tensor) -> None:
         self.accept(*flats)
@@ -72,9 +87,9 @@ class WeightGuard:
         names = []
         for name, flat in flats:
             if not (flat.is_meta or flat.is_inference()):
-                if self._versions.get(flat, version := version_of(flat)) != version:
-                    names.append(name)
-                self._versions[flat] = version
+                if (accepted := self._versions.get(flat)) != version_of(flat):
+                    self.accept(flat)
+                    names += [] if accepted is None else [name]
         return names
 
     def is_filled(self, layout: Layout, weight: Tensor) -> bool:

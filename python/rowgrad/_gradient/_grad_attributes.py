@@ -7,20 +7,28 @@ training loop would otherwise get a wrong result.
 
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import _opacus, _torch_private
-from .._parameters import OWNER, own_gradient, set_own_gradient, set_values, values_of
+from .._parameters import (
+    OWNER,
+    CountsDataWrites,
+    own_gradient,
+    set_own_gradient,
+    set_values,
+    values_of,
+)
 from .._torch_private import outside_graphs
-from . import _stand_in
-from ._norm_values import FromNormValue
+from . import _norm_values, _stand_in
 from ._queue import Queue
 
 if TYPE_CHECKING:
     from ._owner import Owner
+
+_Result = TypeVar("_Result")
 
 
 class _Owned(torch.nn.Parameter):
@@ -97,26 +105,17 @@ class Weight(_Owned):
         return Tensor.register_post_accumulate_grad_hook(self, hook)  # type: ignore[no-untyped-call]
 
 
-class CachedWeight(Weight):
-    """The weight of cached tables, whose version counts even the writes through `.data`.
-
-    Such a write reaches only the caches, and the count lets their WeightGuard raise.
-    """
-
-    @property
-    def data(self) -> Tensor:
-        return Tensor.detach(self)
-
-    @data.setter
-    def data(self, values: Any) -> None:
-        set_values(self, values)
+class WatchedWeight(Weight, CountsDataWrites):
+    """A weight that a user must not write, as that of cached tables or of a copy of keyed ones."""
 
 
-def _note_read(queue: Queue, name: str) -> None:
+def _note_read(owner: "Owner", queue: Queue, name: str) -> None:
     """Records which `.grad` a user's code has read, to notice a loop that took None at its word."""
     if not _torch_private.is_called_by_torch():
         earlier = queue.reads.get(thread := threading.get_ident(), [])
         queue.reads[thread] = [*(each for each in earlier if each != name), name]
+        if owner.norm is not None:
+            owner.norm.__class__ = WatchedNorm
 
 
 @outside_graphs
@@ -128,7 +127,7 @@ def _weights_gradient(weight: Weight) -> Tensor | None:
             if _torch_private.is_clipped_without(owner.norm):
                 owner.densify()
             if owner.queue is not None:
-                _note_read(owner.queue, "weight")
+                _note_read(owner, owner.queue, "weight")
     return own_gradient(weight)
 
 
@@ -180,16 +179,37 @@ class Norm(_Owned):
         set_values(self, values)
 
     def norm(self, *arguments: Any, **options: Any) -> Tensor:
-        return self._marked(Tensor.norm(self, *arguments, **options))
+        norm: Tensor = Tensor.norm(self, *arguments, **options)
+        return self._marked(norm)
 
-    def _marked(self, values: Tensor) -> Tensor:
+    def _marked(self, values: _Result, name: str = "") -> _Result:
         """Marks the value if a user's code asks for it while a gradient is queued."""
         if torch.compiler.is_compiling() or (owner := self._owner()) is None or owner.queue is None:
             return values
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        if type(values) is not Tensor or caller.startswith(("torch.", "rowgrad.")):
-            return values
-        return values.as_subclass(FromNormValue)
+        followed: _Result = _norm_values.follow(owner.queue, name, values)
+        return followed
+
+
+class WatchedNorm(Norm):
+    """The class of gradient_norm from when a user's code reads a `.grad` until the queue is gone.
+
+    It sees every function that reads the value, which would slow down any other loop.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        with _torch_private.without_torch_functions():
+            result = function(*arguments, **(options or {}))
+        if not torch.compiler.is_compiling():
+            for each in arguments:
+                if type(each) is cls:
+                    return each._marked(result, getattr(function, "__name__", ""))
+        return result
+
+
+NORMS = (Norm, WatchedNorm)  # isinstance is slow for a subclass of Parameter
 
 
 @outside_graphs
@@ -200,7 +220,7 @@ def _norms_gradient(norm: Norm) -> Tensor | None:
         owner.densify_if_needed()
         if (queue := owner.queue) is None:
             return None
-        _note_read(queue, "norm")
+        _note_read(owner, queue, "norm")
         return _stand_in.for_queue(owner, queue)
 
 

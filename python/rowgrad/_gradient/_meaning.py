@@ -5,12 +5,14 @@ is only noted for the elements, which are computed if something needs them.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._torch_private import is_called_by_torch
 from ._queue import Queue
 
 if TYPE_CHECKING:
@@ -68,6 +70,13 @@ def carry_over(owner: "Owner", queue: Queue, new: Meaning | Tensor) -> None:
         raise owner.refuse("this change to the gradient cannot be carried over to the rows")
     if any(source is not queue or version != queue.version for _, source, version in new.sources):
         raise owner.refuse("the new gradient was computed from another, or from an earlier one")
+    if queue.has_given_number and not is_called_by_torch():
+        queue.has_given_number = False
+        doubt = owner.refuse(
+            "the value or size of gradient_norm was read, and then its gradient was changed. If "
+            "the change depends on that number, it is wrong for the tables"
+        )
+        warnings.warn(str(doubt), RuntimeWarning, stacklevel=2)
     if new.product is not None:
         norm, product = (each.to(queue.norm()).view(1) for each in (new.value, new.product))
         return queue.scale(norm, product)

@@ -1,17 +1,39 @@
-"""Stops a loop from changing the tables' gradient by what it has read from gradient_norm's value.
+"""Stops a loop from changing the tables' gradient by what it has read from gradient_norm itself.
 
 Adaptive gradient clipping scales each parameter's gradient by that parameter's own norm. It finds
 the tables' gradient on gradient_norm, whose value is 0 and says nothing of the tables. A logger may
 read that value without harm. So the value is marked, torch passes the mark on to whatever is
 computed from it, and a marked tensor raises only where it meets the gradient's stand-in.
+
+A Python number cannot carry the mark. Once a loop has taken one, which may be the parameter's size,
+the queue remembers that, and warns if the loop then changes the gradient by hand.
 """
 
+import weakref
 from typing import Any
 
 from torch import Tensor
 
-from .._torch_private import leaves_of
+from .._torch_private import is_read_by_user, leaves_of
+from ._queue import Queue
 from ._stand_in import StandIn
+
+_TO_NUMBERS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__"}
+_TO_SIZES = {"numel", "nelement"}
+
+_marking: "weakref.WeakSet[Queue]" = weakref.WeakSet()  # those during which a value was marked
+
+
+def follow(queue: Queue, name: str, result: Any) -> Any:
+    """Marks or notes what a user's code gets from calling the named function on gradient_norm."""
+    reads_no_value = name == "__get__" or name.endswith("_like") or name.startswith("new_")
+    if reads_no_value or not is_read_by_user():
+        return result
+    queue.has_given_number |= name in _TO_NUMBERS or name in _TO_SIZES
+    if type(result) is not Tensor:
+        return result
+    _marking.add(queue)
+    return result.as_subclass(FromNormValue)
 
 
 class FromNormValue(Tensor):
@@ -27,6 +49,9 @@ class FromNormValue(Tensor):
                     "the gradient was combined with the value of gradient_norm, which is not that "
                     "of the tables"
                 )
+        if getattr(function, "__name__", "") in _TO_NUMBERS:
+            for queue in _marking:
+                queue.has_given_number = True
         return super().__torch_function__(function, types, arguments, options)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, _memo: Any) -> Tensor:

@@ -29,7 +29,7 @@ from .._layout import FeatureSpec, Layout
 from .._parameters import OWNER, own_gradient, set_own_gradient
 from . import _backward
 from ._backward import nothing
-from ._grad_attributes import CachedWeight, Norm, Weight
+from ._grad_attributes import Norm, WatchedNorm, WatchedWeight, Weight
 from ._queue import Entry, Queue
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class Owner:
         if self.slots is not None:
             check = functools.partial(_backward.check_dense_gradient, self)
             self._add_hook(weight, check, Tensor.register_hook)
-        if self.is_stepped():
+        if self.is_stepped() or (self.homes is not None and type(weight) is torch.nn.Parameter):
             weight.__class__ = self.weight_class()
         self.look_for_hooks()
         if self.queue is not None and self.queue.device != weight.device:
@@ -185,8 +185,8 @@ class Owner:
         return None if self.slots is None else self.slots.homes
 
     def weight_class(self) -> type[Weight]:
-        """Returns the class that the weight has while an optimizer of rowgrad's steps it."""
-        return Weight if self.homes is None else CachedWeight
+        """Returns the class of a weight that is cached, or that an optimizer of rowgrad's steps."""
+        return Weight if self.homes is None else WatchedWeight
 
     def is_stepped(self) -> bool:
         """Whether an optimizer of rowgrad's, the module's own or another, steps the weight."""
@@ -280,6 +280,8 @@ class Owner:
         with self.lock:
             queues, self.queue, self._aside = (self.queue, self._aside), None, None
             self.assigned_norm = None
+            if type(self.norm) is WatchedNorm:
+                self.norm.__class__ = Norm  # type: ignore[assignment]
             for queue in queues:
                 if queue is not None:
                     queue.close(may_measure)

@@ -126,6 +126,7 @@ class Queue:
         self.readers: list[weakref.ref[Tensor]] = []
         # Whose `.grad` a user's code has read on each thread, "weight" or "norm", the latest last.
         self.reads: dict[int, list[str]] = {}
+        self.has_given_number = False  # from gradient_norm itself: see _norm_values.py
         self._hold([])
 
     def _hold(self, entries: list[Entry]) -> None:

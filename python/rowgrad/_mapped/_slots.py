@@ -16,7 +16,7 @@ from .._gradient._owner import Owner
 from .._kernels import Batch, Places, Tables
 from .._layout import Layout, TableSpec
 from .._optim import _optimizer_state
-from ._copies import Origin
+from ._copies import Origin, note_training
 from ._in_use import Call, RowsInUse
 from ._room import Room, doubled, enlarged_for, may_outgrow_cache
 from ._slot_states import SlotStates
@@ -80,7 +80,7 @@ class Slots:
         self._owner: Callable[[], Owner | None] = lambda: None
         self.states = SlotStates()
         self.has_old_accumulator = self._is_captured = False
-        self.origin: Origin | None = None  # of a deep copy
+        self.origin: Origin | None = None  # of keyed tables that were copied or loaded
         self.begin_era()
 
     def begin_era(self) -> None:
@@ -105,13 +105,12 @@ class Slots:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Slots":
         twin = memo[id(self)] = Slots.__new__(Slots)
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        # Cached tables need only the count of writes through `.data`, for their WeightGuard.
-        twin.origin = Origin(self.in_use if self.layout.keyed else RowsInUse())
+        twin.origin = Origin(self.in_use) if self.layout.keyed else None
         return twin
 
     def require_own_rows(self) -> None:
         if self.origin is not None:
-            self.origin.require_own_rows(self.layout.label, self.owner.weight())
+            self.origin.require_own_rows(self.layout, self.owner.weight())
 
     def _drop_origin(self) -> None:
         if self.origin is not None and (weight := self.owner.weight()) is not None:
@@ -277,6 +276,7 @@ class Slots:
         maps = _core.Maps(tables.kernels(places.weight, places.weight.dtype, kind))
         if trains:
             self._drop_origin()  # its own steps will write the weight
+            note_training(self.layout)
         self.in_use.calls += ticks  # first, in case Ctrl-C comes between
         try:
             return _core.Maps.map_keys(maps, batch, places, trains, held, renews)

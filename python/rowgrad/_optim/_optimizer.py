@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _core, _torch_private
 from .._devices import readable
 from .._distributed import is_dtensor
-from .._gradient._grad_attributes import Norm
+from .._gradient._grad_attributes import NORMS
 from .._gradient._owner import Owner, owner_of
 from .._gradient._update import prepare_update
 from .._interrupts import Uninterrupted
@@ -116,7 +116,7 @@ class Optimizer(OptimizerBase):
         if any(group["lr"] != 0 for group in self.param_groups):
             return False
         trained = [each for each in self._parameters() if each.requires_grad]
-        gradients = [own_gradient(each) for each in trained if type(each) is not Norm]
+        gradients = [own_gradient(each) for each in trained if type(each) not in NORMS]
         return all(each is not None and not _has_nonzero(each) for each in gradients)
 
     def _prepare(self, stack: contextlib.ExitStack) -> Iterator[Action]:
@@ -138,7 +138,7 @@ class Optimizer(OptimizerBase):
                         break
                 parameter, index = parameters[position], first + position
                 if (owner := owner_of(parameter)) is None:
-                    if type(parameter) is not Norm and parameter.grad is not None:
+                    if type(parameter) not in NORMS and parameter.grad is not None:
                         yield from self._prepare_parameter(parameter, index, group, settings, stack)
                 elif owner.own_optimizer() is None and owner not in seen:
                     seen.add(owner)

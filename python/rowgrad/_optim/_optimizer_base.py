@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from .. import _core
 from .._distributed import is_dtensor, refuse_queue
 from .._errors import ArgumentError
-from .._gradient._grad_attributes import Norm
+from .._gradient._grad_attributes import NORMS
 from .._gradient._owner import Claim, Owner, owner_of
 from .._kernels import DTYPES, Settings, Tables
 from .._layout import FeatureSpec, Layout, TableSpec
@@ -335,7 +335,7 @@ class OptimizerBase(torch.optim.Optimizer):
         named = _table_groups.by_name(self.param_groups)
         for index, parameter, group in self._parameters_with_groups():
             owner = owner_of(parameter)
-            if type(parameter) is Norm:
+            if type(parameter) in NORMS:
                 self.state.setdefault(parameter, {})
             elif parameter.requires_grad and (owner is None or owner.own_optimizer() is None):
                 layout = self._layout_of(parameter, index)

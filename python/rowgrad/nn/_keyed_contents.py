@@ -156,7 +156,9 @@ class _Import:
     def _fitted(self, index: int, contents: State) -> tuple[TableSpec, MapContents]:
         """The table that holds the contents, and its part of the map."""
         keys = self._entry(index, contents, "keys", (None,))
-        scores = [self._entry(index, contents, name, keys.shape) for name in OF_THE_MAP[1:3]]
+        scores = [
+            self._entry(index, contents, name, keys.shape) for name in ("last_used", "lookups")
+        ]
         candidates = self._entry(index, contents, "candidates", (3, None))
         counts = Counts(*self._entry(index, contents, "counts", (len(Counts._fields),)).tolist())
         table = self.slots.room.with_candidates(self.before, self.most_ids)[index]
@@ -237,6 +239,10 @@ class _Import:
             elif not self.assigns:
                 replace_values(self.layout.label, weight, self.values)
                 _torch_private.increment_versions([weight])
+            if slots.homes is not None:
+                slots.homes.guard.accept(weight)
+                for optimizer in self.states:
+                    slots.homes.accept_state(optimizer)
             set_own_gradient(weight, self.gradient)
             module._owner.clear()
             module._take_slots(self.layout, self.map)

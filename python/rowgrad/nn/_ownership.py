@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _torch_private
 from .._distributed import is_dtensor, refuse_queue
 from .._errors import ArgumentError
-from .._gradient._grad_attributes import CachedWeight, Weight
+from .._gradient._grad_attributes import WatchedWeight, Weight
 from .._gradient._owner import Owner, owner_of
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def owner_of_substitute(module: "FlatTables", weight: Tensor) -> Owner | None:
         return None
     if not torch.compiler.is_compiling() and owner_of(weight) is None:
         earlier = module._owner.weight()
-        is_loaded = type(weight) in (Weight, CachedWeight)  # loaders keep a parameter's class
+        is_loaded = type(weight) in (Weight, WatchedWeight)  # loaders keep a parameter's class
         if earlier is None or earlier.is_meta or is_loaded:
             module._connect()
             return owner_of(weight)

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _torch_private
 from .._errors import ArgumentError
 from .._layout import Layout
+from .._mapped._copies import Origin
 from .._optim import _table_groups
 from .._optim._optimizer_state import FORMAT, MARK, ROWS, State, require_format, require_same_tables
 from . import _cached, _keyed_state_dict
@@ -148,6 +149,8 @@ def load(
     load_extra_entries(module, saved)
     if at_home is not None and module._slots is not None:
         module._slots.follow(lambda probe: module.weight.new_empty(0))  # which may be another now
+    if module._slots is not None and module._layout.keyed and prefix + "weight" in state_dict:
+        module._slots.origin = Origin(None)
     module._connect()
     if at_home is not None:
         at_home.commit()
