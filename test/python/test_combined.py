@@ -266,3 +266,28 @@ def test_state_that_belongs_to_no_parameter_is_kept(is_assigned):
     train(first, [saver], range(2, 4))
     train(second, [loader], range(2, 4))
     assert_same(first, second)
+
+
+class CountingAside(torch.optim.SGD):
+    """Keeps a count outside its state, and saves it through methods of its own."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        self.count = state_dict.get("count", 0)
+        super().load_state_dict(state_dict)
+
+
+def test_an_entry_that_the_other_optimizer_adds_is_kept():
+    model = Model()
+    saver, loader = (optim.Combined(model, OURS, CountingAside) for _ in range(2))
+    train(model, [saver], range(2))
+    loader.load_state_dict(saver.state_dict())
+    assert loader.state_dict()["count"] == 2

@@ -224,12 +224,16 @@ class Combined(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Returns both optimizers' state and groups, in the layout of a single torch optimizer.
 
-        It has what they keep in ``state`` and ``param_groups``. It lacks anything that the other
-        optimizer's class adds in a ``state_dict`` method of its own.
+        It also has any entry that the other optimizer's class adds beside ``state`` and
+        ``param_groups``.
         """
         parameters = [each for group in self.param_groups for each in group["params"]]
         (ours := self._ours())._complete_state()
-        return _optimizer_checkpoints.saved(ours, parameters, super().state_dict())
+        saved = _optimizer_checkpoints.saved(ours, parameters, super().state_dict())
+        rest = self._parts.get(_REST)
+        if rest is not None and type(rest).state_dict is not torch.optim.Optimizer.state_dict:
+            saved.update({key: each for key, each in rest.state_dict().items() if key not in saved})
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads the result of :meth:`state_dict`. Each optimizer loads its own part.
@@ -259,7 +263,7 @@ class Combined(torch.optim.Optimizer):
             # State under a key that is no parameter's, such as a count, stays. Ours ignores it.
             others = places.keys() - keys
             state = {key: each for key, each in state_dict["state"].items() if key not in others}
-            saved_part = collections.OrderedDict(state=state, param_groups=groups)
+            saved_part = collections.OrderedDict(state_dict, state=state, param_groups=groups)
             own = {index: marks.get(places[key]) for index, key in enumerate(keys)}
             _torch_private.set_metadata(saved_part, {_optimizer_state.MARK: own})
             part.load_state_dict(saved_part)
