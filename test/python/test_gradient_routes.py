@@ -103,13 +103,13 @@ def test_reentrant_checkpoints_make_one_step_of_the_modules_own(places, backend)
     assert tables.step == 1 and tables.optimizer_state("a")["sum"][1].tolist() == [36, 64]
 
 
-def test_a_gradient_with_a_graph_is_built(pair):
+def test_a_gradient_with_a_graph_is_built(request):
     tables = TableBatchedEmbedding({"a": (3, 2)}, pooling="none")
     optimizer = optim.SGD(tables.parameters())
+    torch.set_warn_always(True)
+    request.addfinalizer(lambda: torch.set_warn_always(False))
     with pytest.warns(UserWarning, match="create_graph"):
-        torch.set_warn_always(True)
         loss_of(tables).square().backward(create_graph=True)
-    torch.set_warn_always(False)
     assert tables.weight.grad.requires_grad
     optimizer.zero_grad()
 

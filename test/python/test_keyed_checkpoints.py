@@ -1,7 +1,6 @@
 """Keyed tables are saved, loaded, copied and served by key."""
 
 import copy
-import io
 import pickle
 from functools import partial
 
@@ -10,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from keyed_oracle import ADAGRAD, KEYS, bag, exactly, first_rows, keyed, listed, loss_of
+from round_trips import through_a_file, through_a_pickle
 from rowgrad import ArgumentError, CapacityError, nn, optim
 from rowgrad.nn import KeyedTable, TableBatchedEmbedding
 
@@ -43,11 +43,6 @@ def train(module, optimizer, seeds):
     return module.state_dict(), optimizer.state_dict()["state"]
 
 
-def through_a_file(thing):
-    torch.save(thing, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 @pytest.mark.parametrize("capacity", [1, 100])
 @pytest.mark.parametrize("route", ["own", "outside"])
@@ -74,7 +69,7 @@ def test_a_module_on_the_meta_device_takes_a_checkpoint(how):
 
 
 @pytest.mark.parametrize("route", ["own", "outside"])
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_pickle])
 def test_a_copy_trains_on_alike(route, duplicate):
     first = start(route)
     train(*first, range(3))
@@ -151,7 +146,7 @@ def test_a_copy_that_is_only_read_moved_or_grown_is_no_average(route):
         teacher,
         teacher.cpu(),
         copy.deepcopy(teacher),
-        pickle.loads(pickle.dumps(teacher)),
+        through_a_pickle(teacher),
     ):
         exactly(each(features(0)).pooled.detach(), before)
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+import ranks
 from keyed_oracle import ADAGRAD, WIDTH, bag, exactly, keyed, listed, loss_of
 from rowgrad import ArgumentError, CapacityError, nn, optim
 from rowgrad.nn import TableBatchedEmbedding
@@ -156,12 +157,8 @@ def during_backward(module):
 
 
 def under(wrapper, module):
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
+    with ranks.alone():
         wrapper(module)
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def shard(module):

@@ -58,7 +58,7 @@ class Loading:
             flat = self.flats[name] = torch.zeros(here.size, dtype=given.dtype, device=place)
             for index in {*range(len(layout.tables))} - {*layout.cached}:
                 here.view(flat, index).copy_(there.view(given.detach(), index))
-        # Lent.call_in is told of the entries that are a home already, and so need no copy.
+        # Entries that are a home already need no copy from Lent.copy_before_load.
         known = {} if optimizer is None else homes.of_state(optimizer)
         self.in_place = [(v, v) for k, v in entries.items() if k in known and known[k].holds(v)]
 

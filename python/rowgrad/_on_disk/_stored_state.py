@@ -32,8 +32,8 @@ def take(optimizer: "OptimizerBase", weight: Tensor, folder: Folder, kind: str) 
     folder.require_in_place(weight)
     _require_free(optimizer, weight, folder)
     if stored := folder.manifest["optimizer"]:
-        optimizer._make_room(stored["kind"])
-    optimizer._make_room(kind)
+        optimizer._adopt_kind(stored["kind"])
+    optimizer._adopt_kind(kind)
     names, layout = optimizer._state_names, optimizer._layout_of(weight, 0)
     shapes = {"step": (), **_optimizer_state.shapes_of(optimizer, weight, layout, names)}
     for name, shape in shapes.items():

@@ -76,7 +76,7 @@ class OptimizerBase(torch.optim.Optimizer):
                     f"table '{name}': {type(self).__name__} has no setting '{unknown[0]}'"
                 )
             self.add_param_group({**own, "table": name})
-        self._make_room(self._kind_of(self.param_groups))
+        self._adopt_kind(self._kind_of(self.param_groups))
         alive.add(self)
 
     def _start(self) -> None:
@@ -232,7 +232,7 @@ class OptimizerBase(torch.optim.Optimizer):
             self._held = None
             alive.add(self)
         self._homes = vars(self).pop("_saved_homes", self._homes)
-        self._make_room(vars(self).pop("_widest_kind", self._kind))
+        self._adopt_kind(vars(self).pop("_widest_kind", self._kind))
         self.defaults.update(self._later_settings | self.defaults)
         for weight, layout in vars(self).pop("_claimed", ()):
             if owner_of(weight) is None:
@@ -295,7 +295,7 @@ class OptimizerBase(torch.optim.Optimizer):
     def _names_of(self, kind: str) -> tuple[str, ...]:
         return self._other_kinds.get(kind, type(self)._state_names)
 
-    def _make_room(self, kind: str) -> None:
+    def _adopt_kind(self, kind: str) -> None:
         """Adopts a kind if it has more state than the present one."""
         if len(names := self._names_of(kind)) > len(self._state_names):
             self._kind, self._state_names = kind, names
@@ -316,7 +316,7 @@ class OptimizerBase(torch.optim.Optimizer):
                 )
             if (folder := _stored_state.folder_of(weight)) is not None:
                 return _stored_state.take(self, weight, folder, kind)
-            self._make_room(kind)
+            self._adopt_kind(kind)
             missing = [name for name in names if name not in state]
             new = _optimizer_state.allocate_state(self, weight, layout, missing)
             _optimizer_state.reset(self, new, layout, group, tables)

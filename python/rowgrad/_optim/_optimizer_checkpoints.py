@@ -51,7 +51,7 @@ class Lent:
         self._aliases[id(alias)] = alias
         return alias
 
-    def call_in(self, but: Iterable[tuple[Tensor, Tensor]]) -> None:
+    def copy_before_load(self, but: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Gives the lent tensors memory of their own, before a load overwrites the state.
 
         `but` pairs each tensor to be loaded with its target. One that is its own target can stay.
@@ -157,7 +157,9 @@ def load(
     # Torch checks the groups, and only then is any state written.
     load_groups({**state_dict, "state": {}})
     pairs = [(given[k], state[k]) for _, state, given in (*loaded, *in_files.loads) for k in given]
-    optimizer._lent.call_in([*pairs, *(pair for each in at_home for pair in each.in_place)])
+    optimizer._lent.copy_before_load(
+        [*pairs, *(pair for each in at_home for pair in each.in_place)]
+    )
     in_files.finish()
     for parameter, state, given in loaded:
         for key, value in state.items():
@@ -171,7 +173,7 @@ def load(
     for each in at_home:
         each.commit()
     for kind in kinds:
-        optimizer._make_room(kind)
+        optimizer._adopt_kind(kind)
     for parameter, state, layout in restarted:
         optimizer.state[parameter] = state
         optimizer._reset(state, layout)

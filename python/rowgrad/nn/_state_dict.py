@@ -143,7 +143,7 @@ def load(
     if module.optimizer is not None:
         pairs = ((state_dict.get(prefix + key), own) for key, own in module._state().items())
         given = [(a, b) for a, b in pairs if a is not None]
-        module.optimizer._lent.call_in([*given, *(at_home.in_place if at_home else ())])
+        module.optimizer._lent.copy_before_load([*given, *(at_home.in_place if at_home else ())])
     with module._owner.let_go():
         load_tensors()
     load_extra_entries(module, saved)
