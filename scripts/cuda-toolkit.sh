@@ -5,8 +5,7 @@ set -euo pipefail
 
 nvcc=$1
 [[ ! -d $1 ]] || nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$1/CMakeCache.txt")
-# Through a link, nvcc does not find its own settings.
-nvcc=$(command -v "$nvcc") && nvcc=$(readlink -f "$nvcc") &&
-  bin=$("$nvcc" --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ _HERE_=//p' | tail -n 1) || bin=''
-[[ -n $bin ]] || { echo "run: found no CUDA toolkit through '$1'" >&2 && exit 1; }
-realpath "$bin/.."
+here=$("$nvcc" --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^#\$ _HERE_=//p' | tail -n 1) || true
+[[ -n $here ]] || { echo "run: found no CUDA toolkit through '$1'" >&2 && exit 1; }
+# Through a link, nvcc names the link's folder.
+dirname "$(dirname "$(readlink -f "$here/nvcc")")"

@@ -34,7 +34,7 @@ class CountsDataWrites(Tensor):
         set_values(self, values)
         # A move or a cast assigns it too, but writes no new values.
         if values.device == earlier.device and not (values.is_meta or self.is_inference()):
-            if not torch.equal(values, earlier.to(values.dtype)):
+            if not (values.is_set_to(earlier) or torch.equal(values, earlier.to(values.dtype))):
                 increment_versions([self])
 
 

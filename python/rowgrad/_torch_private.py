@@ -296,9 +296,10 @@ def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
 
 _CLIPPING, _SCALING = "torch.nn.utils.clip_grad", "torch.amp.grad_scaler"
 _CHECKPOINTING = "torch.utils.checkpoint"
+_OURS_AND_WRAPPERS = ("rowgrad.", "torch._dynamo.eval_frame", "torch._compile", "torch._ops")
 # These only pass on a call that reads a tensor.
 _PASSING_ON = {
-    *("torch._tensor", "torch.functional", "torch.overrides"),
+    *("torch._tensor", "torch.functional", "torch.overrides", _CLIPPING),
     *("rowgrad._gradient._grad_attributes", "rowgrad._gradient._norm_values"),
 }
 
@@ -310,10 +311,10 @@ def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
-    """Yields the calling frames with their modules, less ours and those of `outside_graphs`."""
+    """Yields the calling frames with their modules, less ours and the wrappers between them."""
     for frame in _frames_from(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("rowgrad.", "torch._dynamo.eval_frame", "torch._compile")):
+        if not module.startswith(_OURS_AND_WRAPPERS):
             yield module, frame
 
 
@@ -322,8 +323,8 @@ def is_called_by_torch() -> bool:
 
 
 def is_read_by_user() -> bool:
-    """Whether neither torch nor rowgrad is the caller that reads gradient_norm's value."""
-    for frame in _frames_from(sys._getframe(1)):
+    """Whether the function that asks was called neither by torch nor by rowgrad."""
+    for frame in _frames_from(sys._getframe(2)):
         if (module := frame.f_globals.get("__name__", "")) not in _PASSING_ON:
             return not module.startswith(("torch.", "rowgrad."))
     return False
@@ -348,6 +349,22 @@ def is_clipped_without(other: Tensor | None) -> bool:
                 return False
             return not isinstance(given, list | tuple) or not any(each is other for each in given)
     return False
+
+
+def is_clipped_alone() -> bool:
+    """Whether the caller is torch's clipping, at work on a single parameter."""
+    for module, frame in _callers():
+        if module != _CLIPPING:
+            return False
+        if "parameters" in frame.f_code.co_varnames:
+            given = frame.f_locals["parameters"]
+            return isinstance(given, list | tuple) and len(given) == 1
+    return False
+
+
+def is_in_functional_call() -> bool:
+    frames = _frames_from(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.nn.utils.stateless" for frame in frames)
 
 
 def is_under_grad_scaler() -> bool:

@@ -30,6 +30,14 @@ test_is_found_through_a_link() {
   prints "^$toolkit$"
 }
 
+test_is_found_through_ccache() {
+  need_toolkit
+  command -v ccache >/dev/null || skip "ccache is not installed"
+  ln -s "$(command -v ccache)" bin/nvcc
+  PATH=$scratch/bin:$PATH CCACHE_DIR=$scratch/cache succeeds find_toolkit nvcc
+  prints "^$toolkit$"
+}
+
 test_another_program_is_refused() {
   refuses "no CUDA toolkit through '/bin/true'" find_toolkit /bin/true
   refuses "no CUDA toolkit through '/no/such/nvcc'" find_toolkit /no/such/nvcc

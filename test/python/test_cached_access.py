@@ -15,8 +15,10 @@ from rowgrad._cached import _homes
 from rowgrad.nn import KeyedTable
 from test_cached import (
     ADAGRAD,
+    FEATURES,
     assert_alike,
     assert_equal,
+    batch,
     build,
     look_up,
     loss,
@@ -201,6 +203,24 @@ def test_a_write_to_an_optimizers_tensors_is_not_ignored(route, beside, write):
     FLAT_WRITES[write](state)
     with pytest.raises(rowgrad.ArgumentError, match="`sum` has been written"):
         look_up(module, 0)
+
+
+def test_a_write_to_state_that_has_grown_is_not_ignored():
+    module = build(1, more=BESIDE["keyed"])
+    train(module, [0], optimizer := ADAGRAD(module.parameters(), lr=0.1))
+    rowgrad.nn.grow(module, {"keyed": 999})
+    optimizer.state[module.weight]["sum"].data.mul_(0.5)
+    with pytest.raises(rowgrad.ArgumentError, match="`sum` has been written"):
+        look_up(module, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer": ADAGRAD}])
+def test_a_functional_call_on_copied_parameters_is_refused(options):
+    module = build(2, **options).requires_grad_(False)
+    copies, ids = copy.deepcopy(dict(module.named_parameters())), batch(0)
+    with pytest.raises(rowgrad.ArgumentError, match="substitute"):
+        torch.func.functional_call(module, copies, ({name: ids[name] for name in FEATURES},))
+    assert_equal(look_up(module, 0), look_up(build(), 0))
 
 
 def through_a_file(thing):

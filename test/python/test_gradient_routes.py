@@ -181,6 +181,8 @@ NORMS = {
     "norm": lambda parameter: parameter.norm(),
     "torch.norm": torch.norm,
     "vector_norm": torch.linalg.vector_norm,
+    "keyword": lambda parameter: torch.linalg.vector_norm(x=parameter),
+    "total": lambda parameter: torch.nn.utils.get_total_norm([parameter]),
     "power": lambda parameter: (parameter**2).sum().sqrt(),
 }
 
@@ -222,23 +224,28 @@ NUMBERS = {
     "float": lambda parameter: float(torch.norm(parameter)),
     "branch": lambda parameter: 2.0 if parameter.abs().max() > 1 else 1.0,
     "size": lambda parameter: parameter.numel(),
+    "size of data": lambda parameter: parameter.data.numel(),
+    "size of grad": lambda parameter: parameter.grad.numel(),
+    "tuple": lambda parameter: torch.aminmax(parameter).max,
 }
 
 
 @pytest.mark.parametrize("way", NUMBERS)
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_a_change_by_hand_after_reading_a_number_is_warned_of(pair, way, by_hand, recwarn):
+@pytest.mark.parametrize("change", [None, "by hand", "clipped alone"])
+def test_a_change_after_reading_a_number_is_warned_of(pair, way, change, recwarn):
     tables, optimizer = pair
     loss_of(tables).backward()
     with torch.no_grad():
         for parameter in tables.parameters():
             if parameter.grad is not None:
                 number = NUMBERS[way](parameter)
-                if by_hand:
+                if change == "by hand":
                     parameter.grad.div_(max(number, 1))
+                elif change:
+                    clip_grad_norm_(parameter, max(number, 1))
     clip_grad_norm_(tables.parameters(), 1)
     optimizer.step()
-    assert sum("value or size of gradient_norm" in str(w.message) for w in recwarn) == by_hand
+    assert sum("value or size of gradient_norm" in str(w.message) for w in recwarn) == bool(change)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -252,7 +259,8 @@ def test_a_loop_that_reads_gradients_between_passes_steps_as_usual(pair, backend
             loss().backward()
             for parameter in tables.parameters():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(0.5 * torch.ones_like(parameter).sum())
+                    parameter.grad.mul_(torch.tensor(0.5).to(parameter).type_as(parameter))
+                    parameter.grad.mul_(torch.ones_like(parameter).sum())
         optimizer.step()
     assert row(tables) == [-4.5, -6]
 

@@ -119,10 +119,13 @@ def test_an_average_through_data_is_refused_however_it_is_read(write, optimizer)
 
 @pytest.mark.parametrize("write", [None, *WRITES])
 @pytest.mark.parametrize("trains", [False, True])
-def test_an_average_in_a_loaded_module_is_warned_of(write, trains, recwarn):
+@pytest.mark.parametrize("is_unpickled", [False, True])
+def test_an_average_in_a_loaded_module_is_warned_of(write, trains, is_unpickled, recwarn):
     module, average = keyed(optimizer=ADAGRAD), keyed(optimizer=ADAGRAD).eval()
     loss_of(module, 2).backward()
     average.load_state_dict(module.state_dict())
+    if is_unpickled:
+        average = through_a_pickle(average)
     if trains:
         loss_of(module, 1).backward()
     if write:

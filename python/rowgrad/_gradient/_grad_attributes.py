@@ -203,9 +203,10 @@ class WatchedNorm(Norm):
         with _torch_private.without_torch_functions():
             result = function(*arguments, **(options or {}))
         if not torch.compiler.is_compiling():
-            for each in arguments:
-                if type(each) is cls:
-                    return each._marked(result, getattr(function, "__name__", ""))
+            name = getattr(function, "__name__", "")
+            for place, each in enumerate(_torch_private.leaves_of((arguments, options))):
+                if type(each) is cls and _norm_values.reads_values(name, place == 0):
+                    result = each._marked(result, name)
         return result
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_private import is_called_by_torch
+from .._torch_private import is_called_by_torch, is_clipped_alone
 from ._queue import Queue
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def carry_over(owner: "Owner", queue: Queue, new: Meaning | Tensor) -> None:
         raise owner.refuse("this change to the gradient cannot be carried over to the rows")
     if any(source is not queue or version != queue.version for _, source, version in new.sources):
         raise owner.refuse("the new gradient was computed from another, or from an earlier one")
-    if queue.has_given_number and not is_called_by_torch():
+    if queue.has_given_number and (not is_called_by_torch() or is_clipped_alone()):
         queue.has_given_number = False
         doubt = owner.refuse(
             "the value or size of gradient_norm was read, and then its gradient was changed. If "

@@ -18,22 +18,32 @@ from .._torch_private import is_read_by_user, leaves_of
 from ._queue import Queue
 from ._stand_in import StandIn
 
-_TO_NUMBERS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__"}
-_TO_SIZES = {"numel", "nelement"}
+_TO_NUMBERS = {
+    *("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__"),
+    *("numel", "nelement", "__len__"),
+}
 
 _marking: "weakref.WeakSet[Queue]" = weakref.WeakSet()  # those during which a value was marked
 
 
+def reads_values(name: str, is_first: bool) -> bool:
+    """Whether a function takes more from one of its arguments than a dtype, device or shape."""
+    if is_first:
+        return not (name == "__get__" or name.endswith("_like") or name.startswith("new_"))
+    return not (name == "to" or name.endswith("_as"))
+
+
 def follow(queue: Queue, name: str, result: Any) -> Any:
     """Marks or notes what a user's code gets from calling the named function on gradient_norm."""
-    reads_no_value = name == "__get__" or name.endswith("_like") or name.startswith("new_")
-    if reads_no_value or not is_read_by_user():
+    if not is_read_by_user():
         return result
-    queue.has_given_number |= name in _TO_NUMBERS or name in _TO_SIZES
-    if type(result) is not Tensor:
-        return result
-    _marking.add(queue)
-    return result.as_subclass(FromNormValue)
+    # One with a graph may go into a loss, and a list may have other parameters' results.
+    if type(result) is Tensor and not result.requires_grad:
+        _marking.add(queue)
+        return result.as_subclass(FromNormValue)
+    is_tensors = any(type(each) is Tensor for each in leaves_of(result))
+    queue.has_given_number |= is_tensors or name in _TO_NUMBERS
+    return result
 
 
 class FromNormValue(Tensor):

@@ -77,6 +77,12 @@ class StandIn(Tensor):
     def data(self, value: Tensor) -> None:
         self.copy_(value)
 
+    def numel(self) -> int:
+        """The tables' gradient has another size: see _norm_values.py."""
+        if self._cell.queue is not None and _torch_private.is_read_by_user():
+            self._cell.queue.has_given_number = True
+        return Tensor.numel(self)
+
     def tolist(self) -> Any:
         return self._value().tolist()
 

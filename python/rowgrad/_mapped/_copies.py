@@ -1,7 +1,7 @@
 """Notices a copy of keyed tables that is given the original's weight, as an average is.
 
 The copy would have the original's rows, and its own keys. A deep copy knows its original, and
-raises. A module that has loaded a state dict can only suspect others of its shapes, and warns.
+raises. One that was loaded or unpickled can only suspect others of its shapes, and warns.
 """
 
 import itertools
@@ -28,7 +28,7 @@ class Origin:
     """What a copy knows of its original, until it is trained itself or loaded again."""
 
     def __init__(self, original: RowsInUse | None) -> None:
-        """`original` is None for a module that has loaded a state dict."""
+        """`original` is None for a module that was loaded or unpickled."""
         self._original, self._calls = original, 0 if original is None else original.calls
         self._made = next(_clock)
         self._writes: int | None = None  # of the copy's weight, while that is watched

@@ -101,6 +101,7 @@ class Slots:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
+        self.origin = Origin(None) if self.layout.keyed else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Slots":
         twin = memo[id(self)] = Slots.__new__(Slots)

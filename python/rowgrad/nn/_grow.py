@@ -138,6 +138,8 @@ def grow_mapped(owner: Owner, larger: Layout) -> None:
                 replace()
                 slots.has_old_accumulator = keeps_graphs
             holders_of(weight)[0]._take_slots(larger, map)
+            if replace is not None and slots.homes is not None:  # the state's tensors are new
+                slots.homes.accept_state(slots.optimizer())
 
 
 def _new_values(

@@ -109,6 +109,8 @@ def owner_of_substitute(module: "FlatTables", weight: Tensor) -> Owner | None:
     if not torch.compiler.is_compiling() and owner_of(weight) is None:
         earlier = module._owner.weight()
         is_loaded = type(weight) in (Weight, WatchedWeight)  # loaders keep a parameter's class
+        if module._slots is not None:  # whose lookup would write rows to a passing substitute
+            is_loaded &= module._owner.is_stepped() and not _torch_private.is_in_functional_call()
         if earlier is None or earlier.is_meta or is_loaded:
             module._connect()
             return owner_of(weight)
