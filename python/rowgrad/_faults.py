@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _core, _torch_private
+from . import _callers, _core
 from ._devices import is_capturing
 from ._errors import Error
 
@@ -151,7 +151,7 @@ def after_step(optimizer: torch.optim.Optimizer) -> None:
     watch.steps += 1
     watch.latest = weakref.ref(optimizer)
     if watch.alarm.value and optimizer in watch.last_ones and not is_capturing():
-        if not _torch_private.is_under_grad_scaler():
+        if not _callers.is_under_grad_scaler():
             check()
 
 

@@ -4,8 +4,7 @@ A test resolves them one by one, so a release of torch that drops one fails by i
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +17,8 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from torch.utils.checkpoint import _CheckpointFrame
+
+from ._callers import frames_from
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -292,93 +293,9 @@ def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
     state_dict._metadata = metadata
 
 
-# Who is asking. These read the frames of torch's own functions.
+# Activation checkpointing
 
-_CLIPPING, _SCALING = "torch.nn.utils.clip_grad", "torch.amp.grad_scaler"
 _CHECKPOINTING = "torch.utils.checkpoint"
-_OURS_AND_WRAPPERS = ("rowgrad.", "torch._dynamo.eval_frame", "torch._compile", "torch._ops")
-# These only pass on a call that reads a tensor.
-_PASSING_ON = {
-    *("torch._tensor", "torch.functional", "torch.overrides", _CLIPPING),
-    *("rowgrad._gradient._grad_attributes", "rowgrad._gradient._norm_values"),
-}
-
-
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _callers() -> Iterator[tuple[str, FrameType]]:
-    """Yields the calling frames with their modules, less ours and the wrappers between them."""
-    for frame in _frames_from(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(_OURS_AND_WRAPPERS):
-            yield module, frame
-
-
-def is_called_by_torch() -> bool:
-    return next(_callers(), ("", None))[0].startswith("torch.")
-
-
-def is_read_by_user() -> bool:
-    """Whether the function that asks was called neither by torch nor by rowgrad."""
-    for frame in _frames_from(sys._getframe(2)):
-        if (module := frame.f_globals.get("__name__", "")) not in _PASSING_ON:
-            return not module.startswith(("torch.", "rowgrad."))
-    return False
-
-
-def is_clipped_without(other: Tensor | None) -> bool:
-    """Whether the caller is torch's clipping or loss scaling, at work on a list that lacks `other`.
-
-    They pass over a parameter whose `.grad` is None, and say nothing.
-    """
-    for module, frame in _callers():  # a comprehension may have a frame of its own
-        names = frame.f_code.co_varnames
-        if module not in (_CLIPPING, _SCALING):
-            return False
-        if module == _SCALING and "optimizer" in names:
-            groups = frame.f_locals["optimizer"].param_groups
-            return not any(each is other for group in groups for each in group["params"])
-        if "parameters" in names:
-            given = frame.f_locals["parameters"]
-            # What a generator has yet to give cannot be seen, but a module's gives all.
-            if getattr(given, "gi_code", None) is torch.nn.Module.parameters.__code__:
-                return False
-            return not isinstance(given, list | tuple) or not any(each is other for each in given)
-    return False
-
-
-def is_clipped_alone() -> bool:
-    """Whether the caller is torch's clipping, at work on a single parameter."""
-    for module, frame in _callers():
-        if module != _CLIPPING:
-            return False
-        if "parameters" in frame.f_code.co_varnames:
-            given = frame.f_locals["parameters"]
-            return isinstance(given, list | tuple) and len(given) == 1
-    return False
-
-
-def is_in_functional_call() -> bool:
-    frames = _frames_from(sys._getframe())
-    return any(frame.f_globals.get("__name__") == "torch.nn.utils.stateless" for frame in frames)
-
-
-def is_under_grad_scaler() -> bool:
-    """Whether GradScaler.step is the caller. An exception there leaves the next gradient scaled."""
-    frames = _frames_from(sys._getframe())
-    return any(frame.f_globals.get("__name__") == _SCALING for frame in frames)
-
-
-def is_loss_scaled() -> bool:
-    """Whether the caller is the step of a GradScaler that is enabled."""
-    for frame in _frames_from(sys._getframe()):
-        if frame.f_globals.get("__name__") == _SCALING and frame.f_code.co_name == "step":
-            return bool(frame.f_locals["self"].is_enabled())
-    return False
 
 
 def running_checkpoints() -> tuple[Any, list[Any]]:
@@ -387,7 +304,7 @@ def running_checkpoints() -> tuple[Any, list[Any]]:
     A reentrant one, torch's or another's, is its node. The other kind is its _CheckpointFrame.
     """
     recomputed, recording = current_node(), _checkpoint_frames()
-    for frame in _frames_from(sys._getframe()):
+    for frame in frames_from(sys._getframe()):
         code = frame.f_code
         if code.co_name == "unpack_hook" and frame.f_globals["__name__"] == _CHECKPOINTING:
             recomputed = frame.f_locals["frame"]
@@ -414,11 +331,6 @@ def _checkpoint_frames() -> list[Any]:
     return [each for each in cells if isinstance(each, _CheckpointFrame)]
 
 
-def is_making_parameter(caller: FrameType) -> bool:
-    """Whether the caller is Parameter(tensor), which insists that detach() keeps a subclass."""
-    return caller.f_code is torch.nn.Parameter.__new__.__code__
-
-
 # Several processes
 
 
@@ -430,7 +342,7 @@ def _running_replicate() -> Any:
     """Finds the DDP of a running `replicate` by its hook on a module that is being called."""
     if torch.compiler.is_compiling() or not torch.distributed.is_initialized():
         return None
-    for frame in _frames_from(sys._getframe()):
+    for frame in frames_from(sys._getframe()):
         if frame.f_code is torch.nn.Module._call_impl.__code__:
             for hook in frame.f_locals["self"]._forward_pre_hooks.values():
                 if type(state := getattr(hook, "__self__", None)).__name__ == "_ReplicateState":

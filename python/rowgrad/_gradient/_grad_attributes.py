@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from .. import _opacus, _torch_private
+from .. import _callers, _opacus, _torch_private
 from .._parameters import (
     OWNER,
     CountsDataWrites,
@@ -55,7 +55,7 @@ class _Owned(torch.nn.Parameter):
         detached = Tensor.detach(self)
         if torch.compiler.is_compiling():
             return detached
-        if _torch_private.is_making_parameter(sys._getframe(1)):
+        if _callers.is_making_parameter(sys._getframe(1)):
             kept: Tensor = _torch_private.make_subclass(type(self), detached, False)
             return kept
         return self._marked(detached)
@@ -111,7 +111,7 @@ class WatchedWeight(Weight, CountsDataWrites):
 
 def _note_read(owner: "Owner", queue: Queue, name: str) -> None:
     """Records which `.grad` a user's code has read, to notice a loop that took None at its word."""
-    if not _torch_private.is_called_by_torch():
+    if not _callers.is_called_by_torch():
         earlier = queue.reads.get(thread := threading.get_ident(), [])
         queue.reads[thread] = [*(each for each in earlier if each != name), name]
         if owner.norm is not None:
@@ -124,7 +124,7 @@ def _weights_gradient(weight: Weight) -> Tensor | None:
     if owner is not None and owner.queue is not None and not _torch_private.is_pass_compiled():
         with owner.lock:
             owner.densify_if_needed()
-            if _torch_private.is_clipped_without(owner.norm):
+            if _callers.is_clipped_without(owner.norm):
                 owner.densify()
             if owner.queue is not None:
                 _note_read(owner, owner.queue, "weight")

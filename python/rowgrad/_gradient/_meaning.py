@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_private import is_called_by_torch, is_clipped_alone
+from .._callers import is_called_by_torch, is_clipped_alone
 from ._queue import Queue
 
 if TYPE_CHECKING:

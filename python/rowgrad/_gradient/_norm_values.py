@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch_private import is_read_by_user, leaves_of
+from .._callers import is_read_by_user
+from .._torch_private import leaves_of
 from ._queue import Queue
 from ._stand_in import StandIn
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _torch_private
+from .. import _callers, _torch_private
 from .._torch_private import leaves_of, map_only
 from ._meaning import Cell, Meaning, carry_over, joined
 from ._queue import Queue
@@ -79,7 +79,7 @@ class StandIn(Tensor):
 
     def numel(self) -> int:
         """The tables' gradient has another size: see _norm_values.py."""
-        if self._cell.queue is not None and _torch_private.is_read_by_user():
+        if self._cell.queue is not None and _callers.is_read_by_user():
             self._cell.queue.has_given_number = True
         return Tensor.numel(self)
 

@@ -7,8 +7,8 @@ afterwards, when the scaler steps some other optimizer.
 import warnings
 import weakref
 
+from .._callers import is_loss_scaled
 from .._gradient._owner import Owner
-from .._torch_private import is_loss_scaled
 
 # The tables that have stepped in backward since any other optimizer's step.
 stepped_in_backward: "weakref.WeakSet[Owner]" = weakref.WeakSet()

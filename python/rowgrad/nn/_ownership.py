@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .. import _torch_private
+from .. import _callers, _torch_private
 from .._distributed import is_dtensor, refuse_queue
 from .._errors import ArgumentError
 from .._gradient._grad_attributes import WatchedWeight, Weight
@@ -110,7 +110,7 @@ def owner_of_substitute(module: "FlatTables", weight: Tensor) -> Owner | None:
         earlier = module._owner.weight()
         is_loaded = type(weight) in (Weight, WatchedWeight)  # loaders keep a parameter's class
         if module._slots is not None:  # whose lookup would write rows to a passing substitute
-            is_loaded &= module._owner.is_stepped() and not _torch_private.is_in_functional_call()
+            is_loaded &= module._owner.is_stepped() and not _callers.is_in_functional_call()
         if earlier is None or earlier.is_meta or is_loaded:
             module._connect()
             return owner_of(weight)
