@@ -132,6 +132,8 @@ TEST_F(Checker, RunsOneSeedAlone) {
   options = gpu_check::parse_options({"--only", "cases", "--seed", "12", "--cases", "1"});
   EXPECT_FALSE(run(gpu, {side("wrong_sign")}));
   EXPECT_TRUE(contains(report, {"seeds 12 to 12", "seed 12 (", "0 steps passed, 1 failed, 0"}));
+  // The summary comes first, or many failing seeds would push it out of the report.
+  EXPECT_TRUE(contains(report, {"FAILED\n    wrong_sign: 0 of 1 cases match"}));
 }
 
 // The 40 million rows of its full size would not fit.

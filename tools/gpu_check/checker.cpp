@@ -30,8 +30,10 @@ constexpr int cases_per_step = 100;
 void require_selftest(const Context& context, const kit::SelftestOptions& options) {
   std::ostringstream stream;
   if (kit::run_selftest(context, options, stream)) return;
-  // The summary is the last line, and a report keeps only the first few.
-  const std::string log = stream.str();
+  // A report keeps only the first few lines. So the summary moves to the front, from its place
+  // before the digest.
+  std::string log = stream.str();
+  log.erase(log.rfind("digest: "));
   const size_t summary = log.rfind('\n', log.size() - 2) + 1;
   throw Error(ErrorKind::mismatch, log.substr(summary) + log.substr(0, summary));
 }
