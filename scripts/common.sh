@@ -121,11 +121,14 @@ python_for() {
 from_conda_forge() {
   local record=$1/packages.txt
   [[ -r $record && $(<"$record") == "${*:2}" ]] && return
-  has_command micromamba || { say "please install micromamba, then try again" && exit 1; }
+  has_command micromamba || {
+    say "please install micromamba, which fetches these from conda-forge: ${*:2}"
+    exit 1
+  }
   say "installing from conda-forge in ${1#"$root"/}: ${*:2}"
   rm -rf "$1"
-  micromamba create --quiet --yes --prefix "$1" -c conda-forge "${@:2}" >&2
-  echo "${*:2}" >"$record"
+  micromamba create --quiet --yes --prefix "$1" -c conda-forge "${@:2}" >&2 &&
+    echo "${*:2}" >"$record"
 }
 
 # build/oldest-torch: the oldest Python and torch that the package declares, with none of the

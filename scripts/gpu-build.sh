@@ -30,21 +30,7 @@ END
 
 resolve() { cmake -DTARGETS="$*" -P "$root/cmake/GpuTargets.cmake"; }
 
-# from_conda_forge NAME PACKAGES...: installs them in $tools/NAME, once.
-from_conda_forge() {
-  local prefix=$tools/$1
-  [[ ! -e $prefix/.complete ]] || return 0
-  has_command micromamba || {
-    say "please install micromamba, which fetches these from conda-forge: ${*:2}"
-    exit 1
-  }
-  say "installing from conda-forge in ${prefix#"$root/"}: ${*:2}"
-  rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${@:2}" >&2 &&
-    touch "$prefix/.complete"
-}
-
-fetch_device_libs() { from_conda_forge rocm --no-deps rocm-device-libs=6.4.3; }
+fetch_device_libs() { from_conda_forge "$tools/rocm" --no-deps rocm-device-libs=6.4.3; }
 
 find_cuda() {
   local nvcc release
@@ -55,7 +41,7 @@ find_cuda() {
   PATH=$PATH:$("$root/scripts/cuda-toolkit.sh" "$nvcc")/bin
   if ! has_command cuobjdump || ! has_command nvdisasm; then
     release=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
-    from_conda_forge "cuda-$release" --no-deps "cuda-cuobjdump=$release" "cuda-nvdisasm=$release"
+    from_conda_forge "$tools/cuda-$release" --no-deps cuda-{cuobjdump,nvdisasm}="$release"
     PATH=$PATH:$tools/cuda-$release/bin
   fi
 }

@@ -30,7 +30,7 @@ make_rocm() {
   has_command micromamba || unavailable "ROCm's runtime from conda-forge needs micromamba"
   rm -rf "$downloads"
   download_headers "$1" "$downloads" || unavailable "Debian's $1 gave no ROCm headers"
-  from_conda_forge "rocm-$1" hip-runtime-amd=6.3.3 || unavailable "conda-forge gave no HIP runtime"
+  from_conda_forge "$ROCM_PATH" hip-runtime-amd=6.3.3 || unavailable "conda-forge gave no HIP runtime"
   for package in "$downloads"/*.deb; do dpkg -x "$package" "$downloads"; done
   cp -r "$downloads"/usr/{include,share} "$ROCM_PATH"
   cp "$root/cmake/debian/hip-config.cmake" "$ROCM_PATH/lib/cmake/hip"
@@ -45,7 +45,7 @@ use_rocm() {
   ((${#missing[@]} == 0)) || apt_install "${missing[@]}" ||
     unavailable "these could not be installed (named as in Debian): ${missing[*]}"
   make_rocm "$1"
-  fetch_device_libs
+  fetch_device_libs || unavailable "conda-forge gave no device libraries"
   export HIPCXX=clang++-$2
   # The runtime needs the newer libstdc++ that lies beside it.
   export LDFLAGS="\"-L$ROCM_PATH/lib\" \"-Wl,-rpath,$ROCM_PATH/lib\" ${LDFLAGS:-}"

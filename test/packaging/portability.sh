@@ -6,7 +6,6 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/common.sh"
 need_for release
 need libhwy-dev clang libomp-dev g++-aarch64-linux-gnu qemu-user
-has_command micromamba || { say "please install micromamba, then try again" && exit 1; }
 build release --target rowgrad_command
 # shellcheck source=test/programs/expect.sh
 source "$root/test/programs/expect.sh"
@@ -37,7 +36,7 @@ same_bits() {
 
 check_clang_with_current_highway() {
   local prefix=$root/build/highway-current version
-  [[ -d $prefix ]] || succeeds micromamba create --yes --prefix "$prefix" -c conda-forge libhwy
+  from_conda_forge "$prefix" libhwy
   version=$(sed -n 's/^Version: //p' "$prefix/lib/pkgconfig/libhwy.pc")
   build_command clang -DCMAKE_CXX_COMPILER=clang++ -Dhwy_DIR="$prefix/lib/cmake/hwy"
   succeeds ldd "$root/build/clang/tools/rowgrad"
