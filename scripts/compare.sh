@@ -5,7 +5,8 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 cd "$root"
 
-if [[ " $* " != *" --device"* ]] && has_nvidia_gpu; then
+# Instructions are counted on the CPU, also where there is a GPU.
+if [[ " $* " != *" --device"* && $* != --instructions ]] && has_nvidia_gpu; then
   set -- --device=cuda "$@"
 fi
 

@@ -39,7 +39,12 @@ STANDARD_TITLE = "The standard workloads"
 
 
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="./run compare", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog="./run compare",
+        description=__doc__,
+        epilog="With --instructions alone, it counts instructions under callgrind instead.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all")
     parser.add_argument(
         "--workloads",
@@ -130,7 +135,7 @@ class _Run:
             yield
         except torch.OutOfMemoryError:
             print(f"{label} does not fit in the GPU's memory; try --scale")
-        except (ArithmeticError, RuntimeError) as error:
+        except (ArithmeticError, AssertionError, RuntimeError) as error:
             self.failures.append(f"{label}: {error}")
             print(f"FAILED: {self.failures[-1]}")
 
@@ -209,9 +214,10 @@ class _Run:
         self.time_duels("replicas", replicas.TITLE, replicas.measure)
         self.time_keyed()
         if arguments.chosen.get("dlrm_step"):
-            steps = time_steps(arguments.rounds, arguments.scale, arguments.device)
-            print(f"\n{report.steps_line(steps)}")
-            self.save(dlrm_step=steps)
+            with self.attempt("dlrm_step"):
+                steps = time_steps(arguments.rounds, arguments.scale, arguments.device)
+                print(f"\n{report.steps_line(steps)}")
+                self.save(dlrm_step=steps)
 
     def against_commit(self, name: str) -> None:
         try:
@@ -230,7 +236,10 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     run = _Run(arguments)
     print(setting := "{hardware}; {instructions}; threads: {threads}".format(**run.record))
-    run.against_commit(arguments.against) if arguments.against else run.against_peers()
+    if arguments.against:
+        run.against_commit(arguments.against)
+    else:
+        run.against_peers()
     run.save()
 
     print(f"\nTheir time over ours: the median of the rounds ± half their range\n{setting}")

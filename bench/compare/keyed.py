@@ -22,7 +22,7 @@ NAMES = [f"{k}_{name}" for k in ("evicting", "warm") for name in ("zipf", "dlrm_
 HEADER = f"{'':42}{'ms a step':>16}{'hit rate':>10}{'evictions a step':>18}"
 
 INTERVALS = (1, 10)  # steps between the peer's evictions
-ROUND = max(INTERVALS)  # steps, so that each round has its share of them
+ROUND = max(INTERVALS)  # steps, so that the peer evicts in every round
 FILLING = 2 * ROUND  # steps before the timed ones. A table just holds their keys.
 _BOUND = 0.05  # of a new row
 
@@ -153,8 +153,9 @@ def _time_in_turns(
 ) -> list[Timing]:
     """Each side comes with its batches for each round. The first round is not timed."""
     gradient = torch.randn(workload.batch_size, sum(table.width for table in workload.tables))
-    for side, rounds in sides.values():
-        _milliseconds(side, rounds[0], gradient)
+    _, rounds = next(iter(sides.values()))  # every side's batches have the same sizes
+    for side, own in sides.values():
+        _milliseconds(side, own[0], gradient)
     before = {label: side.totals() for label, (side, _) in sides.items()}
     times: dict[str, list[float]] = {label: [] for label in sides}
     for index in range(1, len(rounds)):

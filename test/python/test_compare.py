@@ -43,6 +43,16 @@ def test_the_dlrm_example_is_timed_with_each_library(run):
     assert list(run("--workloads", "dlrm_step")["dlrm_step"]) == ["fused", "fbgemm"]
 
 
+def test_a_dlrm_step_that_disagrees_keeps_the_other_results(run, monkeypatch, capsys):
+    def disagree(*_):
+        raise AssertionError("other losses")
+
+    monkeypatch.setattr(importlib.import_module("compare.__main__"), "time_steps", disagree)
+    with pytest.raises(SystemExit, match="dlrm_step: other losses"):
+        run("--no-chart", "--workloads", "tokens", "dlrm_step", "--cases", "sgd_fp32")
+    assert "Geometric mean" in capsys.readouterr().out
+
+
 def test_torch_is_peer_enough(run, monkeypatch, capsys):
     for missing in ("fbgemm_gpu", "matplotlib"):
         monkeypatch.setitem(sys.modules, missing, None)
