@@ -109,8 +109,9 @@ nvidia-smi and AMD's by rocm_agent_enumerator. './run gpu-build' compiles withou
 failed() { echo "FAILED: $1" && verdict=FAILED; }
 skipped() { echo "skipped: $1" && verdict=skipped; }
 
-# attempt WHAT LATER COMMAND...: runs it in what is left of the stage's time. A kernel that hangs
-# leaves some for each of the LATER commands. Status 1 is a failure that the command has explained.
+# attempt WHAT LATER COMMAND...: runs it in what is left of the stage's time. LATER is how many
+# commands follow in the stage: a twelfth of the limit is kept for each, in case a kernel hangs in
+# this one. Status 1 is a failure that the command has explained.
 attempt() {
   local left=$((deadline - SECONDS - $2 * limit / 12)) status=0
   ((left > 0)) || left=1
@@ -172,13 +173,14 @@ stage_build() {
   build_package || verdict=FAILED
 }
 
-# A later stage must not take an older one for this source's.
+# Removes an earlier build's checker, which a later stage would take for this source's.
 no_checker() {
   rm -f "$checker"
   fail "there is no checker, so nothing was checked"
 }
 
-# check_parts TITLE LATER COMMAND...: each part has a process, as a fault on the GPU ruins one.
+# check_parts TITLE LATER COMMAND...: each part has its own process, because after a fault on the
+# GPU all later calls of a process fail.
 check_parts() {
   local part later=$(($2 + ${#parts[@]}))
   for part in "${parts[@]}"; do

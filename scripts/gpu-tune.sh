@@ -61,7 +61,7 @@ fi
 unset ROWGRAD_BACKEND
 export ROWGRAD_BUILD_TRIALS=$root/scripts/gpu-trials.sh
 
-# tune GATE SHARES: in one of so many equal shares of the time that is left.
+# tune GATE DIVISOR: it gets the time that is left, divided by DIVISOR.
 tune() {
   local left=$((limit > SECONDS + 2 ? (limit - SECONDS - 2) / $2 : 0))
   # The tuner keeps the limit itself, between calls. The outer one is for a kernel that hangs.

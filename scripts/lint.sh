@@ -5,10 +5,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 cd "$root"
 
-if (($# > 0)); then
-  say "lint takes no arguments, but got '$1'"
-  exit 2
-fi
+(($# == 0)) || misuse "lint takes no arguments, but got '$1'"
 
 # Sets `files` to the project's files whose names match an extended regular expression.
 find_files() {

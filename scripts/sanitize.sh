@@ -5,10 +5,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 cd "$root"
 
-if (($# > 0)); then
-  say "sanitize takes no arguments, but got '$1'"
-  exit 2
-fi
+(($# == 0)) || misuse "sanitize takes no arguments, but got '$1'"
 
 need_for asan
 export UBSAN_OPTIONS=${UBSAN_OPTIONS-print_stacktrace=1}

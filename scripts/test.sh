@@ -45,8 +45,5 @@ case ${1:-} in
   cpp | python | oldest-torch) "test_${1/-/_}" "${@:2}" ;;
   -k | *test/python* | *.py | *.py::*) test_python "$@" ;;
   -*) test_cpp "$@" ;;
-  *)
-    say "test takes cpp, python, oldest-torch or options, but got '$1'; try ./run help"
-    exit 2
-    ;;
+  *) misuse "test takes cpp, python, oldest-torch or options, but got '$1'; try ./run help" ;;
 esac

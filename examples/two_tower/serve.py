@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 HISTORY = 16  # the items that the model sees
 PADDING = 0  # the id of no item
 CATALOGUE = "catalogue.json"
 MODELS = {"onnx": "model.onnx", "torch": "model.pt2"}  # by runtime
 
-Array = np.typing.NDArray[Any]
+Array = NDArray[Any]
 Towers = Callable[[Array, Array, Array], Sequence[Array]]  # TwoTower.forward
 Scorer = Callable[[list[int], list[list[int]]], Array]  # users and histories to [users, items]
 
